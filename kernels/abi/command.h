@@ -1,0 +1,61 @@
+// A command is a plan to run and the tensors to run it on.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "attnd/kernels/abi/dtype.h"
+#include "attnd/kernels/abi/plan.h"
+
+namespace attnd::abi {
+
+// Plans and constants lie in an arena, of which the host and the device each have a copy. The host writes its own, and
+// sends an upload command before anything refers to the bytes. Offsets into it are multiples of this.
+constexpr uint32_t kArenaAlignment = 128;
+constexpr uint32_t kArenaBytes = 32U << 20;
+
+// One step's tensors and options, with every default filled in. Absent tensors are null; all are 16-byte aligned.
+struct StepArgs {
+  const void* q;
+  const void* k;
+  const void* v;
+  void* out;
+  void* k_rd;
+  void* v_rd;
+  float* lse;
+
+  uint32_t layer;
+  uint32_t group;  // query heads a K/V head
+  uint32_t window;
+  float scale;
+  float softcap;
+  float k_scale;  // 1 unless the cache is FP8
+  float v_scale;
+  float rope_magnitude;
+  uint32_t constants;   // arena offset of `rope_pairs` frequencies and then, with `has_sinks`, a sink a query head
+  uint16_t rope_pairs;  // 0: no rotation
+  bool rope_interleaved;
+  bool has_sinks;
+  bool q_on_host;
+  DType input_dtype;
+  DType output_dtype;
+};
+
+struct alignas(16) Command {
+  StepArgs step;          // the items' step 0
+  uint32_t more_steps;    // arena offset of the StepArgs of steps 1 and up
+  uint32_t plan;          // arena offset of the plan, or of the bytes to upload
+  uint32_t upload_bytes;  // if not 0, the command is an upload and has no plan
+  // If not 0, no block starts until the command this many before, and so every earlier one, is complete.
+  uint32_t after;
+};
+
+// A block's share of an upload.
+constexpr Item upload_item(const Command& command, uint32_t block, uint32_t blocks) {
+  const uint32_t share = (command.upload_bytes / kArenaAlignment + blocks - 1) / blocks * kArenaAlignment;
+  return {.op = Op::kUpload,
+          .begin = command.plan + std::min(block * share, command.upload_bytes),
+          .end = command.plan + std::min((block + 1) * share, command.upload_bytes)};
+}
+
+}  // namespace attnd::abi

@@ -1,0 +1,77 @@
+// A plan is the work list of one command: an array of items, then the page ids that they refer to.
+//
+// Block b starts at item b and follows `next`. A plan names no layer and no tensor, so a token's layers share one.
+#pragma once
+
+#include <cstdint>
+
+namespace attnd::abi {
+
+constexpr uint32_t kNone = ~0U;
+
+// A query is one query head of one token. Those of a row that read the same K/V head are numbered token by token:
+// query i is token i / group of the row, and query head `head * group + i % group`.
+constexpr uint32_t kNarrowQueries = 64;  // what one warpgroup takes
+constexpr uint32_t kWideQueries = 128;   // the most in an item
+
+enum class Op : uint8_t {
+  kNothing,
+  // The queries attend to positions [begin, end), as far as causality and the window let each. With `appends`, the
+  // item first does as kAppend for its head and those of the positions that are the row's new tokens.
+  kAttend,
+  // Joins the partial results of `pieces` kAttend items, in order. A block's merges come after its other items.
+  kMerge,
+  // Writes k and v to positions [begin, end) of every head, then does as kRead if the step has k_rd.
+  kAppend,
+  // Reads positions [begin, end) of every head into k_rd and v_rd.
+  kRead,
+  // Copies the first page at `table` to the second, in layers [begin, end).
+  kCopyPage,
+  // Copies bytes [begin, end) of the host's arena to the device's. Made by `upload_item`, and in no plan.
+  kUpload,
+};
+
+struct alignas(16) Item {
+  Op op = Op::kNothing;
+  bool appends = false;
+  bool stages_q = false;  // this item fills `staged_q`
+  uint8_t step = 0;       // which of the command's steps
+  uint32_t next = kNone;  // the block's next item
+
+  // The row.
+  uint32_t table = 0;          // position p is in the page at the plan's 32-bit word table + p / page_size (mod 2^32)
+  uint32_t position = 0;       // of its first token
+  uint32_t rope_position = 0;  // likewise
+  uint32_t token = 0;          // its first token's index in the step's tensors
+
+  uint32_t begin = 0;
+  uint32_t end = 0;
+
+  uint32_t head = 0;  // K/V head
+  uint32_t first_query = 0;
+  uint32_t queries = 0;
+
+  // Scratch is an array of partial results, one a query. kAttend writes its own from `partial` on or, given kNone,
+  // the step's outputs. kMerge finds piece p of its query i at partial + p * stride + i.
+  uint32_t partial = kNone;
+  // Beside each partial result is a flag. For every kNarrowQueries results, kAttend sets the first one's flag to the
+  // command's number plus one. kMerge waits for the flags at ready + p * stride.
+  uint32_t ready = 0;
+  uint32_t pieces = 0;
+  uint32_t stride = 0;
+
+  // Where in scratch one item leaves q for the other pieces, so that it crosses PCIe once. A backend may ignore it.
+  uint32_t staged_q = kNone;
+};
+static_assert(sizeof(Item) == 64);
+
+// What the planner needs to know of a backend.
+struct Geometry {
+  uint32_t blocks;       // thread blocks, or worker threads
+  uint32_t tile_tokens;  // rows are cut at multiples of this
+
+  // Partial results that a command may use: each cut between two blocks makes at most two pieces.
+  constexpr uint32_t partials() const { return 2 * blocks * kWideQueries; }
+};
+
+}  // namespace attnd::abi

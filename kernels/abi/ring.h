@@ -1,0 +1,48 @@
+// The command ring: host memory that the backend polls. Every word has one writer, as PCIe has no atomics.
+//
+// Commands are numbered with 64 bits, and command n uses slot n % kRingSlots, with that slot's scratch. Every block
+// takes part in every command, in order; so when one command is complete, all before it are.
+#pragma once
+
+#include <cstdint>
+
+#include "attnd/kernels/abi/command.h"
+
+namespace attnd::abi {
+
+constexpr uint32_t kRingSlots = 8;
+constexpr uint32_t kSlotWords = 32;
+static_assert(sizeof(Command) == kSlotWords * sizeof(uint32_t), "a warp fetches a command with one load");
+
+// Each 32 bits of a command travel with a tag made of its number. A reader that finds the tag in every word has the
+// whole command, so the poll and the fetch are one trip across PCIe.
+struct alignas(256) Slot {
+  uint64_t words[kSlotWords];
+};
+
+constexpr uint64_t tagged(uint32_t payload, uint64_t number) { return number << 32 | payload; }
+constexpr bool has_tag(uint64_t word, uint64_t number) { return word >> 32 == static_cast<uint32_t>(number); }
+
+// What the host asks of the backend.
+enum class Control : uint32_t {
+  kRun,
+  kHold,   // take no new command
+  kLeave,  // finish the commands taken, and stop
+  kAbort,  // stop at once: the way out of every spin
+};
+
+struct alignas(128) Acknowledgement {
+  uint64_t completed;  // one more than the number of the slot's last complete command
+};
+
+struct Ring {
+  // Written by the host.
+  Slot slots[kRingSlots];
+  alignas(128) Control control;
+
+  // Written by the backend.
+  Acknowledgement acknowledgements[kRingSlots];
+  alignas(128) uint64_t parks;  // how many launches of the kernel have decided to leave
+};
+
+}  // namespace attnd::abi

@@ -1,0 +1,62 @@
+// What consumes the ring: the resident CUDA kernel, or CPU threads.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "attnd/kernels/abi/pool.h"
+#include "attnd/kernels/abi/ring.h"
+#include "attnd/kernels/memory.h"
+
+namespace attnd {
+
+struct BackendConfig {
+  abi::PoolLayout layout;
+  uint32_t zeroed_pages;  // pages [0, zeroed_pages) start as zeros, in every layer
+  bool poison;            // the other pages, and the partial results, start as NaN
+  uint64_t first_command;
+  uint32_t threads;                                    // CPU; 0 means one a core
+  std::optional<std::chrono::nanoseconds> park_after;  // CUDA; none means never
+};
+
+// Failures are thrown as std::runtime_error, with one line that names the cause. The destructor stops the consumer.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string device() const = 0;
+  virtual abi::Geometry geometry() const = 0;
+  virtual abi::Ring& ring() = 0;
+  virtual std::byte* arena() = 0;  // the host's copy
+
+  // One thread at a time makes these three calls.
+  // Makes sure that the consumer is running. Called after each change to the ring, and again while commands are out.
+  virtual void wake() = 0;
+  // Whether the consumer has left the device, so that `free` would not wait for it.
+  virtual bool parked() = 0;
+  // Why the consumer died, if it has.
+  virtual std::optional<std::string> fault() = 0;
+
+  // Any thread makes the rest.
+  // Returns once the command is complete, or `wake` is due, or a millisecond or so has passed.
+  virtual void await(uint64_t number) = 0;
+  // How many times the consumer has been started.
+  virtual uint64_t launches() const = 0;
+
+  // Memory aligned to 128 bytes. Freeing mapped memory waits until the consumer is parked.
+  virtual void* allocate(Memory memory, size_t bytes) = 0;
+  virtual void free(Memory memory, void* data) = 0;
+  // Between any two kinds of memory; done when it returns.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+};
+
+std::unique_ptr<Backend> make_cpu_backend(const BackendConfig& config);
+std::unique_ptr<Backend> make_cuda_backend(const BackendConfig& config);
+
+// The free memory of the GPU that the CUDA backend would use. Throws, saying why, if there is no usable one.
+uint64_t free_gpu_memory();
+
+}  // namespace attnd

@@ -1,0 +1,81 @@
+// attnd as a library: one paged K/V cache and the backend that attends over it.
+//
+// The calls are those of attention.proto, with its ordering and refusals. Any thread may make any of them. Once the
+// backend has failed, every call but `describe`, `statistics` and `drain` throws EngineError.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "attnd/runtime/buffer.h"
+#include "attnd/runtime/config.h"
+#include "attnd/runtime/result.h"
+#include "attnd/runtime/step.h"
+
+namespace attnd {
+
+class Batcher;
+struct Job;
+
+const char* version();
+
+// An accepted step or cache read. It must not outlive its engine. Destroying it waits until the work is over.
+class Pending {
+ public:
+  Pending(Batcher& batcher, std::unique_ptr<Job> job);
+  Pending(Pending&& other) noexcept;
+  Pending& operator=(Pending&& other) noexcept;
+  ~Pending();
+
+  // Blocks until the results are there. They last as long as this object. Throws EngineError if the backend fails.
+  // One thread at a time may wait on one Pending.
+  const Outputs& wait() &;
+
+ private:
+  Batcher* batcher_;
+  std::unique_ptr<Job> job_;
+};
+
+class Engine {
+ public:
+  // Throws EngineError, with one line that names the cause: a bad setting, no usable GPU, too little memory.
+  explicit Engine(EngineConfig config);
+  ~Engine();
+
+  Description describe() const;
+  Statistics statistics() const;
+
+  // A lease of 0 never ends.
+  Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {});
+  Result<> close(Handle handle);
+
+  // Validates the step, gives it its place in the order and hands it to the backend, without waiting for it.
+  // Every later call sees the step, so dependent steps can be submitted back to back.
+  Result<Pending> submit(Handle handle, const Step& step);
+  Result<Pending> read_cache(Handle handle, const CacheRead& read);
+
+  Result<> fork(Handle handle, SequenceId source, std::span<const SequenceId> targets,
+                std::optional<uint32_t> length = std::nullopt);
+  // Returns the number of free pages.
+  Result<uint32_t> release(Handle handle, std::span<const SequenceId> sequences);
+  Result<std::vector<SequenceInfo>> list_sequences(Handle handle);
+
+  // From now on, calls that would be accepted are refused as draining. Accepted work still completes.
+  void drain();
+
+  // Mapped or device memory, for tensors that are read and written in place. Throws EngineError if there is too little.
+  Buffer allocate(Memory memory, size_t bytes);
+
+  // For attnd's own tests: while held, the backend takes no command, so the ring fills and steps queue behind it.
+  void hold_for_test(bool held);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace attnd

@@ -1,0 +1,116 @@
+// The arguments and results of the engine's calls. Fields mean what their namesakes in attention.proto mean.
+// Spans need only last until the call that takes them returns.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "attnd/kernels/abi/dtype.h"
+#include "attnd/kernels/memory.h"
+
+namespace attnd {
+
+enum class Handle : uint64_t {};
+using SequenceId = uint64_t;
+using PageId = uint32_t;
+
+// Dense and row-major. One in Memory::kHost is copied before `submit` returns. Others are read in place: they must be
+// aligned to 16 bytes, hold their values when submitted, and stay as they are until the step is complete.
+struct Tensor {
+  DType dtype = DType::kUnspecified;
+  std::array<uint32_t, 3> shape = {};  // tokens, heads, head_dim
+  std::span<const std::byte> data;
+  Memory memory = Memory::kHost;
+};
+
+struct PageTable {
+  uint32_t keep = 0;
+  std::span<const PageId> pages;
+};
+
+struct Row {
+  SequenceId sequence = 0;
+  uint32_t position = 0;
+  uint32_t tokens = 1;
+  bool rewind = false;
+  std::optional<PageTable> page_table;
+  std::optional<uint32_t> rope_position;
+};
+
+struct Rope {
+  std::span<const float> inv_freq;
+  bool interleaved = false;
+  float magnitude = 1;
+};
+
+struct CacheScales {
+  float k = 1;
+  float v = 1;
+};
+
+struct AttentionOptions {
+  std::optional<float> scale;
+  uint32_t window = 0;
+  float softcap = 0;
+  std::span<const float> sinks;
+  std::optional<Rope> rope;
+};
+
+// Mapped or device memory of the caller's, for the results to be written in place. Each result that the step has
+// needs a span of its exact size, aligned to 16 bytes; the other spans are ignored.
+struct Destinations {
+  Memory memory = Memory::kDevice;
+  std::span<std::byte> out;
+  std::span<std::byte> k_rd;
+  std::span<std::byte> v_rd;
+  std::span<std::byte> lse;
+};
+
+struct Step {
+  uint32_t layer = 0;
+  std::span<const Row> rows;
+  std::optional<Tensor> q;  // omit to append only
+  std::optional<Tensor> k;  // omit both k and v to attend only
+  std::optional<Tensor> v;
+  AttentionOptions options;
+  std::optional<CacheScales> cache_scales;
+  DType output_dtype = DType::kUnspecified;  // default: that of the inputs
+  bool skip_read_back = false;
+  bool return_lse = false;
+  std::optional<Destinations> destinations;  // default: host memory that the step's `Pending` owns
+};
+
+struct CacheRead {
+  SequenceId sequence = 0;
+  uint32_t layer = 0;
+  uint32_t position = 0;
+  uint32_t tokens = 0;
+  std::optional<CacheScales> cache_scales;
+  DType output_dtype = DType::kUnspecified;  // default: F32
+};
+
+// Of a step, or of a cache read, which has k_rd and v_rd alone.
+struct Outputs {
+  std::optional<Tensor> out;
+  std::optional<Tensor> k_rd;
+  std::optional<Tensor> v_rd;
+  std::optional<Tensor> lse;  // F32, of shape {tokens, q_heads, 1}
+  uint32_t free_pages = 0;
+};
+
+struct Opened {
+  Handle handle;
+  bool resumed;
+};
+
+struct SequenceInfo {
+  SequenceId id;
+  std::vector<uint32_t> lengths;  // by layer; empty in the scheduler's pages
+  uint32_t pages;
+};
+
+}  // namespace attnd
