@@ -1,0 +1,21 @@
+// The part of the client that needs gRPC's headers. Schedulers do not include it.
+#pragma once
+
+#include <grpcpp/channel.h>
+
+#include <chrono>
+#include <memory>
+
+#include "attnd/proto/attention.grpc.pb.h"
+
+namespace attnd::client {
+
+struct Connection {
+  std::shared_ptr<grpc::Channel> channel;
+  v1::AttentionService::Stub stub;
+  std::chrono::milliseconds timeout;
+
+  std::chrono::system_clock::time_point deadline() const { return std::chrono::system_clock::now() + timeout; }
+};
+
+}  // namespace attnd::client

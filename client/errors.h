@@ -1,0 +1,59 @@
+// What the client's calls throw.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace grpc {
+class ClientContext;
+class Status;
+}  // namespace grpc
+
+namespace attnd::client {
+
+// The contract's reasons for a refusal.
+enum class Reason : uint8_t {
+  kMalformed,
+  kOverLimit,
+  kStaleHandle,
+  kNoSequence,
+  kSequenceExists,
+  kBadPosition,
+  kNoPages,
+  kNoSlots,
+  kDraining,
+  kOther,  // one that a newer daemon has added
+};
+
+// A call did not succeed. It is one of the two kinds below.
+class CallError : public std::runtime_error {
+ public:
+  CallError(int code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  int code() const { return code_; }  // a grpc::StatusCode
+
+ private:
+  int code_;
+};
+
+// The daemon said no, and the call changed nothing. `what()` is "<reason>: <the daemon's message>".
+class Refused : public CallError {
+ public:
+  Refused(int code, const std::string& reason, const std::string& message);
+  Reason reason() const { return reason_; }
+
+ private:
+  Reason reason_;
+};
+
+// A deadline passed, the connection broke or the backend failed: the call may or may not have applied.
+// Open the name again, then repeat the step with `rewind`.
+class OutcomeUnknown : public CallError {
+ public:
+  using CallError::CallError;
+};
+
+// Throws one of the above unless the finished call succeeded.
+void throw_on_error(const grpc::Status& status, const grpc::ClientContext& context);
+
+}  // namespace attnd::client
