@@ -1,0 +1,100 @@
+#include "attnd/kernels/cpu/attention.h"
+
+#include <vector>
+
+#include "attnd/kernels/cpu/cache.h"
+#include "attnd/kernels/cpu/formats.h"
+#include "attnd/kernels/cpu/rope.h"
+
+namespace attnd::cpu {
+namespace {
+
+struct Query {
+  uint32_t token;  // of the row
+  uint32_t head;   // query head
+  size_t index;    // in q, out and lse, which are [token][query head]
+};
+
+Query locate(const Task& task, uint32_t query_of_item) {
+  const uint32_t group = task.step.group;
+  const uint32_t query = task.item.first_query + query_of_item;
+  const uint32_t token = query / group;
+  const uint32_t head = task.item.head * group + query % group;
+  return {token, head, size_t{task.item.token + token} * task.layout.kv_heads * group + head};
+}
+
+void load_queries(const Task& task, Workspace& work) {
+  const uint32_t head_dim = task.layout.head_dim;
+  const uint32_t window = task.step.window;
+  work.width = (size_t{head_dim} + 63) / 64 * 64;
+  std::fill_n(work.queries.begin(), task.item.queries * work.width, 0.0F);
+  std::fill_n(work.means.begin(), task.item.queries * work.width, 0.0F);
+  Rope rope(task);
+  for (uint32_t i = 0; i < task.item.queries; ++i) {
+    const Query query = locate(task, i);
+    load(task.step.input_dtype, task.step.q, query.index * head_dim, {work.query(i), head_dim});
+    rope.rotate(query.token, {work.query(i), head_dim});
+    const uint32_t end = task.item.position + query.token + 1;
+    work.visible[i] = {window != 0 && end > window ? end - window : 0, end};
+    work.softmaxes[i] = {};
+  }
+}
+
+void write_output(const Task& task, uint32_t query_of_item, Softmax softmax, std::span<float> mean) {
+  const abi::StepArgs& step = task.step;
+  const Query query = locate(task, query_of_item);
+  double factor = step.v_scale;
+  if (step.has_sinks) factor *= softmax.join({task.sink(query.head), 1}).own;
+  if (factor != 1) {
+    for (float& value : mean) value = saturate(value * factor);
+  }
+  store(step.output_dtype, step.out, query.index * mean.size(), mean);
+  if (step.lse != nullptr) step.lse[query.index] = softmax.log_denominator();
+}
+
+}  // namespace
+
+void attend(const Task& task, float* partials, Workspace& work) {
+  const abi::Item& item = task.item;
+  const uint32_t head_dim = task.layout.head_dim;
+  if (item.appends) append(task, {std::max(item.begin, item.position), item.end}, {item.head, item.head + 1});
+  load_queries(task, work);
+
+  const Range seen = Range{work.visible[0].begin, work.visible[item.queries - 1].end}.within({item.begin, item.end});
+  const auto tile_from = [&](uint32_t begin) {
+    return Range{begin, std::min((begin / kTileTokens + 1) * kTileTokens, seen.end)};
+  };
+  for (Range tile = tile_from(seen.begin); !tile.empty(); tile = tile_from(tile.end)) {
+    attend_tile(task, tile, tile_from(tile.end), work);
+  }
+
+  for (uint32_t i = 0; i < item.queries; ++i) {
+    if (item.partial == abi::kNone) {
+      write_output(task, i, work.softmaxes[i], {work.mean(i), head_dim});
+    } else {
+      float* partial = partials + (item.partial + i) * partial_floats(head_dim);
+      partial[0] = work.softmaxes[i].max;
+      partial[1] = work.softmaxes[i].sum;
+      std::copy_n(work.mean(i), head_dim, partial + 2);
+    }
+  }
+}
+
+void merge(const Task& task, const float* partials) {
+  const abi::Item& item = task.item;
+  std::vector<float> mean(task.layout.head_dim);
+  for (uint32_t i = 0; i < item.queries; ++i) {
+    Softmax softmax;
+    std::ranges::fill(mean, 0.0F);
+    for (uint32_t piece = 0; piece < item.pieces; ++piece) {
+      const float* partial = partials + (item.partial + piece * item.stride + i) * partial_floats(task.layout.head_dim);
+      const Softmax::Shares shares = softmax.join({partial[0], partial[1]});
+      for (size_t dim = 0; dim < mean.size(); ++dim) {
+        mean[dim] = mean[dim] * shares.own + partial[2 + dim] * shares.other;
+      }
+    }
+    write_output(task, i, softmax, mean);
+  }
+}
+
+}  // namespace attnd::cpu

@@ -1,0 +1,16 @@
+// The two operations that produce attention: over positions, and over the pieces of a row that was cut.
+#pragma once
+
+#include "attnd/kernels/cpu/task.h"
+#include "attnd/kernels/cpu/tile.h"
+
+namespace attnd::cpu {
+
+// A partial result is its softmax's max and sum, and then its mean.
+constexpr size_t partial_floats(uint32_t head_dim) { return 2 + head_dim; }
+
+// `partials` is the scratch of the command's ring slot. The caller sees to the flags.
+void attend(const Task& task, float* partials, Workspace& work);
+void merge(const Task& task, const float* partials);
+
+}  // namespace attnd::cpu

@@ -1,0 +1,90 @@
+#include "attnd/kernels/cpu/cache.h"
+
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "attnd/kernels/cpu/formats.h"
+#include "attnd/kernels/cpu/rope.h"
+
+namespace attnd::cpu {
+namespace {
+
+constexpr uint32_t kRunBytes = 16;  // what the pool keeps contiguous
+
+// One key or value, in its slot and in the step's tensors.
+struct Vector {
+  uint32_t position;
+  abi::Side side;
+  std::byte* in_page;  // what `slot_offset` counts from
+  size_t in_tensor;    // the index of its first element
+  double scale;
+};
+
+void for_each_vector(const Task& task, Range positions, Range heads, auto visit) {
+  for (uint32_t position = positions.begin; position < positions.end; ++position) {
+    const size_t token = task.item.token + (position - task.item.position);
+    for (uint32_t head = heads.begin; head < heads.end; ++head) {
+      const size_t element = (token * task.layout.kv_heads + head) * task.layout.head_dim;
+      visit(Vector{position, abi::kKey, task.side(position, head, abi::kKey), element, task.step.k_scale});
+      visit(Vector{position, abi::kValue, task.side(position, head, abi::kValue), element, task.step.v_scale});
+    }
+  }
+}
+
+// A vector in F32 and as the cache stores it, unswizzled. An append never writes the padding, which stays zero.
+struct Staging {
+  explicit Staging(const abi::PoolLayout& layout) : values(layout.head_dim) {}
+
+  std::vector<float> values;
+  std::array<uint16_t, abi::kMaxHeadDim> stored{};
+
+  uint16_t* run(uint32_t byte) { return &stored[byte / sizeof(uint16_t)]; }
+};
+
+}  // namespace
+
+void append(const Task& task, Range positions, Range heads) {
+  const abi::PoolLayout& layout = task.layout;
+  Rope rope(task);
+  Staging staging(layout);
+  for_each_vector(task, positions, heads, [&](const Vector& vector) {
+    const bool is_key = vector.side == abi::kKey;
+    load(task.step.input_dtype, is_key ? task.step.k : task.step.v, vector.in_tensor, staging.values);
+    if (is_key) rope.rotate(vector.position - task.item.position, staging.values);
+    if (vector.scale != 1) {
+      for (float& value : staging.values) value = saturate(value / vector.scale);
+    }
+    store(layout.dtype, staging.stored.data(), 0, staging.values);
+    for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kRunBytes) {
+      std::memcpy(vector.in_page + layout.slot_offset(vector.position, byte), staging.run(byte), kRunBytes);
+    }
+  });
+  if (task.step.k_rd != nullptr) read(task, positions, heads);
+}
+
+void read(const Task& task, Range positions, Range heads) {
+  const abi::PoolLayout& layout = task.layout;
+  Staging staging(layout);
+  for_each_vector(task, positions, heads, [&](const Vector& vector) {
+    for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kRunBytes) {
+      std::memcpy(staging.run(byte), vector.in_page + layout.slot_offset(vector.position, byte), kRunBytes);
+    }
+    load(layout.dtype, staging.stored.data(), 0, staging.values);
+    if (vector.scale != 1) {
+      for (float& value : staging.values) value = saturate(value * vector.scale);
+    }
+    void* tensor = vector.side == abi::kKey ? task.step.k_rd : task.step.v_rd;
+    store(task.step.output_dtype, tensor, vector.in_tensor, staging.values);
+  });
+}
+
+void copy_page(const Task& task) {
+  const uint32_t* pages = task.plan + task.item.table;
+  for (uint32_t layer = task.item.begin; layer < task.item.end; ++layer) {
+    const auto page = [&](uint32_t id) { return task.pool + task.layout.side_offset(layer, id, 0, abi::kKey); };
+    std::memcpy(page(pages[1]), page(pages[0]), task.layout.page_bytes());
+  }
+}
+
+}  // namespace attnd::cpu

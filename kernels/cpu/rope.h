@@ -1,0 +1,49 @@
+// The rotary embedding of a row's queries and keys.
+#pragma once
+
+#include <array>
+#include <cmath>
+
+#include "attnd/kernels/cpu/formats.h"
+#include "attnd/kernels/cpu/task.h"
+
+namespace attnd::cpu {
+
+class Rope {
+ public:
+  explicit Rope(const Task& task) : task_(task) {}
+
+  // Rotates a vector of the row's token number `token`. Calls for the same token in a run share their sines.
+  void rotate(uint32_t token, std::span<float> vector) {
+    if (token != token_) turn_to(token);
+    const size_t pairs = task_.step.rope_pairs;
+    const bool interleaved = task_.step.rope_interleaved;
+    for (size_t i = 0; i < pairs; ++i) {
+      float& first = vector[interleaved ? 2 * i : i];
+      float& second = vector[interleaved ? 2 * i + 1 : i + pairs];
+      const double x = first;
+      const double y = second;
+      first = saturate(x * cosines_[i] - y * sines_[i]);
+      second = saturate(x * sines_[i] + y * cosines_[i]);
+    }
+  }
+
+ private:
+  void turn_to(uint32_t token) {
+    token_ = token;
+    // In F32, the angle at position 1,000,000 would be out by up to 0.03 radians.
+    const double position = static_cast<double>(task_.item.rope_position) + token;
+    for (size_t i = 0; i < task_.step.rope_pairs; ++i) {
+      const double angle = position * task_.frequencies()[i];
+      cosines_[i] = std::cos(angle) * task_.step.rope_magnitude;
+      sines_[i] = std::sin(angle) * task_.step.rope_magnitude;
+    }
+  }
+
+  const Task& task_;
+  uint32_t token_ = abi::kNone;
+  std::array<double, abi::kMaxHeadDim / 2> cosines_{};
+  std::array<double, abi::kMaxHeadDim / 2> sines_{};
+};
+
+}  // namespace attnd::cpu

@@ -1,0 +1,137 @@
+// Highway compiles this file once for each instruction set, by including it again.
+#include "attnd/kernels/cpu/tile.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "attnd/kernels/cpu/tile.cc"
+#include <hwy/foreach_target.h>
+// After foreach_target.h, which sets the instruction set that these are read for.
+#include <hwy/contrib/math/math-inl.h>
+
+#include "attnd/kernels/cpu/products-inl.h"
+#include "attnd/kernels/cpu/widen-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnd::cpu::HWY_NAMESPACE {
+
+// From this many queries on, transposing the keys costs less than summing across a vector for every score.
+constexpr uint32_t kTransposeQueries = 32;
+
+void score_few(const Task& task, uint32_t tokens, Range next, Workspace& work) {
+  for (uint32_t token = 0; token < tokens; ++token) {
+    if (next.begin + token < next.end) prefetch(task, next.begin + token, abi::kKey);
+    for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) {
+      dot<kRows>(work.query(first), &work.tile[token * work.width], work.width,
+                 &work.weights[first * kTileTokens + token], kTileTokens);
+    });
+  }
+}
+
+void score_many(const Task& task, uint32_t tokens, Workspace& work) {
+  for (size_t dim = 0; dim < task.layout.head_dim; ++dim) {
+    for (size_t token = 0; token < tokens; ++token) {
+      work.transposed_keys[dim * kTileTokens + token] = work.tile[token * work.width + dim];
+    }
+  }
+  std::fill_n(work.weights.begin(), task.item.queries * kTileTokens, 0.0F);
+  for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) {
+    add_product<kRows>(work.query(first), work.width, {0, task.layout.head_dim}, work.transposed_keys.data(),
+                       &work.weights[first * kTileTokens], kTileTokens);
+  });
+}
+
+// Highway's Exp and Tanh turn a NaN into a number, which would hide it from the caller who sent it.
+HWY_INLINE Floats keeping_nan(Floats argument, Floats result) {
+  return hn::IfThenElse(hn::IsNaN(argument), argument, result);
+}
+
+// Turns a query's dot products into scores, masked outside `seen`, and returns the largest.
+float finish_scores(const abi::StepArgs& step, Range seen, float* scores) {
+  const Floats cap = hn::Set(kFloats, step.softcap);
+  const Floats begin = hn::Set(kFloats, static_cast<float>(seen.begin));
+  const Floats end = hn::Set(kFloats, static_cast<float>(seen.end));
+  Floats token = hn::Iota(kFloats, 0);
+  Floats top = hn::Set(kFloats, std::numeric_limits<float>::lowest());
+  for (size_t i = 0; i < kTileTokens; i += kLanes, token += hn::Set(kFloats, kLanes)) {
+    Floats score = hn::Load(kFloats, scores + i) * hn::Set(kFloats, step.k_scale) * hn::Set(kFloats, step.scale);
+    if (step.softcap != 0) score = keeping_nan(score, cap * hn::Tanh(kFloats, score / cap));
+    score = hn::IfThenElse(hn::And(token >= begin, token < end), score, hn::Set(kFloats, kMasked));
+    top = hn::IfThenElse(score > top, score, top);
+    hn::Store(score, kFloats, scores + i);
+  }
+  return hn::GetLane(hn::MaxOfLanes(kFloats, top));
+}
+
+// Turns a query's dot products into weights, and makes room for them in its mean.
+void weigh(const abi::StepArgs& step, Range seen, size_t query, Workspace& work) {
+  float* weights = &work.weights[query * kTileTokens];
+  const float top = finish_scores(step, seen, weights);
+  Floats sums = hn::Zero(kFloats);
+  for (size_t i = 0; i < kTileTokens; i += kLanes) {
+    const Floats exponent = hn::Load(kFloats, weights + i) - hn::Set(kFloats, top);
+    const Floats weight = keeping_nan(exponent, hn::Exp(kFloats, exponent));
+    sums += weight;
+    hn::Store(weight, kFloats, weights + i);
+  }
+  const float sum = hn::GetLane(hn::SumOfLanes(kFloats, sums));
+  if (sum == 0) return;
+  const Softmax::Shares shares = work.softmaxes[query].join({top, sum});
+  multiply(weights, kTileTokens, shares.other / sum);
+  multiply(work.mean(query), work.width, shares.own);
+}
+
+template <size_t kRows>
+void add_values(size_t first, Range tokens, Workspace& work) {
+  if (tokens.empty()) return;
+  add_product<kRows>(&work.weights[first * kTileTokens], kTileTokens, tokens, work.tile.data(), work.mean(first),
+                     work.width);
+}
+
+void attend_tile(const Task& task, Range positions, Range next, Workspace& work) {
+  const uint32_t queries = task.item.queries;
+  const uint32_t tokens = positions.end - positions.begin;
+  const auto seen = [&](size_t query) {
+    const Range range = work.visible[query].within(positions);
+    return Range{range.begin - positions.begin, range.end - positions.begin};
+  };
+
+  widen(task, positions, {}, abi::kKey, work);
+  if (queries < kTransposeQueries) {
+    score_few(task, tokens, next, work);
+  } else {
+    score_many(task, tokens, work);
+  }
+  for (size_t query = 0; query < queries; ++query) weigh(task.step, seen(query), query, work);
+
+  // A value that a query does not see may be NaN, which a weight of zero would not cancel. So a block takes together
+  // only the tokens that all of its queries see.
+  widen(task, positions, next, abi::kValue, work);
+  for_each_block(queries, [&]<size_t kRows>(size_t first) {
+    const uint32_t begin = seen(first + kRows - 1).begin;
+    const Range common{begin, std::max(begin, seen(first).end)};
+    add_values<kRows>(first, common, work);
+    for (size_t query = first; query < first + kRows; ++query) {
+      add_values<1>(query, seen(query).within({0, common.begin}), work);
+      add_values<1>(query, seen(query).within({common.end, tokens}), work);
+    }
+  });
+}
+
+const char* vector_target() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace attnd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace attnd::cpu {
+
+HWY_EXPORT(attend_tile);
+HWY_EXPORT(vector_target);
+
+void attend_tile(const Task& task, Range positions, Range next, Workspace& work) {
+  HWY_DYNAMIC_DISPATCH(attend_tile)(task, positions, next, work);
+}
+
+const char* vector_target() { return HWY_DYNAMIC_DISPATCH(vector_target)(); }
+
+}  // namespace attnd::cpu
+#endif
