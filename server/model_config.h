@@ -1,0 +1,20 @@
+// The cache's shape, from a Hugging Face config.json.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace attnd::server {
+
+struct ModelShape {
+  std::optional<uint32_t> layers;
+  std::optional<uint32_t> kv_heads;
+  std::optional<uint32_t> head_dim;
+};
+
+// Fills in what `given` lacks, and needs nothing else of the file. `path` may also be the model's folder.
+// Throws std::runtime_error, with one line that names the file and the cause.
+ModelShape read_model_shape(const std::string& path, ModelShape given);
+
+}  // namespace attnd::server

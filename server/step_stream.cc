@@ -1,0 +1,123 @@
+// gRPC's blocking API needs one thread to read and one to write. The two take whichever job is free, writing first.
+// So the thread that read a lone step also answers it, and waking the other to read on is off the step's path.
+#include "attnd/server/step_stream.h"
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "attnd/server/wire.h"
+
+namespace attnd::server {
+namespace {
+
+class Pipeline {
+ public:
+  Pipeline(grpc::ServerContext& context, RawStream& stream, const Submit& submit)
+      : context_(context), stream_(stream), submit_(submit) {}
+
+  void run() {
+    {
+      const std::jthread second([this] { work(); });
+      work();
+    }
+    if (failure_) std::rethrow_exception(failure_);
+    if (refusal_) std::rethrow_exception(refusal_);
+  }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  bool can_write() const { return !writing_ && !steps_.empty() && !broken_; }
+  bool can_read() const {
+    return !reading_ && !read_all_ && !broken_ && steps_.size() < kStreamSteps && bytes_ < kStreamBytes;
+  }
+  bool finished() const { return broken_ || (read_all_ && steps_.empty()); }
+
+  void work() {
+    Lock lock(mutex_);
+    while (!finished()) {
+      if (can_write()) {
+        write_one(lock);
+      } else if (can_read()) {
+        read_one(lock);
+      } else {
+        changed_.wait(lock);
+      }
+    }
+    changed_.notify_one();
+  }
+
+  // Marks a job as this thread's, and wakes the other thread if that leaves one for it.
+  void take(bool& job, Lock& lock) {
+    job = true;
+    const bool more = can_read() || can_write();
+    lock.unlock();
+    if (more) changed_.notify_one();
+  }
+
+  void read_one(Lock& lock) {
+    take(reading_, lock);
+    std::optional<SubmittedStep> step;
+    try {
+      if (grpc::ByteBuffer request; stream_.Read(&request)) step = submit_(request);
+    } catch (const std::exception&) {
+      refusal_ = std::current_exception();
+    }
+    lock.lock();
+    reading_ = false;
+    read_all_ = !step;
+    if (!step) return;
+    bytes_ += step->bytes;
+    steps_.push_back(*std::move(step));
+  }
+
+  void write_one(Lock& lock) {
+    SubmittedStep& step = steps_.front();  // stays valid while the reader adds to the deque
+    take(writing_, lock);
+    bool written = false;
+    try {
+      // The engine's memory goes back before the write, which lasts as long as the client likes.
+      const grpc::ByteBuffer reply = answer(std::move(step.pending));
+      written = stream_.Write(reply);
+    } catch (const std::exception& error) {
+      failure_ = std::current_exception();
+      // Only a cancellation ends the other thread's read, and the client may be waiting for this very reply.
+      grpc_call_cancel_with_status(context_.c_call(), GRPC_STATUS_INTERNAL, error.what(), nullptr);
+    }
+    lock.lock();
+    writing_ = false;
+    broken_ = !written;
+    bytes_ -= step.bytes;
+    steps_.pop_front();
+  }
+
+  static grpc::ByteBuffer answer(Pending pending) { return serialize_step_reply(pending.wait()); }
+
+  grpc::ServerContext& context_;
+  RawStream& stream_;
+  const Submit& submit_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<SubmittedStep> steps_;  // submitted and not yet written
+  uint64_t bytes_ = 0;
+  bool reading_ = false;
+  bool writing_ = false;
+  bool read_all_ = false;  // the client has finished, or a step was refused
+  bool broken_ = false;    // a reply could not be written, so no later one can
+
+  std::exception_ptr refusal_;  // set only by the thread that is reading
+  std::exception_ptr failure_;  // and by the one that is writing
+};
+
+}  // namespace
+
+void serve_steps(grpc::ServerContext& context, RawStream& stream, const Submit& submit) {
+  Pipeline(context, stream, submit).run();
+}
+
+}  // namespace attnd::server

@@ -1,0 +1,210 @@
+#include "attnd/server/wire.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <grpcpp/support/proto_buffer_reader.h>
+
+#include <optional>
+#include <string>
+
+#include "attnd/runtime/refuse.h"
+#include "attnd/runtime/validate.h"
+#include "attnd/server/status.h"
+
+namespace attnd::server {
+namespace {
+
+namespace pb = google::protobuf;
+
+// The first thing in the message that the contract does not define, with its path.
+std::optional<std::string> find_unknown(const pb::Message& message) {
+  const pb::Reflection& reflection = *message.GetReflection();
+  const pb::Descriptor& type = *message.GetDescriptor();
+  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return fmt::format("{} is a field that {} does not have, or not with that wire type", unknown.field(0).number(),
+                       type.name());
+  }
+  for (int i = 0; i < type.field_count(); ++i) {
+    const pb::FieldDescriptor* field = type.field(i);
+    if (field->enum_type() != nullptr) {
+      const int value = reflection.GetEnumValue(message, field);
+      if (field->enum_type()->FindValueByNumber(value) == nullptr) {
+        return fmt::format("{} is {}, which is not a {}", field->name(), value, field->enum_type()->name());
+      }
+    } else if (field->message_type() != nullptr && field->is_repeated()) {
+      for (int j = 0, size = reflection.FieldSize(message, field); j < size; ++j) {
+        if (const auto found = find_unknown(reflection.GetRepeatedMessage(message, field, j))) {
+          return fmt::format("{}[{}].{}", field->name(), j, *found);
+        }
+      }
+    } else if (field->message_type() != nullptr && reflection.HasField(message, field)) {
+      if (const auto found = find_unknown(reflection.GetMessage(message, field))) {
+        return fmt::format("{}.{}", field->name(), *found);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Tensor to_tensor(const char* name, const v1::Tensor& tensor) {
+  if (tensor.shape_size() != 3) {
+    throw Refused(malformed("{}.shape has {} dimensions, but must have 3", name, tensor.shape_size()));
+  }
+  return {.dtype = static_cast<DType>(tensor.dtype()),
+          .shape = {tensor.shape(0), tensor.shape(1), tensor.shape(2)},
+          .data = std::as_bytes(std::span(tensor.data()))};
+}
+
+Row to_row(const v1::Row& from) {
+  Row row{.sequence = from.sequence(), .position = from.position(), .tokens = from.tokens(), .rewind = from.rewind()};
+  if (from.has_page_table()) row.page_table = {from.page_table().keep(), span_of(from.page_table().pages())};
+  if (from.has_rope_position()) row.rope_position = from.rope_position();
+  return row;
+}
+
+AttentionOptions to_options(const v1::AttentionOptions& from) {
+  AttentionOptions options{.window = from.window(), .softcap = from.softcap(), .sinks = span_of(from.sinks())};
+  if (from.has_scale()) options.scale = from.scale();
+  if (from.has_rope()) {
+    options.rope = {span_of(from.rope().inv_freq()), from.rope().interleaved()};
+    if (from.rope().has_magnitude()) options.rope->magnitude = from.rope().magnitude();
+  }
+  return options;
+}
+
+template <typename Request>
+std::optional<CacheScales> scales_of(const Request& request) {
+  if (!request.has_cache_scales()) return std::nullopt;
+  return CacheScales{request.cache_scales().k(), request.cache_scales().v()};
+}
+
+// The tag and the length that precede a field of bytes or a nested message.
+std::string field_prefix(int number, uint64_t length) {
+  constexpr uint32_t kLengthDelimited = 2;
+  std::string prefix;
+  {
+    pb::io::StringOutputStream to(&prefix);
+    pb::io::CodedOutputStream out(&to);
+    out.WriteTag(number << 3 | kLengthDelimited);
+    out.WriteVarint64(length);
+  }
+  return prefix;
+}
+
+// A message is its fields one after the other, so a tensor's data can be a slice of its own behind the rest.
+void add_tensor(std::vector<grpc::Slice>& slices, int number, const std::optional<Tensor>& tensor, int rank = 3) {
+  if (!tensor) return;
+  v1::Tensor header;
+  header.set_dtype(static_cast<v1::DType>(tensor->dtype));
+  header.mutable_shape()->Assign(tensor->shape.begin(), tensor->shape.begin() + rank);
+  const std::string head = header.SerializeAsString() + field_prefix(v1::Tensor::kDataFieldNumber, tensor->data.size());
+  slices.emplace_back(field_prefix(number, head.size() + tensor->data.size()) + head);
+  if (!tensor->data.empty()) slices.emplace_back(tensor->data.data(), tensor->data.size());
+}
+
+}  // namespace
+
+void parse(grpc::ByteBuffer& bytes, pb::Message& request) {
+  if (grpc::ProtoBufferReader reader(&bytes); !reader.status().ok() || !request.ParseFromZeroCopyStream(&reader)) {
+    throw Refused(malformed("the request's {} bytes do not parse as {}", bytes.Length(), request.GetTypeName()));
+  }
+  bytes.Clear();
+  if (const auto found = find_unknown(request)) {
+    throw Refused(malformed("{}.{}", request.GetDescriptor()->name(), *found));
+  }
+}
+
+Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows) {
+  rows.reserve(request.rows_size());
+  for (const v1::Row& row : request.rows()) rows.push_back(to_row(row));
+  Step step{.layer = request.layer(),
+            .rows = rows,
+            .options = to_options(request.options()),
+            .cache_scales = scales_of(request),
+            .output_dtype = static_cast<DType>(request.output_dtype()),
+            .skip_read_back = request.skip_read_back(),
+            .return_lse = request.return_lse()};
+  if (request.has_q()) step.q = to_tensor("q", request.q());
+  if (request.has_k()) step.k = to_tensor("k", request.k());
+  if (request.has_v()) step.v = to_tensor("v", request.v());
+  return step;
+}
+
+CacheRead to_cache_read(const v1::ReadCacheRequest& request) {
+  return {.sequence = request.sequence(),
+          .layer = request.layer(),
+          .position = request.position(),
+          .tokens = request.tokens(),
+          .cache_scales = scales_of(request),
+          .output_dtype = static_cast<DType>(request.output_dtype())};
+}
+
+grpc::ByteBuffer serialize(const pb::Message& reply) {
+  const grpc::Slice slice(reply.SerializeAsString());
+  return {&slice, 1};
+}
+
+v1::DescribeResponse to_reply(const Description& description) {
+  v1::DescribeResponse reply;
+  reply.set_version(description.version);
+  reply.set_backend(description.backend);
+  reply.set_device(description.device);
+  reply.set_batch_invariant(description.batch_invariant);
+
+  v1::Cache& cache = *reply.mutable_cache();
+  cache.set_layers(description.cache.layers);
+  cache.set_kv_heads(description.cache.kv_heads);
+  cache.set_head_dim(description.cache.head_dim);
+  cache.set_dtype(static_cast<v1::DType>(description.cache.dtype));
+  cache.set_page_size(description.cache.page_size);
+  cache.set_pages(description.cache.pages);
+  cache.set_scheduler_pages(description.cache.scheduler_pages);
+  cache.set_free_pages(description.free_pages);
+
+  v1::Limits& limits = *reply.mutable_limits();
+  limits.set_rows(description.limits.rows);
+  limits.set_tokens(description.limits.tokens);
+  limits.set_q_heads(description.limits.q_heads);
+  limits.set_context(description.limits.context);
+  limits.set_sequences(description.limits.sequences);
+  limits.set_message_bytes(description.limits.message_bytes);
+  return reply;
+}
+
+v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences) {
+  v1::ListSequencesResponse reply;
+  for (const SequenceInfo& info : sequences) {
+    v1::Sequence& sequence = *reply.add_sequences();
+    sequence.set_id(info.id);
+    sequence.mutable_lengths()->Assign(info.lengths.begin(), info.lengths.end());
+    sequence.set_pages(info.pages);
+  }
+  return reply;
+}
+
+grpc::ByteBuffer serialize_step_reply(const Outputs& outputs) {
+  using Reply = v1::AppendAttendResponse;
+  std::vector<grpc::Slice> slices;
+  add_tensor(slices, Reply::kOutFieldNumber, outputs.out);
+  add_tensor(slices, Reply::kKRdFieldNumber, outputs.k_rd);
+  add_tensor(slices, Reply::kVRdFieldNumber, outputs.v_rd);
+  add_tensor(slices, Reply::kLseFieldNumber, outputs.lse, 2);
+  Reply rest;
+  rest.set_free_pages(outputs.free_pages);
+  slices.emplace_back(rest.SerializeAsString());
+  return {slices.data(), slices.size()};
+}
+
+grpc::ByteBuffer serialize_read_reply(const Outputs& outputs) {
+  std::vector<grpc::Slice> slices;
+  add_tensor(slices, v1::ReadCacheResponse::kKFieldNumber, outputs.k_rd);
+  add_tensor(slices, v1::ReadCacheResponse::kVFieldNumber, outputs.v_rd);
+  return {slices.data(), slices.size()};
+}
+
+uint64_t reply_bytes(const Outputs& outputs) {
+  constexpr uint64_t kFraming = 128;  // four tensors' tags, lengths, dtypes and shapes, and free_pages
+  return kFraming + bytes_of(outputs.out) + bytes_of(outputs.k_rd) + bytes_of(outputs.v_rd) + bytes_of(outputs.lse);
+}
+
+}  // namespace attnd::server
