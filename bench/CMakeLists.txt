@@ -1,0 +1,24 @@
+find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(spdlog REQUIRED)
+
+# The cases, their data, the check and the timing, over the runtime library alone.
+add_library(attnd_bench STATIC cases.cc check.cc in_process.cc timing.cc workload.cc)
+attnd_folder(attnd_bench)
+target_link_libraries(attnd_bench PUBLIC attnd_runtime attnd_reference Threads::Threads PRIVATE fmt::fmt)
+
+add_executable(attnd-bench daemon.cc main.cc over_grpc.cc report.cc run.cc)
+target_link_libraries(attnd-bench PRIVATE
+  attnd_bench attnd_client CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog)
+
+if(ATTND_WITH_CUDA)
+  add_executable(attnd-plain-read plain_read.cu)
+endif()
+
+add_executable(attnd_bench_tests check_test.cc)
+target_link_libraries(attnd_bench_tests PRIVATE attnd_bench attnd_test_support)
+
+add_test(NAME bench.check COMMAND attnd_bench_tests)
+add_test(NAME bench.tiny COMMAND attnd-bench tiny --backend cpu --mode back-to-back,round-trip,grpc --duration 0)
+set_tests_properties(bench.check bench.tiny PROPERTIES LABELS cpu RESOURCE_LOCK cpu TIMEOUT 300)

@@ -1,0 +1,127 @@
+#include "attnd/bench/in_process.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+namespace attnd::bench {
+namespace {
+
+// Streaming stores leave nothing in the host's caches for the GPU's reads to wait for.
+// Both addresses and the size are multiples of 16.
+void stream_copy(std::span<const std::byte> from, std::byte* to) {
+#ifdef __SSE2__
+  for (size_t i = 0; i < from.size(); i += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_load_si128(reinterpret_cast<const __m128i*>(&from[i])));
+  }
+  _mm_sfence();
+#else
+  std::memcpy(to, from.data(), from.size());
+#endif
+}
+
+void relocate(Tensor& tensor, const Buffer& buffer, size_t offset = 0) {
+  tensor.data = buffer.bytes().subspan(offset, tensor.data.size());
+  tensor.memory = buffer.memory();
+}
+
+class EngineLane : public Lane {
+ public:
+  EngineLane(const Workload& workload, Engine& engine, Handle handle, Memory memory, uint32_t depth)
+      : workload_(workload), engine_(engine), handle_(handle), memory_(memory), slots_(depth) {
+    for (Slot& slot : slots_) slot.results = allocate();
+    if (memory == Memory::kMapped) {
+      inputs_.push_back(allocate());
+      return;
+    }
+    for (const Qkv<Bytes>& values : workload.inputs()) {
+      Qkv<Buffer>& buffers = inputs_.emplace_back(allocate());
+      for (const Part part : {kQ, kK, kV}) buffers[part].write(values[part]);
+    }
+  }
+
+  void prepare(Turn turn) override {
+    if (memory_ != Memory::kMapped) return;
+    for (const Part part : {kQ, kK, kV}) {
+      stream_copy(workload_.inputs()[turn.input][part], inputs_.front()[part].bytes().data());
+    }
+  }
+
+  void send(Turn turn) override {
+    const Qkv<Buffer>& inputs = inputs_[memory_ == Memory::kMapped ? 0 : turn.input];
+    Slot& slot = slots_[sent_++ % slots_.size()];
+    Step step = workload_.step(turn);
+    relocate(*step.q, inputs[kQ]);
+    relocate(*step.k, inputs[kK]);
+    relocate(*step.v, inputs[kV]);
+    step.destinations = {memory_, slot.results[kQ].bytes(), slot.results[kK].bytes(), slot.results[kV].bytes()};
+    slot.pending = engine_.submit(handle_, step).value();
+  }
+
+  void receive() override {
+    std::optional<Pending>& pending = slots_[received_++ % slots_.size()].pending;
+    pending->wait();
+    pending.reset();
+  }
+
+  void read_results(Qkv<Bytes>& results) override {
+    for (const Part part : {kQ, kK, kV}) {
+      const Buffer& buffer = slots_[(received_ - 1) % slots_.size()].results[part];
+      results[part].resize(buffer.bytes().size());
+      buffer.read(results[part]);
+    }
+  }
+
+ private:
+  struct Slot {
+    Qkv<Buffer> results;
+    std::optional<Pending> pending;
+  };
+
+  Qkv<Buffer> allocate() {
+    Qkv<Buffer> buffers;
+    for (const Part part : {kQ, kK, kV}) buffers[part] = engine_.allocate(memory_, workload_.inputs()[0][part].size());
+    return buffers;
+  }
+
+  const Workload& workload_;
+  Engine& engine_;
+  Handle handle_;
+  Memory memory_;
+  std::vector<Qkv<Buffer>> inputs_;  // before the slots, so that it outlives their steps
+  std::vector<Slot> slots_;
+  uint64_t sent_ = 0;
+  uint64_t received_ = 0;
+};
+
+EngineConfig config_for(const Workload& workload, BackendChoice backend) {
+  EngineConfig config = {backend, workload.cache()};
+  config.batch_invariant = workload.shape().batch_invariant;
+  config.stall_timeout = std::chrono::seconds(3);
+  // The ragged extend is larger than a default step.
+  config.limits.tokens = std::max(config.limits.tokens, workload.shape().tokens());
+  config.limits.message_bytes = 1U << 30;
+  return config;
+}
+
+}  // namespace
+
+InProcess::InProcess(const Workload& workload, BackendChoice backend)
+    : workload_(workload), engine_(config_for(workload, backend)), handle_(engine_.open("bench").value().handle) {
+  Buffer noise = engine_.allocate(Memory::kDevice, workload.noise().size());
+  noise.write(workload.noise());
+  workload.load_histories([&](Step step) {
+    for (Tensor* tensor : {&*step.k, &*step.v}) relocate(*tensor, noise, tensor->data.data() - workload.noise().data());
+    Pending pending = engine_.submit(handle_, step).value();
+    pending.wait();
+  });
+}
+
+std::unique_ptr<Lane> InProcess::lane(Memory memory, uint32_t depth) {
+  return std::make_unique<EngineLane>(workload_, engine_, handle_, memory, depth);
+}
+
+}  // namespace attnd::bench

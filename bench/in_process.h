@@ -1,0 +1,25 @@
+// The runtime library, in the benchmark's own process.
+#pragma once
+
+#include <memory>
+
+#include "attnd/bench/timing.h"
+#include "attnd/runtime/engine.h"
+
+namespace attnd::bench {
+
+// An engine that holds a workload's histories.
+class InProcess {
+ public:
+  InProcess(const Workload& workload, BackendChoice backend);
+
+  // Device tensors are written once. Mapped ones are rewritten for each step, and so allow only a depth of 1.
+  std::unique_ptr<Lane> lane(Memory memory, uint32_t depth);
+
+ private:
+  const Workload& workload_;
+  Engine engine_;
+  Handle handle_;
+};
+
+}  // namespace attnd::bench

@@ -1,0 +1,79 @@
+#include "attnd/bench/run.h"
+
+#include "attnd/bench/in_process.h"
+#include "attnd/bench/over_grpc.h"
+
+namespace attnd::bench {
+namespace {
+
+// A case's data and engines, each made when a mode first needs it.
+class Run {
+ public:
+  Run(const Case& shape, const Settings& settings)
+      : shape_(shape),
+        settings_(settings),
+        backend_(settings.engine.backend == "cuda" ? BackendChoice::kCuda : BackendChoice::kCpu) {}
+
+  Measurement in_process(Memory memory, Pace pace) {
+    if (!in_process_) in_process_.emplace(workload(), backend_);
+    return timer_->measure(*in_process_->lane(memory, depth_of(pace, workload())), pace);
+  }
+
+  Measurement over_grpc(bool streaming, Pace pace) {
+    in_process_.reset();  // two engines would take turns on the GPU
+    if (!over_grpc_) over_grpc_.emplace(workload(), settings_.engine.backend);
+    Measurement measurement = timer_->measure(*over_grpc_->lane(streaming), pace);
+    measurement.daemon_peak_bytes = over_grpc_->daemon().peak_resident_bytes();
+    return measurement;
+  }
+
+ private:
+  const Workload& workload() {
+    if (!workload_) {
+      const uint32_t pages = shape_.fills_memory ? Engine({backend_, cache_layout(shape_)}).describe().cache.pages : 0;
+      timer_.emplace(workload_.emplace(shape_, pages), settings_.duration);
+    }
+    return *workload_;
+  }
+
+  const Case& shape_;
+  const Settings& settings_;
+  BackendChoice backend_;
+  std::optional<Workload> workload_;
+  std::optional<Timer> timer_;
+  std::optional<InProcess> in_process_;
+  std::optional<OverGrpc> over_grpc_;
+};
+
+}  // namespace
+
+Description probe(BackendChoice backend) { return Engine({backend, {.pages = 1}}).describe(); }
+
+std::vector<Measurement> run_case(const Case& shape, const Settings& settings) {
+  Run run(shape, settings);
+  std::vector<Measurement> measurements;
+  const auto attempt = [&](const char* mode, auto measure) {
+    try {
+      measurements.push_back(measure());
+    } catch (const std::exception& error) {
+      measurements.push_back({.failure = error.what()});
+    }
+    measurements.back().mode = mode;
+  };
+
+  if (settings.back_to_back) {
+    const Pace pace = shape.compute_bound ? Pace::kBursts : Pace::kPipelined;
+    attempt("back-to-back", [&] { return run.in_process(Memory::kDevice, pace); });
+  }
+  if (settings.round_trip && !shape.compute_bound) {
+    attempt("round-trip", [&] { return run.in_process(Memory::kMapped, Pace::kOneAtATime); });
+  }
+  if (settings.grpc && !shape.compute_bound) {
+    attempt("grpc-call", [&] { return run.over_grpc(/*streaming=*/false, Pace::kOneAtATime); });
+    attempt("grpc-stream", [&] { return run.over_grpc(/*streaming=*/true, Pace::kOneAtATime); });
+    attempt("grpc-pipelined", [&] { return run.over_grpc(/*streaming=*/true, Pace::kPipelined); });
+  }
+  return measurements;
+}
+
+}  // namespace attnd::bench
