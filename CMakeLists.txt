@@ -23,3 +23,6 @@ if(ATTND_TESTS)
     add_subdirectory(bench) # checks its results against the tests' reference
   endif()
 endif()
+if(ATTND_GRPC)
+  add_subdirectory(demo) # after enable_testing, as it has tests of its own
+endif()
