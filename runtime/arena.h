@@ -1,0 +1,44 @@
+// The host's copy of the arena. It fills from the front, and starts again, empty, once the ring has drained.
+// A plan or a set of constants is therefore written and uploaded once, however many commands use it.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "attnd/runtime/plan.h"
+
+namespace attnd {
+
+class Arena {
+ public:
+  struct Range {
+    uint32_t offset;
+    uint32_t bytes;
+  };
+
+  explicit Arena(std::byte* memory) : memory_(memory) {}
+
+  bool holds(const Plan& plan) const { return plan.arena_generation == generation_; }
+  bool has_room(size_t bytes) const;
+  // No command may still use what was placed.
+  void clear();
+
+  // Each returns an offset. There must be room.
+  uint32_t place(std::span<const std::byte> bytes);
+  uint32_t place(Plan& plan);
+  uint32_t place(const std::vector<float>& constants);
+
+  // What has been placed since the last call.
+  Range take_unsent();
+
+ private:
+  std::byte* memory_;
+  uint32_t used_ = 0;
+  uint32_t sent_ = 0;
+  uint64_t generation_ = 1;
+  std::map<std::vector<float>, uint32_t> constants_;
+};
+
+}  // namespace attnd

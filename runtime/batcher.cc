@@ -1,0 +1,205 @@
+#include "attnd/runtime/batcher.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "attnd/kernels/abi/ring_access.h"
+
+namespace attnd {
+namespace {
+
+constexpr size_t kMostMergedSteps = 64;
+constexpr size_t kIdleStagingBytes = 128 << 20;
+
+// Decode steps gain from company. Others fill the backend by themselves, or need commands of their own first.
+bool is_mergeable(const Job& job) {
+  const StepShape& shape = *job.shape;
+  return job.copies.empty() && shape.work.group > 0 && (shape.appends_inline || !shape.work.appends);
+}
+
+}  // namespace
+
+Batcher::Batcher(Backend& backend, BufferPool& buffers, const BatcherConfig& config)
+    : backend_(backend),
+      buffers_(buffers),
+      config_(config),
+      producer_(backend, config.planner.layout.layers, config.test_hooks.first_command),
+      batch_touches_(config.planner.layout.pages),
+      batch_writes_(config.planner.layout.pages) {}
+
+Batcher::~Batcher() {
+  if (!failed_) abi::set_control(backend_.ring(), abi::Control::kLeave);
+}
+
+uint64_t Batcher::add(Job& job) {
+  const std::scoped_lock lock(mutex_);
+  if (failed_) return added_jobs_;
+  const Work& work = job.shape->work;
+  if (work.appends || work.group > 0) {
+    if (statistics_.steps++ == config_.test_hooks.hang_after) stop_taking_commands();
+  }
+  queued_.push_back(&job);
+  pump();
+  return ++added_jobs_;
+}
+
+bool Batcher::wait(Job& job) {
+  std::unique_lock lock(mutex_);
+  while (!job.done && !failed_) {
+    if (someone_polls_) {
+      sleepers_.push_back(&job);
+      job.woken.wait(lock);
+      std::erase(sleepers_, &job);
+      continue;
+    }
+    someone_polls_ = true;
+    const uint64_t oldest = producer_.oldest();
+    lock.unlock();
+    backend_.await(oldest);
+    lock.lock();
+    someone_polls_ = false;
+    pump();
+  }
+  if (!someone_polls_ && !sleepers_.empty()) sleepers_.front()->woken.notify_one();  // its turn to poll
+  return job.done;
+}
+
+void Batcher::watch(std::chrono::nanoseconds interval) {
+  const std::scoped_lock lock(mutex_);
+  pump();
+  if (failed_) return;
+  if (const auto fault = backend_.fault()) return fail("the backend died: " + *fault);
+  if (producer_.is_idle() && backend_.parked()) buffers_.trim(kIdleStagingBytes);
+  if (producer_.is_idle() || held_) return;
+  // Counted in intervals and not by the clock, so that a process that was suspended does not blame its backend.
+  silence_ += interval;
+  if (silence_ > config_.stall_timeout + config_.tile_allowance * producer_.tiles_in_flight()) {
+    const auto milliseconds = std::chrono::duration_cast<std::chrono::milliseconds>(silence_).count();
+    fail(fmt::format("the backend stopped answering: no command completed in {} ms", milliseconds));
+  }
+}
+
+void Batcher::pump() {
+  if (failed_) return;
+  try {
+    const uint64_t oldest = producer_.oldest();
+    producer_.retire();
+    if (producer_.oldest() != oldest) silence_ = {};
+
+    while (producer_.has_room() && !(batch_.jobs.empty() && queued_.empty())) {
+      if (batch_.jobs.empty()) {
+        take_jobs();
+        plan_batch();
+      }
+      auto& unsent = batch_.unsent;
+      while (!unsent.empty() && producer_.try_send(*unsent.front(), batch_.jobs)) unsent.pop_front();
+      if (!unsent.empty()) break;
+      for (Job* job : batch_.jobs) {
+        job->commands_end = producer_.next();
+        sent_.push_back(job);
+      }
+      batch_.jobs.clear();
+    }
+    if (!producer_.is_idle()) backend_.wake();
+    finish_jobs();
+  } catch (const std::exception& error) {
+    fail(error.what());
+  }
+}
+
+void Batcher::finish_jobs() {
+  for (; !sent_.empty() && sent_.front()->commands_end <= producer_.oldest(); sent_.pop_front()) {
+    sent_.front()->done = true;
+    sent_.front()->woken.notify_one();
+    ++finished_jobs_;
+  }
+}
+
+// The first job, and as many behind it as can run at the same time. One name's steps are left apart: they are most
+// often a token's layers, which share a plan that merging would throw away.
+void Batcher::take_jobs() {
+  batch_.jobs = {queued_.front()};
+  queued_.pop_front();
+  const auto can_join = [&](const Job& job) {
+    return is_mergeable(job) && std::ranges::find(batch_.jobs, job.handle, &Job::handle) == batch_.jobs.end();
+  };
+  if (queued_.empty() || !is_mergeable(*batch_.jobs.front()) || !can_join(*queued_.front())) return;
+
+  batch_touches_.clear();
+  batch_writes_.clear();
+  try_merge(*batch_.jobs.front());
+  while (!queued_.empty() && batch_.jobs.size() < kMostMergedSteps && can_join(*queued_.front()) &&
+         try_merge(*queued_.front())) {
+    batch_.jobs.push_back(queued_.front());
+    queued_.pop_front();
+  }
+}
+
+// Adds the job's pages to the batch's, unless one of the two writes a page that the other touches.
+bool Batcher::try_merge(const Job& job) {
+  const StepShape& shape = *job.shape;
+  std::vector<PageId> writes;
+  for (const RowShape& row : shape.rows) {
+    const auto pages = row.new_tokens_only(config_.planner.layout.page_size()).pages;
+    if (shape.work.appends) writes.insert(writes.end(), pages.begin(), pages.end());
+  }
+  if (std::ranges::any_of(writes, [&](PageId page) { return batch_touches_.contains(page); }) ||
+      std::ranges::any_of(shape.pages, [&](PageId page) { return batch_writes_.contains(page); })) {
+    return false;
+  }
+  for (const PageId page : writes) batch_writes_.insert(page);
+  for (const PageId page : shape.pages) batch_touches_.insert(page);
+  return true;
+}
+
+void Batcher::plan_batch() {
+  const auto enqueue = [&](std::vector<Plan>& plans) {
+    for (Plan& plan : plans) batch_.unsent.push_back(&plan);
+  };
+  const auto plan_jobs = [&] {
+    std::vector<const StepShape*> shapes;
+    for (const Job* job : batch_.jobs) shapes.push_back(job->shape.get());
+    ++statistics_.plans;
+    return plan_steps(shapes, config_.planner);
+  };
+
+  if (batch_.jobs.size() > 1) {
+    statistics_.merged_steps += batch_.jobs.size();
+    return enqueue(batch_.own_plans = plan_jobs());
+  }
+  const Job& job = *batch_.jobs.front();
+  if (!job.copies.empty()) enqueue(batch_.own_plans = plan_copies(job.copies, config_.planner));
+  if (job.shape->plans.empty()) job.shape->plans = plan_jobs();
+  enqueue(job.shape->plans);
+}
+
+void Batcher::fail(const std::string& cause) {
+  failure_ = cause;
+  failed_ = true;
+  abi::set_control(backend_.ring(), abi::Control::kAbort);
+  for (Job* job : sleepers_) job->woken.notify_one();
+}
+
+Statistics Batcher::statistics() const {
+  const std::scoped_lock lock(mutex_);
+  Statistics statistics = statistics_;
+  statistics.commands = producer_.next() - config_.test_hooks.first_command;
+  statistics.launches = backend_.launches();
+  return statistics;
+}
+
+void Batcher::hold(bool held) {
+  const std::scoped_lock lock(mutex_);
+  if (failed_) return;
+  held_ = held;
+  if (held) return stop_taking_commands();
+  abi::set_control(backend_.ring(), abi::Control::kRun);
+  pump();
+}
+
+void Batcher::stop_taking_commands() {
+  abi::set_control(backend_.ring(), abi::Control::kHold);
+  std::this_thread::sleep_for(std::chrono::milliseconds(1));  // a poll under way may have read the word already
+}
+
+}  // namespace attnd

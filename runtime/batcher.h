@@ -1,0 +1,87 @@
+// Takes jobs in order, merges those that wait for room in the ring, and tells each when it is done.
+//
+// It has no thread. Whoever adds a job sends it, and one of the threads that wait polls the ring for them all, so a
+// lone step meets no timer and no other thread.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "attnd/runtime/planner.h"
+#include "attnd/runtime/producer.h"
+
+namespace attnd {
+
+struct BatcherConfig {
+  PlannerConfig planner;
+  std::chrono::nanoseconds stall_timeout;
+  std::chrono::nanoseconds tile_allowance;  // more time, for each tile in flight
+  TestHooks test_hooks;
+};
+
+class Batcher {
+ public:
+  Batcher(Backend& backend, BufferPool& buffers, const BatcherConfig& config);
+  Batcher(const Batcher&) = delete;
+  Batcher& operator=(const Batcher&) = delete;
+  ~Batcher();
+
+  // The job must last until `wait` is over. Returns how many jobs have been added.
+  uint64_t add(Job& job);
+  // False if the backend failed first.
+  bool wait(Job& job);
+
+  // To be called every `interval`: moves jobs that nobody waits for, and notices a dead or silent backend.
+  void watch(std::chrono::nanoseconds interval);
+
+  // Why the backend failed. Once set, it stays.
+  const std::string* failure() const { return failed_ ? &failure_ : nullptr; }
+  uint64_t finished_jobs() const { return finished_jobs_; }
+  Statistics statistics() const;
+  void hold(bool held);
+
+ private:
+  // Jobs that go out together, and the plans of their commands.
+  struct Batch {
+    std::vector<Job*> jobs;
+    std::vector<Plan> own_plans;  // those that are not their shape's
+    std::deque<Plan*> unsent;
+  };
+
+  void pump();
+  void finish_jobs();
+  void take_jobs();
+  bool try_merge(const Job& job);
+  void plan_batch();
+  void stop_taking_commands();
+  void fail(const std::string& cause);
+
+  Backend& backend_;
+  BufferPool& buffers_;
+  const BatcherConfig config_;
+
+  mutable std::mutex mutex_;
+  Producer producer_;
+  std::deque<Job*> queued_;
+  Batch batch_;
+  std::deque<Job*> sent_;
+  PageSet batch_touches_;
+  PageSet batch_writes_;
+
+  bool someone_polls_ = false;
+  std::vector<Job*> sleepers_;
+
+  std::chrono::nanoseconds silence_{};
+  bool held_ = false;
+  std::string failure_;
+  std::atomic<bool> failed_ = false;
+  std::atomic<uint64_t> finished_jobs_ = 0;
+  uint64_t added_jobs_ = 0;
+  Statistics statistics_;
+};
+
+}  // namespace attnd

@@ -1,0 +1,38 @@
+// Hands out Buffers. Mapped ones are kept for reuse: pinning memory is slow, and unpinning it waits for the kernel.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "attnd/kernels/backend.h"
+#include "attnd/runtime/buffer.h"
+
+namespace attnd {
+
+class BufferPool {
+ public:
+  explicit BufferPool(Backend& backend) : backend_(backend) {}
+  BufferPool(const BufferPool&) = delete;
+  BufferPool& operator=(const BufferPool&) = delete;
+  // The backend must have been told to leave.
+  ~BufferPool() { trim(0); }
+
+  // Throws EngineError if there is too little memory.
+  Buffer allocate(Memory memory, size_t bytes);
+
+  // Frees idle blocks, the largest first, until at most `idle_bytes` are left. The backend must be parked.
+  void trim(size_t idle_bytes);
+
+ private:
+  friend class Buffer;
+
+  void take_back(Memory memory, std::span<std::byte> bytes);
+
+  Backend& backend_;
+  std::mutex mutex_;
+  std::map<size_t, std::vector<void*>, std::greater<>> idle_;  // by size
+  size_t idle_bytes_ = 0;
+};
+
+}  // namespace attnd

@@ -1,0 +1,238 @@
+#include "attnd/runtime/engine.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "attnd/runtime/batcher.h"
+#include "attnd/runtime/names.h"
+#include "attnd/runtime/startup.h"
+#include "attnd/runtime/validate.h"
+
+namespace attnd {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kWatchInterval = 10ms;
+constexpr size_t kMostNameBytes = 128;
+
+BatcherConfig batcher_config(const EngineConfig& config, const Backend& backend) {
+  return {.planner = {backend.geometry(), layout_of(config.cache), config.batch_invariant},
+          .stall_timeout = config.stall_timeout,
+          .tile_allowance = config.backend == BackendChoice::kCuda ? 1us : 5ms,
+          .test_hooks = config.test_hooks};
+}
+
+}  // namespace
+
+struct Engine::State {
+  explicit State(EngineConfig settings)
+      : config(std::move(settings)),
+        backend(start_backend(config)),
+        buffers(*backend),
+        batcher(*backend, buffers, batcher_config(config, *backend)),
+        keeper(config.cache, config.limits),
+        shapes(config.cache),
+        watcher([this](const std::stop_token& stop) { watch(stop); }) {}
+
+  void throw_if_failed() const {
+    if (const std::string* cause = batcher.failure()) throw EngineError(*cause);
+  }
+
+  Objection check_not_draining() const {
+    if (!draining) return {};
+    return refuse(Reason::kDraining, "the daemon is shutting down, and takes no new work");
+  }
+
+  // The frame of every call with a handle. Under the lock, it gives the first refusal that applies, or else acts.
+  // `objection` is what is wrong with the call by itself; `check` finds what is wrong given the name's sequences.
+  template <typename Check, typename Act>
+  auto call(Handle handle, Objection objection, Check check, Act act) -> Result<std::invoke_result_t<Act, Name&>> {
+    throw_if_failed();
+    const std::scoped_lock lock(mutex);
+    Name* name = names.find(handle);
+    if (!name) {
+      return *first_of(objection, refuse(Reason::kStaleHandle,
+                                         "handle is not current: its name was reopened or closed, its lease ran out, "
+                                         "or the daemon restarted"));
+    }
+    if (!objection || objection->reason != Reason::kMalformed) objection = first_of(objection, check(name->sequences));
+    if (!objection) objection = check_not_draining();
+    if (objection) return *std::move(objection);
+    return act(*name);
+  }
+
+  template <typename Act>
+  auto call(Handle handle, Act act) {
+    return call(
+        handle, {}, [](const Sequences&) { return Objection{}; }, act);
+  }
+
+  Pending start(std::unique_ptr<Job> job, Handle handle, Name& name, Work work, std::span<const Row> rows) {
+    job->handle = handle;
+    job->shape = shapes.shape_of(work, rows, name.sequences);
+    job->outputs.free_pages = keeper.free_pages();
+    name.last_job = batcher.add(*job);
+    return {batcher, std::move(job)};
+  }
+
+  void close(Handle handle) {
+    keeper.release_all(names.find(handle)->sequences);
+    names.erase(handle);
+  }
+
+  // The engine's own thread, which no step waits for.
+  void watch(const std::stop_token& stop) {
+    std::condition_variable_any never;
+    while (!stop.stop_requested() && !batcher.failure()) {
+      batcher.watch(kWatchInterval);
+      std::unique_lock lock(mutex);
+      for (const Handle handle : names.expired(batcher.finished_jobs())) close(handle);
+      never.wait_for(lock, stop, kWatchInterval, [] { return false; });
+    }
+    if (batcher.failure() && config.on_failure) config.on_failure(*batcher.failure());
+  }
+
+  EngineConfig config;
+  std::unique_ptr<Backend> backend;
+  BufferPool buffers;
+  Batcher batcher;
+
+  std::mutex mutex;  // orders the calls; taken before the batcher's
+  Names names;
+  SequenceKeeper keeper;
+  ShapeCache shapes;
+  bool draining = false;
+
+  std::jthread watcher;
+};
+
+const char* version() { return ATTND_VERSION; }
+
+Engine::Engine(EngineConfig config) : state_(std::make_unique<State>(std::move(config))) {}
+
+Engine::~Engine() = default;
+
+Description Engine::describe() const {
+  const EngineConfig& config = state_->config;
+  const std::scoped_lock lock(state_->mutex);
+  return {.version = version(),
+          .backend = config.backend == BackendChoice::kCuda ? "cuda" : "cpu",
+          .device = state_->backend->device(),
+          .cache = config.cache,
+          .free_pages = state_->keeper.free_pages(),
+          .limits = config.limits,
+          .batch_invariant = config.batch_invariant};
+}
+
+Statistics Engine::statistics() const { return state_->batcher.statistics(); }
+
+Result<Opened> Engine::open(std::string_view name, std::chrono::milliseconds lease) {
+  State& s = *state_;
+  s.throw_if_failed();
+  if (name.empty() || name.size() > kMostNameBytes) {
+    return malformed("name has {} bytes, but must have 1 to {}", name.size(), kMostNameBytes);
+  }
+  if (lease.count() < 0) return malformed("lease is {} ms, but must not be negative", lease.count());
+  const std::scoped_lock lock(s.mutex);
+  if (s.names.size() >= s.config.limits.names && !s.names.contains(name)) {
+    return refuse(Reason::kNoSlots, "name is new, but {} are open, which is the limit", s.names.size());
+  }
+  if (auto objection = s.check_not_draining()) return *objection;
+  return s.names.open(name, lease);
+}
+
+Result<> Engine::close(Handle handle) {
+  return state_->call(handle, [&](Name&) {
+    state_->close(handle);
+    return std::monostate{};
+  });
+}
+
+Result<Pending> Engine::submit(Handle handle, const Step& step) {
+  State& s = *state_;
+  const Objection objection = validate(step, s.config.cache, s.config.limits);
+  auto job = objection ? nullptr : make_job(step, s.config.cache, s.buffers);
+  const auto check = [&](const Sequences& sequences) { return s.keeper.check(sequences, step); };
+  return s.call(handle, objection, check, [&](Name& name) {
+    job->copies = s.keeper.apply(name.sequences, step);
+    const Work work{step.k.has_value(), job->args.group, job->args.window};
+    return s.start(std::move(job), handle, name, work, step.rows);
+  });
+}
+
+Result<Pending> Engine::read_cache(Handle handle, const CacheRead& read) {
+  State& s = *state_;
+  const Objection objection = validate(read, s.config.cache, s.config.limits);
+  const auto check = [&](const Sequences& sequences) { return s.keeper.check(sequences, read); };
+  return s.call(handle, objection, check, [&](Name& name) {
+    const Row row{.sequence = read.sequence, .position = read.position, .tokens = read.tokens};
+    return s.start(make_job(read, s.config.cache, s.buffers), handle, name, {}, {&row, 1});
+  });
+}
+
+Result<> Engine::fork(Handle handle, SequenceId source, std::span<const SequenceId> targets,
+                      std::optional<uint32_t> length) {
+  State& s = *state_;
+  const auto check = [&](const Sequences& sequences) {
+    return s.keeper.check_fork(sequences, source, targets, length);
+  };
+  return s.call(handle, validate_fork(targets, length, s.config.limits), check, [&](Name& name) {
+    s.keeper.fork(name.sequences, source, targets, length);
+    return std::monostate{};
+  });
+}
+
+Result<uint32_t> Engine::release(Handle handle, std::span<const SequenceId> sequences) {
+  return state_->call(handle, [&](Name& name) {
+    for (const SequenceId id : sequences) state_->keeper.release(name.sequences, id);
+    return state_->keeper.free_pages();
+  });
+}
+
+Result<std::vector<SequenceInfo>> Engine::list_sequences(Handle handle) {
+  return state_->call(handle, [](Name& name) {
+    std::vector<SequenceInfo> list;
+    for (const auto& [id, sequence] : name.sequences) {
+      list.push_back({id, sequence.lengths, static_cast<uint32_t>(sequence.table.size())});
+    }
+    std::ranges::sort(list, {}, &SequenceInfo::id);
+    return list;
+  });
+}
+
+void Engine::drain() {
+  const std::scoped_lock lock(state_->mutex);
+  state_->draining = true;
+}
+
+Buffer Engine::allocate(Memory memory, size_t bytes) {
+  state_->throw_if_failed();
+  return state_->buffers.allocate(memory, bytes);
+}
+
+void Engine::hold_for_test(bool held) { state_->batcher.hold(held); }
+
+Pending::Pending(Batcher& batcher, std::unique_ptr<Job> job) : batcher_(&batcher), job_(std::move(job)) {}
+
+Pending::Pending(Pending&& other) noexcept = default;
+
+Pending& Pending::operator=(Pending&& other) noexcept {
+  const Pending replaced(std::move(*this));
+  batcher_ = other.batcher_;
+  job_ = std::move(other.job_);
+  return *this;
+}
+
+Pending::~Pending() {
+  if (job_) batcher_->wait(*job_);
+}
+
+const Outputs& Pending::wait() & {
+  if (!batcher_->wait(*job_)) throw EngineError(*batcher_->failure());
+  return job_->outputs;
+}
+
+}  // namespace attnd

@@ -1,0 +1,35 @@
+// A job is an accepted step or cache read, from its arguments to its results.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <vector>
+
+#include "attnd/kernels/abi/command.h"
+#include "attnd/runtime/buffer_pool.h"
+#include "attnd/runtime/shape.h"
+
+namespace attnd {
+
+struct Job {
+  abi::StepArgs args = {};       // but for `constants`, which the producer fills in
+  std::vector<float> constants;  // the rotary frequencies, then the sinks
+  Buffer staging;                // the tensors that are not used in place
+  Outputs outputs;
+
+  // Set on acceptance.
+  Handle handle{};
+  std::shared_ptr<StepShape> shape;
+  std::vector<PageCopy> copies;
+
+  // The batcher's, under its lock.
+  uint64_t commands_end = 0;  // the job is done when every command before this one is
+  bool done = false;
+  std::condition_variable woken;
+};
+
+// The call must be valid. These copy the host tensors, so they are best called with no lock held.
+std::unique_ptr<Job> make_job(const Step& step, const CacheConfig& cache, BufferPool& buffers);
+std::unique_ptr<Job> make_job(const CacheRead& read, const CacheConfig& cache, BufferPool& buffers);
+
+}  // namespace attnd

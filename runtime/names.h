@@ -1,0 +1,45 @@
+// Names, their handles and their leases.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <random>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "attnd/runtime/sequences.h"
+
+namespace attnd {
+
+struct Name {
+  using Clock = std::chrono::steady_clock;
+
+  std::string text;
+  std::chrono::milliseconds lease{};  // 0 never ends
+  Clock::time_point last_call;
+  uint64_t last_job = 0;  // the lease does not run while this job does
+  Sequences sequences;
+};
+
+class Names {
+ public:
+  size_t size() const { return names_.size(); }
+  bool contains(std::string_view text) const { return handles_.contains(text); }
+
+  // Gives the name, known or not, a new handle.
+  Opened open(std::string_view text, std::chrono::milliseconds lease);
+  // Null if the handle is stale. Renews the lease.
+  Name* find(Handle handle);
+  void erase(Handle handle);
+
+  // The handles whose lease has run out, given that jobs up to `finished_jobs` are over.
+  std::vector<Handle> expired(uint64_t finished_jobs);
+
+ private:
+  std::unordered_map<Handle, Name> names_;
+  std::map<std::string, Handle, std::less<>> handles_;
+  std::random_device random_;
+};
+
+}  // namespace attnd

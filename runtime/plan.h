@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "attnd/kernels/abi/plan.h"
+#include "attnd/runtime/step.h"
+
+namespace attnd {
+
+// The host's form of one command's work list. In the arena, the pages follow the items.
+struct Plan {
+  std::vector<abi::Item> items;
+  std::vector<PageId> pages;
+  uint64_t tiles = 0;  // a rough measure of the work, for the watchdog
+  bool touches_every_layer = false;
+
+  // Where the arena last put it.
+  uint64_t arena_generation = 0;
+  uint32_t arena_offset = 0;
+
+  size_t bytes() const { return items.size() * sizeof(abi::Item) + pages.size() * sizeof(PageId); }
+};
+
+}  // namespace attnd

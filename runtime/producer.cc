@@ -1,0 +1,64 @@
+#include "attnd/runtime/producer.h"
+
+#include <algorithm>
+
+#include "attnd/kernels/abi/ring_access.h"
+
+namespace attnd {
+
+Producer::Producer(Backend& backend, uint32_t layers, uint64_t first_command)
+    : ring_(backend.ring()),
+      arena_(backend.arena()),
+      oldest_(first_command),
+      next_(first_command),
+      last_on_layer_(layers) {}
+
+uint64_t Producer::tiles_in_flight() const {
+  uint64_t tiles = 0;
+  for (uint64_t number = oldest_; number < next_; ++number) tiles += tiles_[number % abi::kRingSlots];
+  return tiles;
+}
+
+void Producer::retire() {
+  while (!is_idle() && abi::is_complete(ring_, oldest_)) ++oldest_;
+}
+
+bool Producer::try_send(Plan& plan, std::span<Job* const> jobs) {
+  if (!has_room()) return false;
+  size_t most_bytes = (arena_.holds(plan) ? 0 : plan.bytes()) + 2 * size_t{abi::kArenaAlignment};
+  for (const Job* job : jobs) {
+    most_bytes += sizeof(abi::StepArgs) + job->constants.size() * sizeof(float) + abi::kArenaAlignment;
+  }
+  if (!arena_.has_room(most_bytes)) {
+    if (!is_idle()) return false;
+    arena_.clear();
+  }
+
+  abi::Command command = {.plan = arena_.place(plan)};
+  std::vector<abi::StepArgs> more_steps;
+  for (const Job* job : jobs) {
+    abi::StepArgs& args = job == jobs.front() ? command.step : more_steps.emplace_back();
+    args = job->args;
+    args.constants = arena_.place(job->constants);
+  }
+  command.more_steps = arena_.place(std::as_bytes(std::span(more_steps)));
+  if (const Arena::Range unsent = arena_.take_unsent(); unsent.bytes > 0) {
+    publish({.plan = unsent.offset, .upload_bytes = unsent.bytes}, 0, 0);
+    last_for_all_ = next_;
+  }
+
+  uint64_t needs = plan.touches_every_layer ? next_ : last_for_all_;
+  for (const Job* job : jobs) needs = std::max(needs, last_on_layer_[job->args.layer]);
+  publish(command, needs, plan.tiles);
+  for (const Job* job : jobs) last_on_layer_[job->args.layer] = next_;
+  if (plan.touches_every_layer) last_for_all_ = next_;
+  return true;
+}
+
+void Producer::publish(abi::Command command, uint64_t needs, uint64_t tiles) {
+  command.after = needs > oldest_ ? next_ + 1 - needs : 0;
+  tiles_[next_ % abi::kRingSlots] = tiles;
+  abi::publish(ring_, next_++, command);
+}
+
+}  // namespace attnd

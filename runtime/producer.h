@@ -1,0 +1,45 @@
+// The ring's one writer. It turns a plan and its jobs into a command, and works out what that command must wait for.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "attnd/kernels/backend.h"
+#include "attnd/runtime/arena.h"
+#include "attnd/runtime/job.h"
+
+namespace attnd {
+
+class Producer {
+ public:
+  Producer(Backend& backend, uint32_t layers, uint64_t first_command);
+
+  // Commands [oldest, next) are in flight, as of the last `retire`.
+  uint64_t oldest() const { return oldest_; }
+  uint64_t next() const { return next_; }
+  bool is_idle() const { return oldest_ == next_; }
+  // For a command, and the upload that it may need.
+  bool has_room() const { return next_ - oldest_ + 2 <= abi::kRingSlots; }
+  uint64_t tiles_in_flight() const;
+
+  void retire();
+  // False, with nothing sent, if it must wait for commands in flight.
+  bool try_send(Plan& plan, std::span<Job* const> jobs);
+
+ private:
+  // The command waits for all before `needs`.
+  void publish(abi::Command command, uint64_t needs, uint64_t tiles);
+
+  abi::Ring& ring_;
+  Arena arena_;
+  uint64_t oldest_;
+  uint64_t next_;
+  std::array<uint64_t, abi::kRingSlots> tiles_ = {};
+
+  // Commands on different layers touch different bytes, and so may overlap. Each of these is a command's number plus 1.
+  std::vector<uint64_t> last_on_layer_;
+  uint64_t last_for_all_ = 0;  // the last upload or page copy
+};
+
+}  // namespace attnd

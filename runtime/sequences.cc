@@ -1,0 +1,288 @@
+#include "attnd/runtime/sequences.h"
+
+#include <algorithm>
+
+#include "attnd/runtime/rounding.h"
+
+namespace attnd {
+namespace {
+
+const Sequence* find(const Sequences& sequences, SequenceId id) {
+  const auto found = sequences.find(id);
+  return found == sequences.end() ? nullptr : &found->second;
+}
+
+uint64_t end_of(const Row& row) { return uint64_t{row.position} + row.tokens; }
+
+Refusal no_sequence(const char* field, SequenceId id) {
+  return refuse(Reason::kNoSequence, "{} is {}, but this name has no such sequence", field, id);
+}
+
+}  // namespace
+
+// A non-empty row, beside its sequence as it is before the step.
+struct SequenceKeeper::Claim {
+  const Row& row;
+  size_t index;
+  const Sequence* sequence;  // null if there is none yet
+
+  bool in_scheduler_pages() const { return sequence ? sequence->in_scheduler_pages() : row.page_table.has_value(); }
+  size_t entries_before() const { return sequence ? sequence->table.size() : 0; }
+
+  // The scheduler's table, with the row's changes.
+  size_t kept() const { return std::min<size_t>(entries_before(), row.page_table ? row.page_table->keep : SIZE_MAX); }
+  size_t entries() const { return kept() + (row.page_table ? row.page_table->pages.size() : 0); }
+  PageId entry(size_t i) const { return i < kept() ? sequence->table[i] : row.page_table->pages[i - kept()]; }
+
+  Objection check_kind() const {
+    if (row.page_table && !in_scheduler_pages()) {
+      return malformed("rows[{}].page_table is set, but sequence {} is in the daemon's pages", index, row.sequence);
+    }
+    if (row.rewind && in_scheduler_pages()) {
+      return malformed("rows[{}].rewind is set, but sequence {} is in the scheduler's pages", index, row.sequence);
+    }
+    return {};
+  }
+};
+
+SequenceKeeper::SequenceKeeper(const CacheConfig& cache, const Limits& limits)
+    : cache_(cache), limits_(limits), pages_(cache.scheduler_pages, cache.pages - cache.scheduler_pages) {}
+
+// Steps
+
+Objection SequenceKeeper::check(const Sequences& sequences, const Step& step) const {
+  const bool appends = step.k.has_value();
+  std::vector<Claim> claims;
+  claims.reserve(step.rows.size());
+  Objection objection;
+  for (size_t i = 0; i < step.rows.size(); ++i) {
+    if (step.rows[i].tokens == 0) continue;
+    claims.push_back({step.rows[i], i, find(sequences, step.rows[i].sequence)});
+    if (auto wrong_kind = claims.back().check_kind()) return wrong_kind;
+    if (auto found = check_position(claims.back(), step)) objection = first_of(objection, found);
+  }
+  if (appends) objection = first_of(objection, check_slots_differ(claims));
+  if (!objection && appends) objection = check_free_pages(claims, step.layer);
+  if (objection) return objection;
+
+  uint64_t more_sequences = 0;
+  int64_t more_entries = 0;
+  for (const Claim& claim : claims) {
+    const bool grows = appends && !claim.in_scheduler_pages();
+    const size_t entries = grows ? entries_after(claim.sequence, claim.row, step.layer) : claim.entries();
+    more_sequences += claim.sequence == nullptr;
+    more_entries += static_cast<int64_t>(entries) - static_cast<int64_t>(claim.entries_before());
+  }
+  return check_room(more_sequences, more_entries);
+}
+
+Objection SequenceKeeper::check_position(const Claim& claim, const Step& step) const {
+  const auto& [row, index, sequence] = claim;
+  if (claim.in_scheduler_pages()) {
+    if (row.page_table && row.page_table->keep > claim.entries_before()) {
+      return refuse(Reason::kBadPosition, "rows[{}].page_table.keep is {}, but the table has {} entries", index,
+                    row.page_table->keep, claim.entries_before());
+    }
+    if (end_of(row) <= claim.entries() * cache_.page_size) return {};
+    return refuse(Reason::kBadPosition, "rows[{}].position + tokens is {}, but its table covers {}", index, end_of(row),
+                  claim.entries() * cache_.page_size);
+  }
+  if (!sequence) {
+    if (step.k && row.position == 0) return {};
+    return no_sequence(fmt::format("rows[{}].sequence", index).c_str(), row.sequence);
+  }
+  const uint32_t length = sequence->lengths[step.layer];
+  if (!step.k) {
+    if (end_of(row) <= length) return {};
+    return refuse(Reason::kBadPosition, "rows[{}].position + tokens is {}, but sequence {} has {} tokens in layer {}",
+                  index, end_of(row), row.sequence, length, step.layer);
+  }
+  if (row.position == length || (row.rewind && row.position < length)) return {};
+  return refuse(Reason::kBadPosition,
+                "rows[{}].position is {}, but sequence {} has {} tokens in layer {}: append there, or rewind below",
+                index, row.position, row.sequence, length, step.layer);
+}
+
+Objection SequenceKeeper::check_slots_differ(std::span<const Claim> claims) const {
+  const uint64_t page_size = cache_.page_size;
+  std::vector<std::pair<uint64_t, uint64_t>> runs;  // of slots, numbered through the pool
+  for (const Claim& claim : claims) {
+    if (!claim.in_scheduler_pages()) continue;
+    const uint64_t end = std::min(end_of(claim.row), claim.entries() * page_size);
+    for (uint64_t position = claim.row.position; position < end;) {
+      const uint64_t slot = claim.entry(position / page_size) * page_size + position % page_size;
+      const uint64_t count = std::min(end - position, page_size - position % page_size);
+      runs.emplace_back(slot, slot + count);
+      position += count;
+    }
+  }
+  std::ranges::sort(runs);
+  const auto clash = std::ranges::adjacent_find(runs, [](auto a, auto b) { return b.first < a.second; });
+  if (clash == runs.end()) return {};
+  return malformed("rows write slot {} of page {} twice, but no two tokens of a step may share a slot",
+                   clash[1].first % page_size, clash[1].first / page_size);
+}
+
+// Plays `apply` through on the holder counts alone.
+Objection SequenceKeeper::check_free_pages(std::span<const Claim> claims, uint32_t layer) const {
+  std::unordered_map<PageId, uint32_t> left;  // how many holders have let go of a shared page
+  const auto is_last_holder = [&](PageId page) {
+    return pages_.holders(page) == 1 || ++left[page] == pages_.holders(page);
+  };
+  uint64_t available = free_pages();
+  uint64_t needed = 0;
+  for (const auto& [row, index, sequence] : claims) {
+    if (!row.rewind || !sequence) continue;
+    for (size_t i = entries_after(sequence, row, layer); i < sequence->table.size(); ++i) {
+      available += is_last_holder(sequence->table[i]);
+    }
+  }
+  for (const Claim& claim : claims) {
+    if (claim.in_scheduler_pages()) continue;
+    for (size_t i = claim.row.position / cache_.page_size; i * cache_.page_size < end_of(claim.row); ++i) {
+      needed += i >= claim.entries_before() || !is_last_holder(claim.sequence->table[i]);
+    }
+  }
+  if (needed <= available) return {};
+  return refuse(Reason::kNoPages, "the rows need {} more pages, but {} are free", needed, available);
+}
+
+Objection SequenceKeeper::check_room(uint64_t more_sequences, int64_t more_entries) const {
+  if (sequences_ + more_sequences > limits_.sequences) {
+    return refuse(Reason::kNoSlots, "the call makes {} sequences in all, but the limit is {}",
+                  sequences_ + more_sequences, limits_.sequences);
+  }
+  if (entries_ + more_entries > limits_.table_entries) {
+    return refuse(Reason::kNoSlots, "the call makes {} page table entries in all, but the limit is {}",
+                  entries_ + more_entries, limits_.table_entries);
+  }
+  return {};
+}
+
+size_t SequenceKeeper::entries_after(const Sequence* sequence, const Row& row, uint32_t layer) const {
+  uint64_t longest = end_of(row);
+  if (sequence && !row.rewind) return std::max(sequence->table.size(), divide_up(longest, cache_.page_size));
+  for (uint32_t other = 0; sequence && other < cache_.layers; ++other) {
+    if (other != layer) longest = std::max<uint64_t>(longest, sequence->lengths[other]);
+  }
+  return divide_up(longest, cache_.page_size);
+}
+
+std::vector<PageCopy> SequenceKeeper::apply(Sequences& sequences, const Step& step) {
+  // Pages are let go before any is taken, so that a full pool can serve a step that rewinds.
+  std::vector<std::pair<Sequence*, const Row*>> growing;
+  growing.reserve(step.rows.size());
+  for (const Row& row : step.rows) {
+    if (row.tokens == 0) continue;
+    const auto [found, created] = sequences.try_emplace(row.sequence);
+    Sequence& sequence = found->second;
+    sequences_ += created;
+    if (created && !row.page_table) sequence.lengths.resize(cache_.layers);
+    if (row.page_table) replace_entries(sequence, *row.page_table);
+    if (row.rewind) truncate(sequence, entries_after(&sequence, row, step.layer));
+    if (step.k && !sequence.in_scheduler_pages()) growing.emplace_back(&sequence, &row);
+  }
+  std::vector<PageCopy> copies;
+  for (const auto& [sequence, row] : growing) {
+    make_writable(*sequence, *row, copies);
+    sequence->lengths[step.layer] = end_of(*row);
+  }
+  return copies;
+}
+
+void SequenceKeeper::replace_entries(Sequence& sequence, const PageTable& update) {
+  // A scheduler may send the same entries for every layer. They keep their version, and so their plan.
+  if (std::ranges::equal(std::span(sequence.table).subspan(update.keep), update.pages)) return;
+  truncate(sequence, update.keep);
+  sequence.table.insert(sequence.table.end(), update.pages.begin(), update.pages.end());
+  entries_ += update.pages.size();
+  sequence.table_version = ++versions_;
+}
+
+void SequenceKeeper::truncate(Sequence& sequence, size_t entries) {
+  if (entries >= sequence.table.size()) return;
+  if (!sequence.in_scheduler_pages()) {
+    for (const PageId page : std::span(sequence.table).subspan(entries)) pages_.let_go(page);
+  }
+  entries_ -= sequence.table.size() - entries;
+  sequence.table.resize(entries);
+  if (entries < sequence.table.capacity() / 4) sequence.table.shrink_to_fit();
+  sequence.table_version = ++versions_;
+}
+
+void SequenceKeeper::make_writable(Sequence& sequence, const Row& row, std::vector<PageCopy>& copies) {
+  for (size_t i = row.position / cache_.page_size; i * cache_.page_size < end_of(row); ++i) {
+    if (i == sequence.table.size()) {
+      sequence.table.push_back(pages_.take());
+      ++entries_;
+    } else if (const PageId shared = sequence.table[i]; pages_.holders(shared) > 1) {
+      sequence.table[i] = pages_.take();
+      pages_.let_go(shared);
+      copies.push_back({shared, sequence.table[i]});
+    } else {
+      continue;
+    }
+    sequence.table_version = ++versions_;
+  }
+}
+
+// The other calls
+
+uint64_t SequenceKeeper::readable(const Sequence& sequence, uint32_t layer) const {
+  return sequence.in_scheduler_pages() ? sequence.table.size() * cache_.page_size : sequence.lengths[layer];
+}
+
+Objection SequenceKeeper::check(const Sequences& sequences, const CacheRead& read) const {
+  const Sequence* sequence = find(sequences, read.sequence);
+  if (!sequence) return no_sequence("sequence", read.sequence);
+  const uint64_t end = uint64_t{read.position} + read.tokens;
+  if (end <= readable(*sequence, read.layer)) return {};
+  return refuse(Reason::kBadPosition, "position + tokens is {}, but sequence {} has {} tokens in layer {}", end,
+                read.sequence, readable(*sequence, read.layer), read.layer);
+}
+
+Objection SequenceKeeper::check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+                                     std::optional<uint32_t> length) const {
+  const Sequence* parent = find(sequences, source);
+  if (!parent) return no_sequence("source", source);
+  if (parent->in_scheduler_pages()) {
+    return malformed("source {} is in the scheduler's pages, which are shared by repeating their ids", source);
+  }
+  for (const SequenceId target : targets) {
+    if (sequences.contains(target)) return refuse(Reason::kSequenceExists, "target {} is already a sequence", target);
+  }
+  if (const uint32_t shortest = std::ranges::min(parent->lengths); length.value_or(0) > shortest) {
+    return refuse(Reason::kBadPosition, "length is {}, but a layer of source {} has only {} tokens", *length, source,
+                  shortest);
+  }
+  const size_t entries = length ? divide_up(*length, cache_.page_size) : parent->table.size();
+  return check_room(targets.size(), static_cast<int64_t>(targets.size() * entries));
+}
+
+void SequenceKeeper::fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+                          std::optional<uint32_t> length) {
+  Sequence child = sequences.at(source);
+  if (length) {
+    child.table.resize(divide_up(*length, cache_.page_size));
+    std::ranges::fill(child.lengths, *length);
+    child.table_version = ++versions_;
+  }
+  for (const PageId page : child.table) pages_.share(page, targets.size());
+  for (const SequenceId target : targets) sequences.emplace(target, child);
+  sequences_ += targets.size();
+  entries_ += targets.size() * child.table.size();
+}
+
+void SequenceKeeper::release(Sequences& sequences, SequenceId id) {
+  const auto found = sequences.find(id);
+  if (found == sequences.end()) return;
+  truncate(found->second, 0);
+  sequences.erase(found);
+  --sequences_;
+}
+
+void SequenceKeeper::release_all(Sequences& sequences) {
+  while (!sequences.empty()) release(sequences, sequences.begin()->first);
+}
+
+}  // namespace attnd

@@ -1,0 +1,74 @@
+// Sequences' lengths and page tables: what the cache allows, and what each call does to it.
+//
+// Every call has a `check`, which changes nothing, and a second half, which cannot be refused. That is its atomicity.
+#pragma once
+
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "attnd/runtime/config.h"
+#include "attnd/runtime/pages.h"
+#include "attnd/runtime/refuse.h"
+#include "attnd/runtime/step.h"
+
+namespace attnd {
+
+struct Sequence {
+  std::vector<PageId> table;
+  std::vector<uint32_t> lengths;  // by layer; empty in the scheduler's pages
+  uint64_t table_version = 0;     // two tables with the same version have the same entries
+
+  bool in_scheduler_pages() const { return lengths.empty(); }
+};
+
+// One name's sequences.
+using Sequences = std::unordered_map<SequenceId, Sequence>;
+
+// Keeps the books for all names' sequences. Calls must have passed `validate`, or at worst be over a limit.
+class SequenceKeeper {
+ public:
+  SequenceKeeper(const CacheConfig& cache, const Limits& limits);
+
+  uint32_t free_pages() const { return pages_.free_pages(); }
+
+  Objection check(const Sequences& sequences, const Step& step) const;
+  // Returns the shared pages that must be copied before the step's appends.
+  std::vector<PageCopy> apply(Sequences& sequences, const Step& step);
+
+  Objection check(const Sequences& sequences, const CacheRead& read) const;
+
+  Objection check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+                       std::optional<uint32_t> length) const;
+  void fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+            std::optional<uint32_t> length);
+
+  void release(Sequences& sequences, SequenceId id);
+  void release_all(Sequences& sequences);
+
+ private:
+  struct Claim;
+
+  Objection check_position(const Claim& claim, const Step& step) const;
+  Objection check_slots_differ(std::span<const Claim> claims) const;
+  Objection check_free_pages(std::span<const Claim> claims, uint32_t layer) const;
+  Objection check_room(uint64_t more_sequences, int64_t more_entries) const;
+
+  // The length of an engine-paged table once the row is appended.
+  size_t entries_after(const Sequence* sequence, const Row& row, uint32_t layer) const;
+  // What a sequence allows a row to read.
+  uint64_t readable(const Sequence& sequence, uint32_t layer) const;
+
+  void replace_entries(Sequence& sequence, const PageTable& update);
+  void truncate(Sequence& sequence, size_t entries);
+  void make_writable(Sequence& sequence, const Row& row, std::vector<PageCopy>& copies);
+
+  CacheConfig cache_;
+  Limits limits_;
+  PageAllocator pages_;
+  uint64_t sequences_ = 0;
+  uint64_t entries_ = 0;
+  uint64_t versions_ = 0;
+};
+
+}  // namespace attnd

@@ -1,0 +1,93 @@
+// A step's shape is all that its plan depends on: the rows, and their pages as they were when it was accepted.
+// It has no layer and no tensors, so a token's layers have the same one.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "attnd/runtime/pages.h"
+#include "attnd/runtime/plan.h"
+#include "attnd/runtime/sequences.h"
+
+namespace attnd {
+
+// With neither appends nor queries, the rows are read back.
+struct Work {
+  bool appends = false;
+  uint32_t group = 0;  // query heads a K/V head; 0 if there is no q
+  uint32_t window = 0;
+
+  // The first position that the token at `position` touches.
+  uint32_t first_seen(uint32_t position) const {
+    if (group == 0) return position;
+    return window == 0 || position < window ? 0 : position + 1 - window;
+  }
+
+  bool operator==(const Work&) const = default;
+};
+
+struct RowShape {
+  uint32_t position = 0;
+  uint32_t tokens = 0;
+  uint32_t rope_position = 0;
+  uint32_t token = 0;             // the first one's index in the step's tensors
+  uint32_t first_entry = 0;       // the part of its table that the row touches starts here
+  std::span<const PageId> pages;  // and has these
+
+  // The row without the pages before its first token's.
+  RowShape new_tokens_only(uint32_t page_size) const {
+    const uint32_t entry = position / page_size;
+    return {position, tokens, rope_position, token, entry, pages.subspan(entry - first_entry)};
+  }
+};
+
+struct StepShape {
+  Work work;
+  std::vector<RowShape> rows;  // without the padding
+  std::vector<PageId> pages;   // what the rows' spans point into
+  // Each new token is read by one item alone, which can therefore append it. Otherwise appends get a command first.
+  bool appends_inline = false;
+  std::vector<Plan> plans;  // for the step by itself; made by the batcher when it first needs them
+
+  uint32_t tokens() const { return rows.empty() ? 0 : rows.back().token + rows.back().tokens; }
+};
+
+// Makes shapes, and remembers the last few, along with their plans.
+class ShapeCache {
+ public:
+  explicit ShapeCache(const CacheConfig& cache) : page_size_(cache.page_size), written_(cache.scheduler_pages) {}
+
+  // The rows' sequences must exist, and their tables cover them.
+  std::shared_ptr<StepShape> shape_of(Work work, std::span<const Row> rows, const Sequences& sequences);
+
+ private:
+  struct RowKey {
+    uint64_t table_version;
+    uint32_t position;
+    uint32_t tokens;
+    uint32_t rope_position;
+
+    bool operator==(const RowKey&) const = default;
+  };
+
+  struct Entry {
+    std::vector<RowKey> key;
+    std::shared_ptr<StepShape> shape;
+  };
+
+  std::shared_ptr<StepShape> make_shape(Work work);
+  bool shares_a_written_page(const StepShape& shape);
+
+  uint32_t page_size_;
+  std::deque<Entry> recent_;  // newest first
+  size_t recent_pages_ = 0;
+
+  // Of the call in progress.
+  std::vector<RowKey> key_;
+  std::vector<const Sequence*> sequences_;
+  PageSet written_;
+};
+
+}  // namespace attnd

@@ -1,0 +1,239 @@
+#include "attnd/runtime/validate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "attnd/runtime/rounding.h"
+
+namespace attnd {
+namespace {
+
+bool is_wire_dtype(DType dtype) { return dtype == DType::kF32 || dtype == DType::kF16 || dtype == DType::kBF16; }
+
+bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+std::optional<SequenceId> find_repeated(std::vector<SequenceId> ids) {
+  std::ranges::sort(ids);
+  const auto repeated = std::ranges::adjacent_find(ids);
+  return repeated == ids.end() ? std::nullopt : std::optional(*repeated);
+}
+
+// What steps and cache reads have in common.
+template <typename Call>
+Objection check_cache_access(const Call& call, const CacheConfig& cache) {
+  if (call.layer >= cache.layers) return malformed("layer is {}, but must be below {}", call.layer, cache.layers);
+  if (call.output_dtype != DType::kUnspecified && !is_wire_dtype(call.output_dtype)) {
+    return malformed("output_dtype is {}, but must be f32, f16 or bf16", name_of(call.output_dtype));
+  }
+  if (cache.dtype != DType::kFP8) {
+    if (call.cache_scales) return malformed("cache_scales is set, but only fp8 takes it, not {}", name_of(cache.dtype));
+    return {};
+  }
+  if (!call.cache_scales) return malformed("cache_scales is missing, but an fp8 cache needs it");
+  for (const auto& [name, scale] : {std::pair('k', call.cache_scales->k), std::pair('v', call.cache_scales->v)}) {
+    if (!std::isfinite(scale) || scale <= 0) {
+      return malformed("cache_scales.{} is {}, but must be positive and finite", name, scale);
+    }
+  }
+  return {};
+}
+
+Objection check_row(const Row& row, size_t i, bool appends, const CacheConfig& cache) {
+  if (row.tokens == 0 && (row.rewind || row.page_table || row.rope_position)) {
+    return malformed("rows[{}].tokens is 0, but padding must not set rewind, page_table or rope_position", i);
+  }
+  if (row.rewind && !appends) return malformed("rows[{}].rewind is set, but the step appends nothing", i);
+  if (!row.page_table) return {};
+  if (row.rewind) return malformed("rows[{}].rewind is set, but the row is in the scheduler's pages", i);
+  for (const PageId page : row.page_table->pages) {
+    if (page >= cache.scheduler_pages) {
+      return malformed("rows[{}].page_table has page {}, but the scheduler has {} pages", i, page,
+                       cache.scheduler_pages);
+    }
+  }
+  return {};
+}
+
+Objection check_rows(const Step& step, const CacheConfig& cache) {
+  std::vector<SequenceId> ids;
+  ids.reserve(step.rows.size());
+  for (size_t i = 0; i < step.rows.size(); ++i) {
+    if (auto objection = check_row(step.rows[i], i, step.k.has_value(), cache)) return objection;
+    if (step.rows[i].tokens > 0) ids.push_back(step.rows[i].sequence);
+  }
+  if (const auto id = find_repeated(std::move(ids))) {
+    return malformed("rows name sequence {} twice, but a step may have it once", *id);
+  }
+  return {};
+}
+
+Objection check_tensor(char name, const Tensor& tensor, DType dtype, uint64_t tokens, const CacheConfig& cache) {
+  const auto [length, heads, dim] = tensor.shape;
+  if (!is_wire_dtype(tensor.dtype)) {
+    return malformed("{}.dtype is {}, but must be f32, f16 or bf16", name, name_of(tensor.dtype));
+  }
+  if (tensor.dtype != dtype) {
+    return malformed("{}.dtype is {}, but must be {} like the other tensors", name, name_of(tensor.dtype),
+                     name_of(dtype));
+  }
+  if (length != tokens) return malformed("{}.shape[0] is {}, but the rows have {} tokens", name, length, tokens);
+  if (name == 'q' ? heads == 0 || heads % cache.kv_heads != 0 : heads != cache.kv_heads) {
+    return malformed("{}.shape[1] is {}, but must be {}the cache's {} K/V heads", name, heads,
+                     name == 'q' ? "a multiple of " : "", cache.kv_heads);
+  }
+  if (dim != cache.head_dim) return malformed("{}.shape[2] is {}, but head_dim is {}", name, dim, cache.head_dim);
+  if (tensor.data.size() != bytes_of(tensor)) {
+    return malformed("{}.data has {} bytes, but its shape and dtype need {}", name, tensor.data.size(),
+                     bytes_of(tensor));
+  }
+  if (tensor.memory != Memory::kHost && !is_aligned(tensor.data.data())) {
+    return malformed("{}.data is read in place, but is not aligned to 16 bytes", name);
+  }
+  return {};
+}
+
+Objection check_tensors(const Step& step, const CacheConfig& cache) {
+  if (step.k.has_value() != step.v.has_value()) return malformed("only one of k and v is set, but they go together");
+  if (!step.q && !step.k) return malformed("q, k and v are all missing, but a step must append or attend");
+  uint64_t tokens = 0;
+  for (const Row& row : step.rows) tokens += row.tokens;
+  const DType dtype = (step.q ? step.q : step.k)->dtype;
+  for (const auto& [name, tensor] : {std::pair('q', &step.q), std::pair('k', &step.k), std::pair('v', &step.v)}) {
+    if (!*tensor) continue;
+    if (auto objection = check_tensor(name, **tensor, dtype, tokens, cache)) return objection;
+  }
+  return {};
+}
+
+Objection check_finite(const char* name, std::span<const float> values) {
+  const auto bad = std::ranges::find_if_not(values, [](float value) { return std::isfinite(value); });
+  if (bad == values.end()) return {};
+  return malformed("options.{} has the value {}, but must be finite", name, *bad);
+}
+
+Objection check_options(const Step& step, const CacheConfig& cache) {
+  const AttentionOptions& options = step.options;
+  const Rope rope = options.rope.value_or(Rope{});
+  const float scale = options.scale.value_or(1);
+  if (auto objection = check_finite("scale", {&scale, 1})) return objection;
+  if (auto objection = check_finite("softcap", {&options.softcap, 1})) return objection;
+  if (auto objection = check_finite("sinks", options.sinks)) return objection;
+  if (auto objection = check_finite("rope.inv_freq", rope.inv_freq)) return objection;
+  if (auto objection = check_finite("rope.magnitude", {&rope.magnitude, 1})) return objection;
+  if (options.softcap < 0) return malformed("options.softcap is {}, but must not be negative", options.softcap);
+  if (step.q && !options.sinks.empty() && options.sinks.size() != step.q->shape[1]) {
+    return malformed("options.sinks has {} values, but q has {} heads", options.sinks.size(), step.q->shape[1]);
+  }
+  if (2 * rope.inv_freq.size() > cache.head_dim) {
+    return malformed("options.rope.inv_freq has {} pairs, but head_dim is {}", rope.inv_freq.size(), cache.head_dim);
+  }
+  return {};
+}
+
+Objection check_destinations(const Destinations& to, const Outputs& outputs) {
+  if (to.memory == Memory::kHost) return malformed("destinations.memory is host, but must be mapped or device");
+  const auto check = [](const char* name, std::span<std::byte> span, const std::optional<Tensor>& tensor) -> Objection {
+    if (!tensor || (span.size() == bytes_of(tensor) && is_aligned(span.data()))) return {};
+    return malformed("destinations.{} has {} bytes, but must have {}, aligned to 16", name, span.size(),
+                     bytes_of(tensor));
+  };
+  if (auto objection = check("out", to.out, outputs.out)) return objection;
+  if (auto objection = check("k_rd", to.k_rd, outputs.k_rd)) return objection;
+  if (auto objection = check("v_rd", to.v_rd, outputs.v_rd)) return objection;
+  return check("lse", to.lse, outputs.lse);
+}
+
+Objection check_limit(const char* what, uint64_t value, const char* limit_name, uint64_t limit) {
+  if (value <= limit) return {};
+  return refuse(Reason::kOverLimit, "{} is {}, but limits.{} allows {}", what, value, limit_name, limit);
+}
+
+Objection check_result_size(const Outputs& outputs, const Limits& limits) {
+  const uint64_t bytes =
+      bytes_of(outputs.out) + bytes_of(outputs.k_rd) + bytes_of(outputs.v_rd) + bytes_of(outputs.lse);
+  return check_limit("the results' size in bytes", bytes, "message_bytes", limits.message_bytes);
+}
+
+Objection check_row_limits(const Row& row, const CacheConfig& cache, const Limits& limits) {
+  if (row.tokens == 0) return {};
+  const uint64_t tokens = row.tokens;
+  if (auto over = check_limit("a row's position + tokens", row.position + tokens, "context", limits.context)) {
+    return over;
+  }
+  if (row.rope_position && *row.rope_position + tokens > uint64_t{1} << 32) {
+    return refuse(Reason::kOverLimit, "a row's rope_position + tokens is {}, but must not exceed 2^32",
+                  *row.rope_position + tokens);
+  }
+  if (!row.page_table) return {};
+  return check_limit("a page table's length", row.page_table->keep + row.page_table->pages.size(), "context",
+                     divide_up(limits.context, cache.page_size));
+}
+
+Objection check_limits(const Step& step, const Outputs& outputs, const CacheConfig& cache, const Limits& limits) {
+  const uint32_t tokens = (step.q ? step.q : step.k)->shape[0];
+  const uint64_t bytes = bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
+  if (auto over = check_limit("the number of rows", step.rows.size(), "rows", limits.rows)) return over;
+  if (auto over = check_limit("the number of tokens", tokens, "tokens", limits.tokens)) return over;
+  if (auto over = check_limit("q.shape[1]", step.q ? step.q->shape[1] : 0, "q_heads", limits.q_heads)) return over;
+  for (const Row& row : step.rows) {
+    if (auto over = check_row_limits(row, cache, limits)) return over;
+  }
+  if (auto over = check_limit("the tensors' size in bytes", bytes, "message_bytes", limits.message_bytes)) return over;
+  return check_result_size(outputs, limits);
+}
+
+}  // namespace
+
+uint64_t bytes_of(const std::optional<Tensor>& tensor) {
+  if (!tensor) return 0;
+  const auto [tokens, heads, dim] = tensor->shape;
+  uint64_t bytes = 0;
+  const bool overflows =
+      __builtin_mul_overflow(uint64_t{tokens} * heads, uint64_t{dim} * size_of(tensor->dtype), &bytes);
+  return overflows ? std::numeric_limits<uint64_t>::max() : bytes;
+}
+
+Outputs outputs_of(const Step& step) {
+  const DType dtype = step.output_dtype == DType::kUnspecified ? (step.q ? step.q : step.k)->dtype : step.output_dtype;
+  Outputs outputs;
+  if (step.q) outputs.out = Tensor{dtype, step.q->shape};
+  if (step.q && step.return_lse) outputs.lse = Tensor{DType::kF32, {step.q->shape[0], step.q->shape[1], 1}};
+  if (step.k && !step.skip_read_back) outputs.k_rd = outputs.v_rd = Tensor{dtype, step.k->shape};
+  return outputs;
+}
+
+Outputs outputs_of(const CacheRead& read, const CacheConfig& cache) {
+  const DType dtype = read.output_dtype == DType::kUnspecified ? DType::kF32 : read.output_dtype;
+  const Tensor tensor{dtype, {read.tokens, cache.kv_heads, cache.head_dim}};
+  return {.k_rd = tensor, .v_rd = tensor};
+}
+
+Objection validate(const Step& step, const CacheConfig& cache, const Limits& limits) {
+  if (auto objection = check_cache_access(step, cache)) return objection;
+  if (auto objection = check_tensors(step, cache)) return objection;
+  if (auto objection = check_rows(step, cache)) return objection;
+  if (auto objection = check_options(step, cache)) return objection;
+  const Outputs outputs = outputs_of(step);
+  if (step.destinations) {
+    if (auto objection = check_destinations(*step.destinations, outputs)) return objection;
+  }
+  return check_limits(step, outputs, cache, limits);
+}
+
+Objection validate(const CacheRead& read, const CacheConfig& cache, const Limits& limits) {
+  if (auto objection = check_cache_access(read, cache)) return objection;
+  const uint64_t end = uint64_t{read.position} + read.tokens;
+  if (auto over = check_limit("position + tokens", end, "context", limits.context)) return over;
+  return check_result_size(outputs_of(read, cache), limits);
+}
+
+Objection validate_fork(std::span<const SequenceId> targets, std::optional<uint32_t> length, const Limits& limits) {
+  if (const auto id = find_repeated({targets.begin(), targets.end()})) {
+    return malformed("targets has sequence {} twice, but each must differ", *id);
+  }
+  if (auto over = check_limit("the number of targets", targets.size(), "sequences", limits.sequences)) return over;
+  return check_limit("length", length.value_or(0), "context", limits.context);
+}
+
+}  // namespace attnd

@@ -1,0 +1,23 @@
+// The rules that a call must meet whatever the cache holds: all that is malformed or over a limit by itself.
+#pragma once
+
+#include <span>
+
+#include "attnd/runtime/config.h"
+#include "attnd/runtime/refuse.h"
+#include "attnd/runtime/step.h"
+
+namespace attnd {
+
+Objection validate(const Step& step, const CacheConfig& cache, const Limits& limits);
+Objection validate(const CacheRead& read, const CacheConfig& cache, const Limits& limits);
+Objection validate_fork(std::span<const SequenceId> targets, std::optional<uint32_t> length, const Limits& limits);
+
+// The tensors that a well-formed call returns: their types and shapes, with no data.
+Outputs outputs_of(const Step& step);
+Outputs outputs_of(const CacheRead& read, const CacheConfig& cache);
+
+// What a tensor's type and shape call for; 0 if it is absent.
+uint64_t bytes_of(const std::optional<Tensor>& tensor);
+
+}  // namespace attnd
