@@ -7,34 +7,43 @@
 // After foreach_target.h, which sets the instruction set that these are read for.
 #include <hwy/contrib/math/math-inl.h>
 
-#include "attnd/kernels/cpu/products-inl.h"
-#include "attnd/kernels/cpu/widen-inl.h"
+#include "attnd/kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
 
-// From this many queries on, transposing the keys costs less than summing across a vector for every score.
-constexpr uint32_t kTransposeQueries = 32;
+// Fewer queries than this read the pool directly, a block of them at a time. More share a copy of the tile in F32,
+// whose keys are transposed so that a score needs no sum across a register.
+constexpr uint32_t kManyQueries = 32;
 
-void score_few(const Task& task, uint32_t tokens, Range next, Workspace& work) {
-  for (uint32_t token = 0; token < tokens; ++token) {
-    if (next.begin + token < next.end) prefetch(task, next.begin + token, abi::kKey);
-    for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) {
-      dot<kRows>(work.query(first), &work.tile[token * work.width], work.width,
-                 &work.weights[first * kTileTokens + token], kTileTokens);
-    });
-  }
+void score_few(const Task& task, const auto& keys, uint32_t tokens, Range next, Workspace& work) {
+  for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) HWY_ATTR {
+    for (uint32_t token = 0; token < tokens; ++token) {
+      if (!next.empty()) prefetch(task, next.begin++);
+      dot<kRows>(work.query(first), keys, token, work.width, &work.weights[first * kTileTokens + token], kTileTokens);
+    }
+  });
 }
 
-void score_many(const Task& task, uint32_t tokens, Workspace& work) {
-  for (size_t dim = 0; dim < task.layout.head_dim; ++dim) {
-    for (size_t token = 0; token < tokens; ++token) {
-      work.transposed_keys[dim * kTileTokens + token] = work.tile[token * work.width + dim];
+Dense widen(const auto& vectors, uint32_t tokens, Workspace& work) {
+  for (size_t token = 0; token < tokens; ++token) {
+    for (size_t dim = 0; dim < work.width; dim += kLanes) {
+      hn::Store(vectors.load(token, dim), kFloats, &work.tile[token * work.width + dim]);
     }
   }
+  return {work.tile.data(), work.width};
+}
+
+void score_many(const Task& task, Dense keys, uint32_t tokens, Workspace& work) {
+  for (size_t dim = 0; dim < task.layout.head_dim; ++dim) {
+    for (size_t token = 0; token < tokens; ++token) {
+      work.transposed_keys[dim * kTileTokens + token] = keys.data[token * keys.width + dim];
+    }
+  }
+  const Dense transposed{work.transposed_keys.data(), kTileTokens};
   std::fill_n(work.weights.begin(), task.item.queries * kTileTokens, 0.0F);
   for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) {
-    add_product<kRows>(work.query(first), work.width, {0, task.layout.head_dim}, work.transposed_keys.data(),
+    add_product<kRows>(work.query(first), work.width, {0, task.layout.head_dim}, transposed,
                        &work.weights[first * kTileTokens], kTileTokens);
   });
 }
@@ -80,40 +89,52 @@ void weigh(const abi::StepArgs& step, Range seen, size_t query, Workspace& work)
 }
 
 template <size_t kRows>
-void add_values(size_t first, Range tokens, Workspace& work) {
+void add_values(size_t first, const auto& values, Range tokens, Workspace& work) {
   if (tokens.empty()) return;
-  add_product<kRows>(&work.weights[first * kTileTokens], kTileTokens, tokens, work.tile.data(), work.mean(first),
-                     work.width);
+  add_product<kRows>(&work.weights[first * kTileTokens], kTileTokens, tokens, values, work.mean(first), work.width);
 }
 
-void attend_tile(const Task& task, Range positions, Range next, Workspace& work) {
-  const uint32_t queries = task.item.queries;
-  const uint32_t tokens = positions.end - positions.begin;
+// From dot products to updated means.
+void accumulate(const Task& task, const auto& values, Range positions, Workspace& work) {
   const auto seen = [&](size_t query) {
     const Range range = work.visible[query].within(positions);
     return Range{range.begin - positions.begin, range.end - positions.begin};
   };
-
-  widen(task, positions, {}, abi::kKey, work);
-  if (queries < kTransposeQueries) {
-    score_few(task, tokens, next, work);
-  } else {
-    score_many(task, tokens, work);
-  }
-  for (size_t query = 0; query < queries; ++query) weigh(task.step, seen(query), query, work);
+  for (size_t query = 0; query < task.item.queries; ++query) weigh(task.step, seen(query), query, work);
 
   // A value that a query does not see may be NaN, which a weight of zero would not cancel. So a block takes together
   // only the tokens that all of its queries see.
-  widen(task, positions, next, abi::kValue, work);
-  for_each_block(queries, [&]<size_t kRows>(size_t first) {
+  for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) {
     const uint32_t begin = seen(first + kRows - 1).begin;
     const Range common{begin, std::max(begin, seen(first).end)};
-    add_values<kRows>(first, common, work);
+    add_values<kRows>(first, values, common, work);
     for (size_t query = first; query < first + kRows; ++query) {
-      add_values<1>(query, seen(query).within({0, common.begin}), work);
-      add_values<1>(query, seen(query).within({common.end, tokens}), work);
+      add_values<1>(query, values, seen(query).within({0, common.begin}), work);
+      add_values<1>(query, values, seen(query).within({common.end, kTileTokens}), work);
     }
   });
+}
+
+template <typename Stored>
+void attend_tile_of(const Task& task, Range positions, Range next, Workspace& work) {
+  const uint32_t tokens = positions.end - positions.begin;
+  const Vectors<Stored> keys(task, positions, abi::kKey);
+  const Vectors<Stored> values(task, positions, abi::kValue);
+  if (task.item.queries < kManyQueries) {
+    score_few(task, keys, tokens, next, work);
+    accumulate(task, values, positions, work);
+  } else {
+    score_many(task, widen(keys, tokens, work), tokens, work);
+    accumulate(task, widen(values, tokens, work), positions, work);
+  }
+}
+
+void attend_tile(const Task& task, Range positions, Range next, Workspace& work) {
+  switch (task.layout.dtype) {
+    case DType::kFP8: return attend_tile_of<int8_t>(task, positions, next, work);
+    case DType::kF16: return attend_tile_of<hwy::float16_t>(task, positions, next, work);
+    default: return attend_tile_of<hwy::bfloat16_t>(task, positions, next, work);
+  }
 }
 
 const char* vector_target() { return hwy::TargetName(HWY_TARGET); }
