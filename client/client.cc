@@ -64,7 +64,7 @@ Client::Client(const std::string& address, std::chrono::milliseconds timeout) {
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);  // the retry layer buffers every message that is sent
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);               // the retry layer buffers every message that is sent
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);  // by default a restart can go unseen for two minutes
   const auto channel = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
   connection_ = std::make_shared<Connection>(Connection{channel, Stub(channel), timeout});

@@ -1,0 +1,71 @@
+// attnctl's commands. Each returns a report, or throws one of the errors below, a CallError or a FileError.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace attnd::attnctl {
+
+// The daemon answered, and its answer is wrong.
+struct WrongResult : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The command's flags ask for something that this daemon cannot do.
+struct BadUsage : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Interrupted : std::runtime_error {
+  explicit Interrupted(int number) : std::runtime_error("interrupted"), signal(number) {}
+  int signal;
+};
+
+// From now on SIGINT and SIGTERM are noted, so that a command can clean up. A second one ends the process.
+void catch_interrupts();
+void throw_if_interrupted();
+
+struct Field {
+  std::string key;  // "a.b" is nested in JSON
+  std::variant<bool, uint64_t, double, std::string> value;
+};
+using Report = std::vector<Field>;
+
+struct Daemon {
+  std::string address;
+  std::chrono::milliseconds timeout;
+};
+
+struct RunOptions {
+  std::string input;
+  std::string output;
+  uint32_t layer = 0;
+  uint32_t chunk = 1024;
+  std::optional<float> scale;
+  uint32_t window = 0;
+  float softcap = 0;
+  float k_scale = 1;
+  float v_scale = 1;
+};
+
+struct LoadOptions {
+  uint32_t clients = 1;
+  uint32_t rows = 1;
+  uint32_t context = 4096;
+  uint32_t q_heads = 0;  // 0 means four a K/V head
+  uint32_t depth = 1;
+  double seconds = 5;
+  uint64_t steps = 0;  // a client; 0 means as many as `seconds` allows
+};
+
+Report status(const Daemon& daemon);
+Report smoke(const Daemon& daemon);
+Report run(const Daemon& daemon, const RunOptions& options);
+Report load(const Daemon& daemon, const LoadOptions& options);
+
+}  // namespace attnd::attnctl

@@ -1,0 +1,215 @@
+// Clients that each decode their own rows, layer after layer. Every step rewinds one token, so the context stays put.
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <future>
+#include <memory>
+
+#include "attnd/client/attnctl/scratch.h"
+
+namespace attnd::attnctl {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+constexpr uint32_t kFillTokens = 1024;
+
+struct Shared {
+  std::atomic<bool> stop = false;
+  std::atomic<uint64_t> steps = 0;
+};
+
+class Worker {
+ public:
+  Worker(const Daemon& daemon, const LoadOptions& options, Shared& shared, uint32_t seed)
+      : options_(options), shared_(shared), scratch_(daemon), random_(seed) {}
+
+  // Appends each row's context, in every layer.
+  void fill() {
+    const uint32_t chunk = scratch_.tokens_a_step(std::min(kFillTokens, options_.context), 0);
+    const v1::Tensor k = random_tensor(chunk, scratch_.cache().kv_heads());
+    const v1::Tensor v = random_tensor(chunk, scratch_.cache().kv_heads());
+    for (uint32_t position = 0; position < options_.context; position += chunk) {
+      const uint32_t count = std::min(chunk, options_.context - position);
+      client::Step step = scratch_.new_step(0);
+      *step.mutable_k() = client::slice(k, 0, count);
+      *step.mutable_v() = client::slice(v, 0, count);
+      step.set_skip_read_back(true);
+      v1::Row& row = client::add_row(step, 0, position, count);
+      for (uint64_t i = 0; i < uint64_t{options_.rows} * scratch_.cache().layers() && !shared_.stop; ++i) {
+        row.set_sequence(i % options_.rows);
+        step.set_layer(i / options_.rows);
+        scratch_.session().step(step);
+      }
+    }
+  }
+
+  void decode() {
+    client::Step step = decode_step();
+    client::Stream stream = scratch_.session().stream();
+    std::deque<Clock::time_point> sent_at;
+    for (uint64_t sent = 0;;) {
+      const bool more = !shared_.stop && (options_.steps == 0 || sent < options_.steps);
+      if (more && sent_at.size() < options_.depth) {
+        step.set_layer(sent++ % scratch_.cache().layers());
+        sent_at.push_back(Clock::now());
+        stream.send(step);
+        continue;
+      }
+      if (sent_at.empty()) break;
+      const client::Reply reply = stream.receive();
+      latencies_.push_back(std::chrono::duration<float, std::micro>(Clock::now() - sent_at.front()).count());
+      sent_at.pop_front();
+      ++shared_.steps;
+      if (reply.k_rd().data() != step.k().data() || reply.v_rd().data() != step.v().data()) {
+        throw WrongResult("k_rd or v_rd is not what was sent");
+      }
+    }
+    stream.finish();
+  }
+
+  const std::vector<float>& latencies() const { return latencies_; }  // in µs
+  uint32_t q_heads() const { return options_.q_heads > 0 ? options_.q_heads : scratch_.q_heads(4); }
+
+ private:
+  v1::Tensor random_tensor(uint32_t tokens, uint32_t heads) {
+    const uint32_t dim = scratch_.cache().head_dim();
+    const v1::DType dtype = scratch_.cache().dtype() == v1::DTYPE_F16 ? v1::DTYPE_F16 : v1::DTYPE_BF16;
+    return client::encode(exact_values(size_t{tokens} * heads * dim, random_), {tokens, heads, dim}, dtype);
+  }
+
+  client::Step decode_step() {
+    client::Step step = scratch_.new_step(0);
+    for (uint32_t row = 0; row < options_.rows; ++row)
+      client::add_row(step, row, options_.context - 1).set_rewind(true);
+    *step.mutable_q() = random_tensor(options_.rows, q_heads());
+    *step.mutable_k() = random_tensor(options_.rows, scratch_.cache().kv_heads());
+    *step.mutable_v() = random_tensor(options_.rows, scratch_.cache().kv_heads());
+    return step;
+  }
+
+  const LoadOptions& options_;
+  Shared& shared_;
+  Scratch scratch_;
+  std::mt19937 random_;
+  std::vector<float> latencies_;
+};
+
+// A line on stderr: rewritten in place on a terminal, and otherwise added once a second.
+class ProgressLine {
+ public:
+  ~ProgressLine() {
+    if (terminal_) fmt::print(stderr, "\r\33[K");
+  }
+
+  void show(const std::string& text) {
+    if (terminal_) {
+      fmt::print(stderr, "\r\33[K{}", text);
+    } else if (Clock::now() >= next_) {
+      fmt::print(stderr, "{}\n", text);
+      next_ = Clock::now() + 1s;
+    }
+  }
+
+ private:
+  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  Clock::time_point next_;
+};
+
+// Runs `task` on every worker at once, and calls `tick` meanwhile. An error in any of them, or Ctrl-C, stops them all.
+void in_parallel(std::deque<Worker>& workers, Shared& shared, void (Worker::*task)(),
+                 const std::function<void()>& tick) {
+  const auto stopping_on_error = [&](const auto& action) {
+    try {
+      action();
+    } catch (...) {
+      shared.stop = true;
+      throw;
+    }
+  };
+  std::vector<std::future<void>> running;
+  stopping_on_error([&] {
+    for (Worker& worker : workers) {
+      running.push_back(std::async(std::launch::async, stopping_on_error, std::bind_front(task, &worker)));
+    }
+    for (std::future<void>& future : running) {
+      do {
+        throw_if_interrupted();
+        tick();
+      } while (future.wait_for(50ms) == std::future_status::timeout);
+      future.get();
+    }
+  });
+}
+
+void check_fits(const LoadOptions& options, const v1::DescribeResponse& description) {
+  const auto require = [](const char* flag, uint32_t value, uint32_t limit) {
+    if (value > limit) throw BadUsage(fmt::format("{} is {}, but the daemon's limit is {}", flag, value, limit));
+  };
+  require("--rows", options.rows, description.limits().rows());
+  require("--context", options.context, description.limits().context());
+  require("--q-heads", options.q_heads, description.limits().q_heads());
+  const v1::Cache& cache = description.cache();
+  if (options.q_heads % cache.kv_heads() != 0) {
+    throw BadUsage(fmt::format("--q-heads is {}, but must be a multiple of {}", options.q_heads, cache.kv_heads()));
+  }
+  const uint64_t pages = uint64_t{options.clients} * options.rows * ((options.context - 1) / cache.page_size() + 1);
+  if (pages > cache.free_pages()) {
+    throw BadUsage(fmt::format("--clients, --rows and --context need {} pages, but the daemon has {} free", pages,
+                               cache.free_pages()));
+  }
+}
+
+double percentile(std::vector<float>& values, size_t percent) {
+  const auto nth = values.begin() + static_cast<ptrdiff_t>((values.size() * percent + 99) / 100 - 1);
+  std::ranges::nth_element(values, nth);
+  return *nth;
+}
+
+}  // namespace
+
+Report load(const Daemon& daemon, const LoadOptions& options) {
+  const v1::DescribeResponse description = client::Client(daemon.address, daemon.timeout).describe();
+  check_fits(options, description);
+  Shared shared;
+  std::deque<Worker> workers;
+  for (uint32_t i = 0; i < options.clients; ++i) workers.emplace_back(daemon, options, shared, i);
+
+  Clock::time_point start;
+  const auto elapsed = [&] { return Seconds(Clock::now() - start).count(); };
+  ProgressLine progress;
+  in_parallel(workers, shared, &Worker::fill, [&] { progress.show("filling the cache"); });
+  start = Clock::now();
+  in_parallel(workers, shared, &Worker::decode, [&] {
+    progress.show(fmt::format("{:.1f} s, {} steps", elapsed(), shared.steps.load()));
+    if (options.steps == 0 && elapsed() >= options.seconds && shared.steps > 0) shared.stop = true;
+  });
+  const double seconds = elapsed();
+
+  std::vector<float> latencies;
+  for (const Worker& worker : workers) std::ranges::copy(worker.latencies(), std::back_inserter(latencies));
+  const v1::Cache& cache = description.cache();
+  const double steps_per_second = static_cast<double>(latencies.size()) / seconds;
+  const uint64_t step_bytes =
+      2 * client::size_of(cache.dtype()) * options.rows * options.context * cache.kv_heads() * cache.head_dim();
+  return {{"backend", description.backend()},
+          {"clients", options.clients},
+          {"rows", options.rows},
+          {"context", options.context},
+          {"q_heads", workers.front().q_heads()},
+          {"layers", cache.layers()},
+          {"depth", options.depth},
+          {"steps", latencies.size()},
+          {"seconds", seconds},
+          {"steps_per_second", steps_per_second},
+          {"gb_per_second", steps_per_second * static_cast<double>(step_bytes) / 1e9},
+          {"p50_us", percentile(latencies, 50)},
+          {"p99_us", percentile(latencies, 99)}};
+}
+
+}  // namespace attnd::attnctl

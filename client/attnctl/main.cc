@@ -1,0 +1,144 @@
+// attnctl: the command line, the two forms of a report, and the exit codes.
+#include <fmt/core.h>
+#include <grpc/support/log.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "attnd/client/attnctl/commands.h"
+#include "attnd/client/client.h"
+
+namespace attnd::attnctl {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kExitWrongResult = 1;
+constexpr int kExitBadInput = 2;
+constexpr int kExitNoAnswer = 3;
+constexpr int kExitRefused = 4;
+constexpr int kExitSignalBase = 128;
+constexpr const char* kExitCodes =
+    "Exit codes: 0 done, 1 a wrong result, 2 a bad flag or file, 3 no answer from the daemon, 4 refused by it,\n"
+    "130 or 143 interrupted.";
+
+struct Arguments {
+  std::string address = client::kDefaultAddress;
+  double timeout = 60;
+  bool json = false;
+  RunOptions run;
+  LoadOptions load;
+};
+
+// Unlike CLI::Range, it turns NaN away, and says "-1" is out of range whatever the flag's type.
+CLI::Validator between(double least, double most) {
+  const auto check = [=](const std::string& text) {
+    double value = 0;
+    if (CLI::detail::lexical_cast(text, value) && value >= least && value <= most) return std::string();
+    return fmt::format("{} is not a number from {} to {}", text, least, most);
+  };
+  return {check, ""};
+}
+
+void add_run_flags(CLI::App& command, RunOptions& options) {
+  command.add_option("input", options.input, "Safetensors with q, k and v as [tokens, heads, head_dim]")->required();
+  command.add_option("output,-o,--output", options.output, "Safetensors for out, lse, k_rd and v_rd")->required();
+  command.add_option("--layer", options.layer, "The layer to use")->check(between(0, UINT32_MAX));
+  command.add_option("--chunk", options.chunk, "Most tokens a step; 1 decodes")->check(between(1, UINT32_MAX));
+  command.add_option("--scale", options.scale, "Multiplies q . k (default 1 / sqrt(head_dim))");
+  command.add_option("--window", options.window, "Positions a token sees; 0 is all")->check(between(0, UINT32_MAX));
+  command.add_option("--softcap", options.softcap, "The cap on scores; 0 is none");
+  command.add_option("--k-scale", options.k_scale, "The keys' scale on an fp8 cache");
+  command.add_option("--v-scale", options.v_scale, "The values' scale on an fp8 cache");
+}
+
+void add_load_flags(CLI::App& command, LoadOptions& options) {
+  command.add_option("--clients", options.clients, "Clients, each with its own connection")->check(between(1, 1024));
+  command.add_option("--rows", options.rows, "Rows a step")->check(between(1, UINT32_MAX));
+  command.add_option("--context", options.context, "Tokens a row attends to")->check(between(1, UINT32_MAX));
+  command.add_option("--q-heads", options.q_heads, "Query heads; 0 is four a K/V head")->check(between(0, UINT32_MAX));
+  command.add_option("--depth", options.depth, "Steps that a client keeps in flight")->check(between(1, 1024));
+  CLI::Option* seconds = command.add_option("--seconds", options.seconds, "How long to run")->check(between(0, 86400));
+  command.add_option("--steps", options.steps, "Or, steps a client")->check(between(1, 1e9))->excludes(seconds);
+}
+
+void print_json(const Json& json) { fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace)); }
+
+std::string text_of(const auto& value) { return fmt::format("{}", value); }
+std::string text_of(double value) { return value < 100 ? fmt::format("{:.3g}", value) : fmt::format("{:.0f}", value); }
+
+void print(const Report& report, bool as_json) {
+  Json json;
+  for (const Field& field : report) {
+    std::string pointer = "/" + field.key;
+    std::ranges::replace(pointer, '.', '/');
+    std::visit([&](const auto& value) { json[Json::json_pointer(pointer)] = value; }, field.value);
+    if (!as_json)
+      std::visit([&](const auto& value) { fmt::print("{:<23}{}\n", field.key, text_of(value)); }, field.value);
+  }
+  if (as_json) print_json(json);
+}
+
+int fail(const Arguments& arguments, int code, std::string cause) {
+  if (arguments.json) print_json({{"ok", false}, {"error", cause}, {"exit_code", code}});
+  std::ranges::replace_if(
+      cause, [](unsigned char c) { return std::iscntrl(c) != 0; }, ' ');
+  fmt::print(stderr, "attnctl: {}\n", cause);
+  return code;
+}
+
+// Gives nothing if it has answered --help or --version.
+std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments& arguments) {
+  CLI::App app("Inspects, checks and drives an attnd daemon.", "attnctl");
+  app.set_version_flag("--version", "attnctl " ATTND_VERSION);
+  app.require_subcommand(0, 1)->fallthrough()->option_defaults()->always_capture_default();
+  app.footer(kExitCodes);
+  app.add_option("-a,--address", arguments.address, "HOST:PORT or unix:PATH")->envname("ATTND_ADDRESS");
+  app.add_option("--timeout", arguments.timeout, "Seconds to wait for each answer")->check(between(0.001, 86400));
+  app.add_flag("--json", arguments.json, "Print the result as JSON");
+  app.add_subcommand("status", "Show the backend, the cache, its free pages and the limits");
+  app.add_subcommand("smoke", "Extend, decode and fork a short sequence, and check every result");
+  add_run_flags(*app.add_subcommand("run", "Attend over q, k and v from a file, and save the results"), arguments.run);
+  add_load_flags(*app.add_subcommand("load", "Measure decoding from several clients"), arguments.load);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& answer) {
+    app.exit(answer);
+    return std::nullopt;
+  }
+
+  const Daemon daemon{arguments.address, std::chrono::milliseconds(std::lround(arguments.timeout * 1000))};
+  if (app.got_subcommand("status")) return status(daemon);
+  catch_interrupts();
+  if (app.got_subcommand("smoke")) return smoke(daemon);
+  if (app.got_subcommand("run")) return run(daemon, arguments.run);
+  if (app.got_subcommand("load")) return load(daemon, arguments.load);
+  throw BadUsage("give a command: status, smoke, run or load (see --help)");
+}
+
+int execute(int argc, const char* const* argv) {
+  gpr_set_log_function([](gpr_log_func_args*) {});  // a call's status says what went wrong
+  Arguments arguments;
+  try {
+    if (const auto report = parse_and_run(argc, argv, arguments)) print(*report, arguments.json);
+    return EXIT_SUCCESS;
+  } catch (const WrongResult& error) {
+    return fail(arguments, kExitWrongResult, fmt::format("a wrong result: {}", error.what()));
+  } catch (const client::OutcomeUnknown& error) {
+    return fail(arguments, kExitNoAnswer, fmt::format("no answer from {}: {}", arguments.address, error.what()));
+  } catch (const client::Refused& error) {
+    return fail(arguments, kExitRefused, fmt::format("refused as {}", error.what()));
+  } catch (const Interrupted& error) {
+    return fail(arguments, kExitSignalBase + error.signal, error.what());
+  } catch (const std::exception& error) {
+    return fail(arguments, kExitBadInput, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace attnd::attnctl
+
+int main(int argc, char** argv) { return attnd::attnctl::execute(argc, argv); }

@@ -1,0 +1,75 @@
+#include "attnd/client/attnctl/scratch.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+
+namespace attnd::attnctl {
+namespace {
+
+constexpr std::chrono::seconds kLease(60);
+
+std::atomic<int> caught_signal = 0;
+
+std::string unique_name() {
+  std::random_device random;
+  return fmt::format("attnctl-{:08x}{:08x}", random(), random());
+}
+
+}  // namespace
+
+void catch_interrupts() {
+  struct sigaction action {};
+  action.sa_handler = [](int number) { caught_signal = number; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+void throw_if_interrupted() {
+  if (caught_signal != 0) throw Interrupted(caught_signal);
+}
+
+Scratch::Scratch(const Daemon& daemon)
+    : client_(daemon.address, daemon.timeout),
+      description_(client_.describe()),
+      session_(client_.open(unique_name(), kLease)) {}
+
+Scratch::~Scratch() {
+  try {
+    session_.close();
+  } catch (const client::CallError&) {  // NOLINT(bugprone-empty-catch): if the daemon is still there, the lease will do
+  }
+}
+
+client::Step Scratch::new_step(uint32_t layer, float k_scale, float v_scale) const {
+  client::Step step;
+  step.set_layer(layer);
+  if (cache().dtype() == v1::DTYPE_FP8_E4M3) {
+    step.mutable_cache_scales()->set_k(k_scale);
+    step.mutable_cache_scales()->set_v(v_scale);
+  }
+  return step;
+}
+
+uint32_t Scratch::tokens_a_step(uint32_t wanted, uint32_t q_heads) const {
+  const v1::Limits& limits = description_.limits();
+  const uint64_t token_bytes = (q_heads + uint64_t{2} * cache().kv_heads()) * (cache().head_dim() + 1) * sizeof(float);
+  const uint64_t fitting = limits.message_bytes() / 2 / token_bytes;  // the other half is ample for the other fields
+  return std::clamp<uint64_t>(fitting, 1, std::min(wanted, limits.tokens()));
+}
+
+uint32_t Scratch::q_heads(uint32_t group) const {
+  return cache().kv_heads() * std::min(group, description_.limits().q_heads() / cache().kv_heads());
+}
+
+std::vector<float> exact_values(size_t count, std::mt19937& random) {
+  std::uniform_int_distribution<int> eighths(-16, 16);
+  std::vector<float> values(count);
+  for (float& value : values) value = static_cast<float>(eighths(random)) / 8;
+  return values;
+}
+
+}  // namespace attnd::attnctl

@@ -1,0 +1,41 @@
+// What the commands that send steps have in common.
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "attnd/client/attnctl/commands.h"
+#include "attnd/client/client.h"
+
+namespace attnd::attnctl {
+
+// A session under a name of its own, closed when this goes. Its lease cleans up after a process that was killed.
+class Scratch {
+ public:
+  explicit Scratch(const Daemon& daemon);
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  const v1::DescribeResponse& description() const { return description_; }
+  const v1::Cache& cache() const { return description_.cache(); }
+  const client::Session& session() const { return session_; }
+
+  // An empty step, with scales if the cache needs them.
+  client::Step new_step(uint32_t layer, float k_scale = 1, float v_scale = 1) const;
+  // The most tokens, up to `wanted`, whose request and reply are within the limits in any dtype.
+  uint32_t tokens_a_step(uint32_t wanted, uint32_t q_heads) const;
+  // `group` a K/V head, or as many as the limit allows.
+  uint32_t q_heads(uint32_t group) const;
+
+ private:
+  client::Client client_;
+  v1::DescribeResponse description_;
+  client::Session session_;
+};
+
+// Multiples of 1/8 from -2 to 2. Every dtype holds them exactly, FP8 included, so read-back must equal them.
+std::vector<float> exact_values(size_t count, std::mt19937& random);
+
+}  // namespace attnd::attnctl

@@ -1,0 +1,133 @@
+// A request in miniature: a prompt in two chunks, a few decoded tokens, a fork, and all samples decoded in lockstep.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <set>
+#include <span>
+
+#include "attnd/client/attnctl/scratch.h"
+
+namespace attnd::attnctl {
+namespace {
+
+constexpr double kTolerance = 1e-2;  // relative error, for each token alone
+
+// One layer of one sequence, as the daemon should hold it.
+struct History {
+  std::vector<float> k;  // [tokens, kv_heads, head_dim]
+  std::vector<float> v;
+};
+
+// The newest token's output, for its queries `q` [q_heads, head_dim].
+std::vector<double> attend(std::span<const float> q, const History& history, size_t kv_heads, size_t dim) {
+  const size_t group = q.size() / dim / kv_heads;
+  std::vector<double> out(q.size());
+  for (size_t head = 0; head < q.size() / dim; ++head) {
+    const auto query = q.subspan(head * dim, dim);
+    double total = 0;
+    for (size_t at = head / group * dim; at < history.k.size(); at += kv_heads * dim) {
+      // No score exceeds 4 sqrt(dim), so the exponential cannot overflow.
+      const double weight =
+          std::exp(std::inner_product(query.begin(), query.end(), &history.k[at], 0.0) / std::sqrt(dim));
+      total += weight;
+      for (size_t i = 0; i < dim; ++i) out[head * dim + i] += weight * history.v[at + i];
+    }
+    for (size_t i = 0; i < dim; ++i) out[head * dim + i] /= total;
+  }
+  return out;
+}
+
+double relative_error(std::span<const float> got, const std::vector<double>& want) {
+  double error = 0;
+  for (size_t i = 0; i < want.size(); ++i) error += (got[i] - want[i]) * (got[i] - want[i]);
+  return std::sqrt(error / std::inner_product(want.begin(), want.end(), want.begin(), 0.0));
+}
+
+class Smoke {
+ public:
+  explicit Smoke(const Daemon& daemon) : scratch_(daemon), layers_{0, scratch_.cache().layers() - 1} {}
+
+  // Adds `tokens` to each of the sequences, in the first layer and in the last.
+  void advance(const std::vector<uint64_t>& sequences, uint32_t tokens) {
+    for (const uint32_t layer : layers_) step(layer, sequences, tokens);
+  }
+
+  void fork(uint64_t source, const std::vector<uint64_t>& targets) {
+    scratch_.session().fork(source, targets);
+    for (const uint32_t layer : layers_) {
+      for (const uint64_t target : targets) held_[{target, layer}] = held_[{source, layer}];
+    }
+  }
+
+  Report report() const {
+    return {{"ok", true},
+            {"backend", scratch_.description().backend()},
+            {"steps", steps_},
+            {"max_relative_error", worst_},
+            {"tolerance", kTolerance}};
+  }
+
+ private:
+  void step(uint32_t layer, const std::vector<uint64_t>& sequences, uint32_t tokens) {
+    throw_if_interrupted();
+    const uint32_t kv_heads = scratch_.cache().kv_heads();
+    const uint32_t q_heads = scratch_.q_heads(2);
+    const uint32_t dim = scratch_.cache().head_dim();
+    const size_t q_size = size_t{q_heads} * dim;
+    const size_t kv_size = size_t{kv_heads} * dim;
+    const uint32_t total = sequences.size() * tokens;
+    const std::vector<float> q = exact_values(total * q_size, random_);
+    const std::vector<float> k = exact_values(total * kv_size, random_);
+    const std::vector<float> v = exact_values(total * kv_size, random_);
+
+    client::Step request = scratch_.new_step(layer);
+    for (const uint64_t id : sequences) client::add_row(request, id, held_[{id, layer}].k.size() / kv_size, tokens);
+    *request.mutable_q() = client::encode(q, {total, q_heads, dim}, v1::DTYPE_F32);
+    *request.mutable_k() = client::encode(k, {total, kv_heads, dim}, v1::DTYPE_F32);
+    *request.mutable_v() = client::encode(v, {total, kv_heads, dim}, v1::DTYPE_F32);
+    const client::Reply reply = scratch_.session().step(request);
+    ++steps_;
+
+    if (reply.out().data().size() != request.q().data().size()) fail("out has the wrong size");
+    if (client::decode(reply.k_rd()) != k || client::decode(reply.v_rd()) != v)
+      fail("k_rd or v_rd is not what was sent");
+    const std::vector<float> out = client::decode(reply.out());
+    for (size_t token = 0; token < total; ++token) {
+      History& history = held_[{sequences[token / tokens], layer}];
+      std::copy_n(&k[token * kv_size], kv_size, std::back_inserter(history.k));
+      std::copy_n(&v[token * kv_size], kv_size, std::back_inserter(history.v));
+      const double error =
+          relative_error({&out[token * q_size], q_size}, attend({&q[token * q_size], q_size}, history, kv_heads, dim));
+      if (!(error <= kTolerance)) fail(fmt::format("token {} is off by {:.3g}, above {}", token, error, kTolerance));
+      worst_ = std::max(worst_, error);
+    }
+  }
+
+  [[noreturn]] void fail(const std::string& cause) const {
+    throw WrongResult(fmt::format("step {}: {}", steps_, cause));
+  }
+
+  Scratch scratch_;
+  std::set<uint32_t> layers_;
+  std::map<std::pair<uint64_t, uint32_t>, History> held_;  // by sequence and layer
+  std::mt19937 random_{1};
+  uint64_t steps_ = 0;
+  double worst_ = 0;
+};
+
+}  // namespace
+
+Report smoke(const Daemon& daemon) {
+  Smoke test(daemon);
+  test.advance({0}, 13);
+  test.advance({0}, 7);
+  for (int i = 0; i < 3; ++i) test.advance({0}, 1);
+  test.fork(0, {1, 2});
+  for (int i = 0; i < 4; ++i) test.advance({0, 1, 2}, 1);
+  return test.report();
+}
+
+}  // namespace attnd::attnctl
