@@ -23,7 +23,7 @@ Batcher::Batcher(Backend& backend, BufferPool& buffers, const BatcherConfig& con
     : backend_(backend),
       buffers_(buffers),
       config_(config),
-      producer_(backend, config.planner.layout.layers, config.test_hooks.first_command),
+      producer_(backend.ring(), backend.arena(), config.planner.layout.layers, config.test_hooks.first_command),
       batch_touches_(config.planner.layout.pages),
       batch_writes_(config.planner.layout.pages) {}
 

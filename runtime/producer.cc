@@ -6,12 +6,8 @@
 
 namespace attnd {
 
-Producer::Producer(Backend& backend, uint32_t layers, uint64_t first_command)
-    : ring_(backend.ring()),
-      arena_(backend.arena()),
-      oldest_(first_command),
-      next_(first_command),
-      last_on_layer_(layers) {}
+Producer::Producer(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command)
+    : ring_(ring), arena_(arena), oldest_(first_command), next_(first_command), last_on_layer_(layers) {}
 
 uint64_t Producer::tiles_in_flight() const {
   uint64_t tiles = 0;

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "attnd/kernels/backend.h"
+#include "attnd/kernels/abi/ring.h"
 #include "attnd/runtime/arena.h"
 #include "attnd/runtime/job.h"
 
@@ -13,7 +13,7 @@ namespace attnd {
 
 class Producer {
  public:
-  Producer(Backend& backend, uint32_t layers, uint64_t first_command);
+  Producer(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command);
 
   // Commands [oldest, next) are in flight, as of the last `retire`.
   uint64_t oldest() const { return oldest_; }

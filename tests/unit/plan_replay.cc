@@ -1,0 +1,249 @@
+#include "attnd/tests/unit/plan_replay.h"
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+
+#include "attnd/kernels/abi/command.h"
+
+namespace attnd::testing {
+namespace {
+
+using abi::Item;
+using abi::kNone;
+using abi::Op;
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw std::logic_error(rule);
+}
+
+// Each block's items, last first.
+std::vector<std::vector<const Item*>> chains_of(const Plan& plan, uint32_t blocks) {
+  require(plan.items.size() >= blocks, "every block has a first item");
+  std::vector<bool> reached(plan.items.size());
+  std::vector<std::vector<const Item*>> chains(blocks);
+  for (uint32_t block = 0; block < blocks; ++block) {
+    std::vector<const Item*>& chain = chains[block];
+    for (uint32_t index = block; index != kNone; index = plan.items[index].next) {
+      require(index < plan.items.size() && !reached[index], "a chain stays in the plan, and meets no item twice");
+      reached[index] = true;
+      chain.push_back(&plan.items[index]);
+    }
+    require(std::ranges::is_partitioned(chain, [](const Item* item) { return item->op != Op::kMerge; }),
+            "a block's merges come after its other items");
+    std::ranges::reverse(chain);
+  }
+  require(std::ranges::count(reached, false) == 0, "every item is in a chain");
+  return chains;
+}
+
+class Replay {
+ public:
+  Replay(std::span<const StepShape* const> steps, const PlannerConfig& config) : steps_(steps), config_(config) {
+    for (const StepShape* step : steps) {
+      outputs_.emplace_back(step->tokens() * config.layout.kv_heads * step->work.group);
+      transfers_.emplace_back(step->tokens() * config.layout.kv_heads);
+    }
+  }
+
+  void run(const Plan& plan) {
+    require(plan.bytes() <= abi::kArenaBytes, "a plan fits the arena");
+    plan_ = &plan;
+    scratch_.assign(config_.geometry.partials(), {});
+    stagers_.clear();
+    auto chains = chains_of(plan, config_.geometry.blocks);
+    for (bool progress = true; std::exchange(progress, false);) {
+      for (auto& chain : chains) {
+        for (; !chain.empty() && can_start(*chain.back()); chain.pop_back(), progress = true) run(*chain.back());
+      }
+    }
+    require(std::ranges::all_of(chains, &std::vector<const Item*>::empty), "no block waits for ever");
+    require(std::ranges::none_of(scratch_, &Partial::awaits_merge), "every partial result is merged");
+  }
+
+  Derivations finish() {
+    for (size_t step = 0; step < steps_.size(); ++step) {
+      require(std::ranges::none_of(outputs_[step], [](const Derivation& output) { return output.pieces.empty(); }),
+              "every query has an output");
+      require(!transfers(steps_[step]->work) || std::ranges::count(transfers_[step], nullptr) == 0,
+              "every new token is appended, or read");
+    }
+    return std::move(outputs_);
+  }
+
+ private:
+  struct Partial {
+    const Item* writer = nullptr;  // of a partial result, or of staged q
+    uint32_t flag = kNone;         // the one that announces this result
+    bool awaits_merge = false;
+  };
+
+  static bool transfers(const Work& work) { return work.appends || work.group == 0; }
+
+  const Work& work_of(const Item& item) const { return steps_[item.step]->work; }
+
+  const RowShape& row_of(const Item& item) const {
+    require(item.step < steps_.size(), "an item's step is one of the command's");
+    const std::vector<RowShape>& rows = steps_[item.step]->rows;
+    const auto row = std::ranges::lower_bound(rows, item.token, {}, &RowShape::token);
+    require(row != rows.end() && row->token == item.token && row->position == item.position &&
+                row->rope_position == item.rope_position,
+            "an item has its row's fields");
+    return *row;
+  }
+
+  Partial& partial_at(uint64_t index) {
+    require(index < scratch_.size(), "scratch stays within Geometry::partials()");
+    return scratch_[index];
+  }
+
+  void claim(uint64_t index, Partial partial) {
+    require(partial_at(index).writer == nullptr, "no part of scratch is written twice");
+    scratch_[index] = partial;
+  }
+
+  bool can_start(const Item& item) {
+    if (item.op == Op::kAttend) return item.staged_q == kNone || item.stages_q || stagers_.contains(item.staged_q);
+    for (uint64_t piece = 0; item.op == Op::kMerge && piece < item.pieces; ++piece) {
+      const uint64_t flag = item.ready + piece * item.stride;
+      if (partial_at(flag).flag != flag) return false;
+    }
+    return true;
+  }
+
+  void run(const Item& item) {
+    if (item.op == Op::kNothing) return;
+    const RowShape& row = row_of(item);
+    if (item.op == Op::kAttend || item.op == Op::kMerge) {
+      require(item.head < config_.layout.kv_heads && item.queries > 0 && item.queries <= abi::kWideQueries &&
+                  item.first_query + item.queries <= row.tokens * work_of(item).group,
+              "an item's queries are its row's, and no more than kWideQueries");
+    }
+    if (item.op == Op::kMerge) return merge(item);
+    check_pages(item, row);
+    if (item.op == Op::kAttend) return attend(item);
+
+    require(item.op == (work_of(item).appends ? Op::kAppend : Op::kRead) && item.begin >= item.position,
+            "a transfer is of its step's kind, and of the row's own tokens");
+    for (uint32_t head = 0; head < config_.layout.kv_heads; ++head) {
+      for (uint32_t position = item.begin; position < item.end; ++position) transfer(item, position, head);
+    }
+  }
+
+  void check_pages(const Item& item, const RowShape& row) const {
+    require(item.begin < item.end && item.end <= row.position + row.tokens, "an item has positions, all of its row");
+    const uint32_t shift = config_.layout.page_shift;
+    require(item.begin >> shift >= row.first_entry, "an item touches no page behind the window");
+    for (uint32_t entry = item.begin >> shift; entry <= (item.end - 1) >> shift; ++entry) {
+      require(page_at(*plan_, item, entry) == row.pages[entry - row.first_entry], "an item finds its row's pages");
+    }
+  }
+
+  const Plan*& transferred_by(const Item& item, uint32_t position, uint32_t head) {
+    return transfers_[item.step][(item.token + position - item.position) * config_.layout.kv_heads + head];
+  }
+
+  void transfer(const Item& item, uint32_t position, uint32_t head) {
+    require(transfers(work_of(item)), "a step that only attends transfers nothing");
+    require(std::exchange(transferred_by(item, position, head), plan_) == nullptr, "no token is appended twice");
+  }
+
+  void attend(const Item& item) {
+    for (uint32_t position = std::max(item.begin, item.position); position < item.end; ++position) {
+      if (item.appends) {
+        transfer(item, position, item.head);
+      } else if (work_of(item).appends) {
+        const Plan* appender = transferred_by(item, position, item.head);
+        require(appender != nullptr && appender != plan_,
+                "a new token is appended by its reader or an earlier command");
+      }
+    }
+    if (item.staged_q != kNone) share_q(item);
+    for (uint32_t i = 0; i < item.queries; ++i) {
+      if (item.partial == kNone) {
+        write_output(item, item.first_query + i, {item.first_query, item.queries, {{item.begin, item.end}}});
+      } else {
+        claim(uint64_t{item.partial} + i, {&item, item.partial + i / abi::kNarrowQueries * abi::kNarrowQueries, true});
+      }
+    }
+  }
+
+  static bool same_row_and_head(const Item& a, const Item& b) {
+    return a.step == b.step && a.token == b.token && a.head == b.head;
+  }
+
+  void share_q(const Item& item) {
+    if (item.stages_q) {
+      for (uint32_t i = 0; i < item.queries; ++i) claim(uint64_t{item.staged_q} + i, {&item});
+      stagers_[item.staged_q] = &item;
+    }
+    const Item& stager = *stagers_.at(item.staged_q);
+    require(same_row_and_head(item, stager) && item.first_query == stager.first_query && item.queries == stager.queries,
+            "staged q is the item's own");
+  }
+
+  void merge(const Item& item) {
+    for (uint32_t i = 0; i < item.queries; ++i) {
+      Derivation derivation;
+      for (uint64_t piece = 0; piece < item.pieces; ++piece) {
+        const uint64_t index = item.partial + piece * item.stride + i;
+        Partial& partial = partial_at(index);
+        require(partial.flag == item.ready + piece * item.stride, "a merge waits for each result that it reads");
+        require(std::exchange(partial.awaits_merge, false), "no partial result is merged twice");
+        const Item& writer = *partial.writer;
+        require(same_row_and_head(item, writer) && writer.first_query + index - writer.partial == item.first_query + i,
+                "a merge joins its own query's results");
+        derivation.first_query = writer.first_query;
+        derivation.queries = writer.queries;
+        derivation.pieces.emplace_back(writer.begin, writer.end);
+      }
+      write_output(item, item.first_query + i, std::move(derivation));
+    }
+  }
+
+  void write_output(const Item& item, uint32_t query, Derivation derivation) {
+    const Work& work = work_of(item);
+    const uint32_t token = query / work.group;
+    const uint32_t end = item.position + token + 1;
+    const uint32_t begin = work.window == 0 ? 0 : end - std::min(end, work.window);
+    uint32_t covered = begin;
+    for (const auto& piece : derivation.pieces) {
+      const uint32_t from = std::max(piece.first, begin);
+      const uint32_t to = std::min(piece.second, end);
+      if (from >= to) continue;
+      require(std::exchange(covered, to) == from, "a query's pieces follow each other with no gap and no overlap");
+    }
+    require(covered == end, "a query's pieces reach its own token");
+
+    const size_t head = size_t{item.token + token} * config_.layout.kv_heads + item.head;
+    Derivation& output = outputs_[item.step][head * work.group + query % work.group];
+    require(output.pieces.empty(), "no output is written twice");
+    output = std::move(derivation);
+  }
+
+  std::span<const StepShape* const> steps_;
+  const PlannerConfig& config_;
+  Derivations outputs_;
+  std::vector<std::vector<const Plan*>> transfers_;  // by step, then [token][K/V head]: the plan that made it
+
+  // Of the plan in progress.
+  const Plan* plan_ = nullptr;
+  std::vector<Partial> scratch_;
+  std::map<uint32_t, const Item*> stagers_;  // by `staged_q`
+};
+
+}  // namespace
+
+Derivations replay(std::span<const StepShape* const> steps, std::span<const Plan> plans, const PlannerConfig& config) {
+  Replay replay(steps, config);
+  for (const Plan& plan : plans) replay.run(plan);
+  return replay.finish();
+}
+
+PageId page_at(const Plan& plan, const Item& item, uint32_t entry) {
+  const uint32_t index = item.table + entry - static_cast<uint32_t>(plan.items.size() * sizeof(Item) / sizeof(PageId));
+  require(index < plan.pages.size(), "a table's entry lies among the plan's pages");
+  return plan.pages[index];
+}
+
+}  // namespace attnd::testing

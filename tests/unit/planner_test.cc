@@ -1,0 +1,195 @@
+// What must be true of any plan, however the planner is tuned. The rules are in plan_replay.cc.
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <map>
+
+#include "attnd/tests/reference/random.h"
+#include "attnd/tests/support/testing.h"
+#include "attnd/tests/unit/plan_replay.h"
+
+namespace attnd::testing {
+namespace {
+
+using abi::Geometry;
+using abi::Item;
+using abi::Op;
+using reference::Random;
+
+constexpr uint32_t kPages = 1 << 24;
+const std::vector<Geometry> kGeometries = {{132, 128}, {132, 64}, {5, 64}, {1, 64}};
+
+PlannerConfig config_of(Geometry geometry, bool batch_invariant, uint32_t kv_heads, uint32_t page_size) {
+  const uint32_t page_shift = std::countr_zero(page_size);
+  return {geometry, {7, kPages, kv_heads, 128, page_shift, DType::kBF16}, batch_invariant};
+}
+
+// Steps to be planned together. Each row gets a sequence and pages of its own.
+class Steps {
+ public:
+  explicit Steps(const PlannerConfig& config)
+      : config_(config), shapes_({.page_size = config.layout.page_size(), .scheduler_pages = kPages}) {}
+
+  void add(Work work, std::vector<Row> rows) {
+    for (Row& row : rows) {
+      row.sequence = sequences_.size();
+      Sequence& sequence = sequences_[row.sequence];
+      sequence.table_version = row.sequence;
+      sequence.table.resize(((row.position + row.tokens - 1) >> config_.layout.page_shift) + 1);
+      for (PageId& page : sequence.table) page = pages_taken_++ * 40503 % kPages;  // odd, so none repeats
+    }
+    steps_.push_back(owned_.emplace_back(shapes_.shape_of(work, rows, sequences_)).get());
+  }
+
+  std::vector<Plan> plan() const { return plan_steps(steps_, config_); }
+  Derivations replay(const std::vector<Plan>& plans) const { return testing::replay(steps_, plans, config_); }
+
+ private:
+  PlannerConfig config_;
+  ShapeCache shapes_;
+  Sequences sequences_;
+  uint32_t pages_taken_ = 0;
+  std::vector<std::shared_ptr<StepShape>> owned_;
+  std::vector<const StepShape*> steps_;
+};
+
+// From 1 to 2^bits, with each order of magnitude as likely as another.
+uint32_t any_size(Random& random, uint32_t bits) { return random.between(1, 1U << random.between(0, bits)); }
+
+PlannerConfig any_config(Random& random, Geometry geometry, bool batch_invariant) {
+  const uint32_t kv_heads = any_size(random, 3);
+  return config_of(geometry, batch_invariant, kv_heads, 1U << random.between(0, 8));
+}
+
+Work any_attention(Random& random) {
+  return {.appends = random.between(0, 3) > 0,
+          .group = any_size(random, 5),
+          .window = random.between(0, 2) == 0 ? any_size(random, 13) : 0};
+}
+
+std::vector<Row> any_rows(Random& random, uint32_t count_bits) {
+  const uint32_t token_bits = random.between(0, 1) * random.between(1, 8);  // half of the steps only decode
+  std::vector<Row> rows(any_size(random, count_bits));
+  for (Row& row : rows) {
+    row = {.position = any_size(random, 16) - 1, .tokens = any_size(random, token_bits)};
+    if (random.between(0, 3) == 0) row.rope_position = random.between(0, 1 << 20);
+  }
+  return rows;
+}
+
+TEST_CASE("Plans do each part of random steps exactly once", "[planner]") {
+  const Geometry geometry = GENERATE(from_range(kGeometries));
+  const bool batch_invariant = GENERATE(false, true);
+  size_t split_steps = 0;
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    CAPTURE(geometry.blocks, geometry.tile_tokens, batch_invariant, seed);
+    Random random(seed);
+    Steps steps(any_config(random, geometry, batch_invariant));
+    for (uint32_t count = any_size(random, 2); count > 0; --count) {
+      const Work work = random.between(0, 5) == 0 ? Work{.appends = random.between(0, 1) == 1} : any_attention(random);
+      steps.add(work, any_rows(random, 5));
+    }
+    Derivations derivations;
+    REQUIRE_NOTHROW(derivations = steps.replay(steps.plan()));
+    split_steps += std::ranges::any_of(derivations[0], [](const Derivation& one) { return one.pieces.size() > 1; });
+  }
+  if (geometry.blocks > 1) CHECK(split_steps > 0);  // or else the rules on merges went untested
+}
+
+TEST_CASE("Plans hold at the limits of a step", "[planner]") {
+  struct Extreme {
+    const char* name;
+    uint32_t kv_heads;
+    uint32_t page_size;
+    uint32_t group;
+    std::vector<Row> rows;
+  };
+  const std::vector<Extreme> extremes = {
+      {"the longest context, in one K/V head", 1, 16, 256, {{.position = (1 << 20) - 1}}},
+      {"the most rows", 8, 16, 4, std::vector<Row>(1024, {.position = 4095})},
+      {"the most tokens", 1, 16, 2, {{.position = 100000, .tokens = 65536}}},
+      {"more table entries than the arena holds", 1, 1, 4, std::vector<Row>(9, {.position = (1 << 20) - 1})},
+      {"more split rows than scratch holds", 1, 256, 64, std::vector<Row>(40, {.position = 200000, .tokens = 2})},
+  };
+  for (const Extreme& extreme : extremes) {
+    for (const bool batch_invariant : {false, true}) {
+      CAPTURE(extreme.name, batch_invariant);
+      Steps steps(config_of(kGeometries[0], batch_invariant, extreme.kv_heads, extreme.page_size));
+      steps.add({.appends = true, .group = extreme.group}, extreme.rows);
+      CHECK_NOTHROW(steps.replay(steps.plan()));
+    }
+  }
+}
+
+TEST_CASE("Under batch invariance a row is cut the same way in any company", "[planner][invariance]") {
+  const Geometry geometry = GENERATE(from_range(kGeometries));
+  size_t split_rows = 0;
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    CAPTURE(geometry.blocks, geometry.tile_tokens, seed);
+    Random random(seed);
+    const PlannerConfig config = any_config(random, geometry, true);
+    const Work work = any_attention(random);
+    const Row row = any_rows(random, 0)[0];
+    Steps alone(config);
+    alone.add(work, {row});
+    const std::vector<Derivation> expected = alone.replay(alone.plan())[0];
+    split_rows += expected.back().pieces.size() > 1;
+
+    Steps company(config);
+    const Work other_work = any_attention(random);
+    company.add(other_work, any_rows(random, 3));
+    std::vector<Row> rows = any_rows(random, 4);
+    rows.push_back(row);
+    company.add(work, rows);
+    const std::vector<Derivation> all = company.replay(company.plan())[1];
+    REQUIRE(std::ranges::equal(std::span(all).last(expected.size()), expected));
+  }
+  if (geometry.blocks > 5) CHECK(split_rows > 0);
+}
+
+TEST_CASE("Page copies reach every layer of every page once", "[planner]") {
+  const Geometry geometry = GENERATE(from_range(kGeometries));
+  const uint32_t count = GENERATE(1, 3, 1000);
+  const PlannerConfig config = config_of(geometry, false, 2, GENERATE(1, 16));
+  std::vector<PageCopy> copies;
+  std::map<std::array<uint32_t, 3>, int> expected;
+  for (uint32_t i = 0; i < count; ++i) {
+    copies.push_back({i / 2, 5000 + i});
+    for (uint32_t layer = 0; layer < config.layout.layers; ++layer) expected[{i / 2, 5000 + i, layer}] = 1;
+  }
+
+  std::map<std::array<uint32_t, 3>, int> copied;
+  for (const Plan& plan : plan_copies(copies, config)) {
+    CHECK(plan.touches_every_layer);
+    for (const Item& item : plan.items) {
+      for (uint32_t layer = item.begin; item.op == Op::kCopyPage && layer < item.end; ++layer) {
+        ++copied[{page_at(plan, item, 0), page_at(plan, item, 1), layer}];
+      }
+    }
+  }
+  CHECK((copied == expected));
+}
+
+TEST_CASE("The replay notices a plan that is wrong in one field", "[planner]") {
+  Steps steps(config_of(kGeometries[0], false, 1, 16));
+  steps.add({.appends = true, .group = 4}, {{.position = 100000}});
+  REQUIRE_NOTHROW(steps.replay(steps.plan()));
+
+  const auto damaged = [&](Op op, const std::function<void(Item&)>& damage) {
+    std::vector<Plan> plans = steps.plan();
+    const auto item = std::ranges::find(plans.back().items, op, &Item::op);
+    REQUIRE(item != plans.back().items.end());
+    damage(*item);
+    return plans;
+  };
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kAttend, [](Item& item) { ++item.begin; })), std::logic_error);
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kAttend, [](Item& item) { ++item.end; })), std::logic_error);
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kAttend, [](Item& item) { ++item.table; })), std::logic_error);
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kAttend, [](Item& item) { ++item.partial; })), std::logic_error);
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kAttend, [](Item& item) { item.next = 0; })), std::logic_error);
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kMerge, [](Item& item) { --item.pieces; })), std::logic_error);
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kMerge, [](Item& item) { ++item.ready; })), std::logic_error);
+}
+
+}  // namespace
+}  // namespace attnd::testing

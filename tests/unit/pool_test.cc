@@ -1,0 +1,69 @@
+#include "attnd/kernels/abi/pool.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "attnd/tests/support/testing.h"
+
+namespace attnd::testing {
+namespace {
+
+constexpr uint32_t kChunkBytes = 16;
+
+TEST_CASE("Every chunk of the pool belongs to exactly one token's key or value", "[pool]") {
+  const uint32_t head_dim = GENERATE(4, 72, 256);
+  const uint32_t page_shift = GENERATE(0, 2, 3, 4, 8);
+  const DType dtype = GENERATE(DType::kBF16, DType::kFP8);
+  CAPTURE(head_dim, page_shift, name_of(dtype));
+  const abi::PoolLayout layout{2, 3, 3, head_dim, page_shift, dtype};
+
+  std::vector<uint8_t> owners(layout.bytes() / kChunkBytes);
+  uint64_t misalignment = 0;
+  const auto claim_side = [&](uint64_t side) {
+    for (uint32_t slot = 0; slot < layout.page_size(); ++slot) {
+      for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kChunkBytes) {
+        const uint64_t offset = side + layout.slot_offset(slot, byte);
+        misalignment += offset % kChunkBytes;
+        ++owners.at(offset / kChunkBytes);
+      }
+    }
+  };
+  for (uint32_t layer = 0; layer < layout.layers; ++layer) {
+    for (uint32_t page = 0; page < layout.pages; ++page) {
+      for (uint32_t head = 0; head < layout.kv_heads; ++head) {
+        for (const abi::Side side : {abi::kKey, abi::kValue}) claim_side(layout.side_offset(layer, page, head, side));
+      }
+    }
+  }
+  CHECK(misalignment == 0);
+  CHECK(std::ranges::count(owners, 1) == std::ssize(owners));
+}
+
+TEST_CASE("Pages of 8 tokens or more, laid end to end, make one swizzled tile", "[pool]") {
+  const uint32_t head_dim = GENERATE(64, 128, 256);
+  const uint32_t page_shift = GENERATE(3, 4, 6);
+  const abi::PoolLayout layout{1, 1, 1, head_dim, page_shift, DType::kBF16};
+  uint32_t misplaced = 0;
+  for (uint32_t token = 0; token < 128; ++token) {
+    for (uint32_t byte = 0; byte < layout.vector_bytes(); ++byte) {
+      const uint32_t offset = (token >> page_shift) * layout.side_bytes() + layout.slot_offset(token, byte);
+      misplaced += offset != abi::swizzled_offset(token, byte, layout.vector_bytes());
+    }
+  }
+  CHECK(misplaced == 0);
+}
+
+TEST_CASE("The swizzle XORs a chunk's index with its token's", "[pool]") {
+  CHECK(abi::swizzled_offset(0, 17, 256) == 17);
+  CHECK(abi::swizzled_offset(3, 17, 256) == 3 * 128 + 2 * 16 + 1);
+  CHECK(abi::swizzled_offset(9, 128, 256) == 8 * 256 + 1024 + 128 + 16);
+}
+
+TEST_CASE("Offsets do not wrap in a pool of 64 GiB", "[pool]") {
+  const abi::PoolLayout layout{8, 1 << 17, 8, 128, 4, DType::kBF16};
+  CHECK(layout.bytes() == uint64_t{64} << 30);
+  CHECK(layout.side_offset(7, layout.pages - 1, 7, abi::kValue) + layout.side_bytes() == layout.bytes());
+}
+
+}  // namespace
+}  // namespace attnd::testing

@@ -1,0 +1,110 @@
+// The producer on a ring that nothing consumes: each test acknowledges commands itself.
+#include "attnd/runtime/producer.h"
+
+#include <map>
+
+#include "attnd/kernels/abi/ring_access.h"
+#include "attnd/tests/reference/random.h"
+#include "attnd/tests/support/testing.h"
+
+namespace attnd::testing {
+namespace {
+
+constexpr uint32_t kLayers = 6;
+
+struct Rig {
+  explicit Rig(uint64_t first = 0) : producer(ring, arena.data(), kLayers, first) { abi::reset(ring, first); }
+
+  bool try_send(Plan& plan, const std::vector<uint32_t>& layers) {
+    std::vector<Job> jobs(layers.size());
+    std::vector<Job*> pointers;
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      jobs[i].args.layer = layers[i];
+      pointers.push_back(&jobs[i]);
+    }
+    return producer.try_send(plan, pointers);
+  }
+
+  void complete_oldest() {
+    abi::acknowledge(ring, producer.oldest());
+    producer.retire();
+  }
+
+  void complete_all() {
+    while (!producer.is_idle()) complete_oldest();
+  }
+
+  abi::Command command(uint64_t number) { return abi::try_fetch(ring, number).value(); }
+
+  abi::Ring ring;
+  std::vector<std::byte> arena{abi::kArenaBytes};
+  Producer producer;
+};
+
+Plan plan_of(size_t pages) { return {.items = {{}}, .pages = std::vector<PageId>(pages)}; }
+
+TEST_CASE("A token's layers share one upload, and do not wait for each other", "[producer]") {
+  Rig rig;
+  Plan plan = plan_of(1);
+  REQUIRE(rig.try_send(plan, {0}));
+  REQUIRE(rig.producer.next() == 2);
+  CHECK(rig.command(0).upload_bytes >= plan.bytes());
+  CHECK(rig.command(1).after == 1);
+  rig.complete_oldest();
+
+  for (const uint32_t layer : {1, 2, 1}) REQUIRE(rig.try_send(plan, {layer}));
+  REQUIRE(rig.producer.next() == 5);
+  CHECK(rig.command(2).after == 0);
+  CHECK(rig.command(3).after == 0);
+  CHECK(rig.command(4).after == 2);
+}
+
+TEST_CASE("A command waits for every one in flight that uploads, copies pages or shares a layer", "[producer]") {
+  const uint64_t first = GENERATE(as<uint64_t>(), 0, (1ULL << 32) - 100);
+  Rig rig(first);
+  reference::Random random(first);
+  std::vector<Plan> plans(4, plan_of(1));
+  plans[0].touches_every_layer = true;
+  std::map<uint64_t, uint32_t> layer_bits;  // of the commands that are not uploads
+  for (uint32_t turn = 0; turn < 2000; ++turn) {
+    if (!rig.producer.is_idle() && random.between(0, 2) > 0) rig.complete_oldest();
+    Plan& plan = plans[random.between(0, 3)];
+    if (random.between(0, 9) == 0) plan.arena_generation = 0;  // as a new plan has
+    std::vector<uint32_t> layers = random.permutation(kLayers);
+    layers.resize(random.between(1, 2));
+    const uint64_t next = rig.producer.next();
+    if (!rig.try_send(plan, layers)) {
+      REQUIRE(rig.producer.next() == next);
+      continue;
+    }
+
+    const uint64_t number = rig.producer.next() - 1;
+    REQUIRE(number - rig.producer.oldest() < abi::kRingSlots);
+    layer_bits[number] = plan.touches_every_layer ? ~0U : 1U << layers.front() | 1U << layers.back();
+    const uint32_t after = rig.command(number).after;
+    for (uint64_t earlier = rig.producer.oldest(); earlier < number; ++earlier) {
+      if (layer_bits.contains(earlier) && (layer_bits[earlier] & layer_bits[number]) == 0) continue;
+      CAPTURE(first, turn, earlier, number, after);
+      REQUIRE((after > 0 && number - after >= earlier));
+    }
+  }
+  CHECK(layer_bits.size() > 500);
+}
+
+TEST_CASE("A full arena is reused only once the ring has drained", "[producer][arena]") {
+  Rig rig;
+  Plan first = plan_of(abi::kArenaBytes / sizeof(PageId) * 2 / 3);
+  Plan second = first;
+  REQUIRE(rig.try_send(first, {0}));
+  CHECK(!rig.try_send(second, {1}));
+  rig.complete_all();
+  REQUIRE(rig.try_send(second, {1}));
+  rig.complete_all();
+
+  const uint64_t next = rig.producer.next();
+  REQUIRE(rig.try_send(first, {0}));
+  CHECK(rig.command(next).upload_bytes >= first.bytes());  // the second overwrote it
+}
+
+}  // namespace
+}  // namespace attnd::testing
