@@ -1,5 +1,6 @@
 // attnd: starts an engine, serves it until a signal or a backend failure, and leaves within a bounded time.
 #include <google/protobuf/stubs/logging.h>
+#include <grpc/grpc.h>
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
@@ -74,6 +75,7 @@ void exit_within(std::chrono::milliseconds limit) {
 }
 
 std::unique_ptr<grpc::Server> listen(const Address& address, Service& service, const Description& engine) {
+  grpc_init();  // never undone: gRPC's last shutdown joins a thread that may be polling for another 10 s
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
