@@ -10,6 +10,7 @@
 #include <initializer_list>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
+#include <string_view>
 
 namespace attnd::server {
 namespace {
@@ -23,6 +24,22 @@ constexpr Keys kHeads = {"num_attention_heads", "n_head", "n_heads"};
 constexpr Keys kHiddenSize = {"hidden_size", "n_embd", "n_embed", "d_model"};
 constexpr Keys kHeadDim = {"head_dim", "attention_head_dim", "kv_channels"};
 constexpr Keys kKvHeads = {"num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads"};
+
+json read_json(const std::string& path) {
+  constexpr std::streamsize kMostBytes = 16 << 20;
+  std::ifstream file(path);
+  if (!file) throw std::runtime_error(std::strerror(errno));
+  std::string text(kMostBytes, '\0');
+  if (file.read(text.data(), kMostBytes)) throw std::runtime_error("it has 16 MiB or more, so it is no config.json");
+  text.resize(file.gcount());
+  // Python writes these, which are not JSON. They become a 0, which no setting read here accepts, in as many columns.
+  for (const std::string_view word : {"Infinity", "NaN"}) {
+    for (size_t at = text.find(word); at != std::string::npos; at = text.find(word, at)) {
+      text.replace(at, word.size(), fmt::format("{:<{}}", 0, word.size()));
+    }
+  }
+  return json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+}
 
 // Null counts as absent.
 const json* find(const json& config, const char* key) {
@@ -103,9 +120,7 @@ const json& language_model_of(const json& config) {
 
 ModelShape read_model_shape(const std::string& path, ModelShape given) {
   try {
-    std::ifstream file(std::filesystem::is_directory(path) ? path + "/config.json" : path);
-    if (!file) throw std::runtime_error(std::strerror(errno));
-    const json whole = json::parse(file, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+    const json whole = read_json(std::filesystem::is_directory(path) ? path + "/config.json" : path);
     if (!whole.is_object()) throw std::runtime_error("it is not a JSON object");
     const json& config = language_model_of(whole);
     if (!given.layers) given.layers = required(config, kLayers, "--layers");
