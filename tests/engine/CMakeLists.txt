@@ -1,0 +1,28 @@
+# The runtime and a backend, tested together through runtime/engine.h.
+add_library(attnd_test_harness STATIC
+  harness/call.cc harness/checks.cc harness/model.cc harness/request.cc harness/scheduler.cc harness/setup.cc)
+attnd_folder(attnd_test_harness)
+target_link_libraries(attnd_test_harness PUBLIC attnd_runtime attnd_test_support)
+set_source_files_properties(harness/call.cc harness/checks.cc PROPERTIES COMPILE_OPTIONS -O3)
+
+add_executable(attnd-tests
+  decode_test.cc extend_test.cc invariance_test.cc large_test.cc layout_test.cc lifecycle_test.cc limits_test.cc
+  numbers_test.cc options_test.cc pages_test.cc reference_test.cc refusals_test.cc ring_test.cc tensors_test.cc
+  traffic_test.cc transformer_test.cc)
+target_link_libraries(attnd-tests PRIVATE attnd_test_harness)
+target_compile_options(attnd-tests PRIVATE -O0) # the cases compile faster, and the harness does the heavy work
+attnd_test_each_backend(attnd-tests)
+
+# The example in docs/library.md must build, and print what that page says.
+set(page ${PROJECT_SOURCE_DIR}/docs/library.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+file(READ ${page} text)
+string(REGEX MATCH "```cpp\n([^`]+)```\n\n```text\n([^`]+)```" example "${text}")
+set(source "${CMAKE_MATCH_1}")
+string(REGEX REPLACE "[][.]" "\\\\\\0" printed "${CMAKE_MATCH_2}")
+file(CONFIGURE OUTPUT library_example.cc CONTENT "@source@" @ONLY)
+
+add_executable(attnd-library-example ${CMAKE_CURRENT_BINARY_DIR}/library_example.cc)
+target_link_libraries(attnd-library-example PRIVATE attnd_runtime)
+add_test(NAME library-example COMMAND attnd-library-example)
+set_tests_properties(library-example PROPERTIES PASS_REGULAR_EXPRESSION "${printed}" RESOURCE_LOCK cuda TIMEOUT 60)
