@@ -2,7 +2,7 @@ find_package(spdlog REQUIRED)
 
 add_library(attnd_runtime STATIC
   arena.cc batcher.cc buffer_pool.cc engine.cc job.cc names.cc plan_builder.cc planner.cc producer.cc
-  sequences.cc shape.cc startup.cc validate.cc)
+  sequences.cc shape.cc startup.cc validate.cc version.cc)
 attnd_folder(attnd_runtime)
 target_link_libraries(attnd_runtime PUBLIC attnd_abi PRIVATE attnd_kernels spdlog::spdlog Threads::Threads)
-set_property(SOURCE engine.cc PROPERTY COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE version.cc PROPERTY COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")

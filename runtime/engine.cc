@@ -109,8 +109,6 @@ struct Engine::State {
   std::jthread watcher;
 };
 
-const char* version() { return ATTND_VERSION; }
-
 Engine::Engine(EngineConfig config) : state_(std::make_unique<State>(std::move(config))) {}
 
 Engine::~Engine() = default;
