@@ -19,6 +19,7 @@ struct Narrow {
   static constexpr uint32_t kSignShift = 32 - 8 * sizeof(Bits);
   static constexpr uint32_t kNaN = ~kF32Sign >> kSignShift;
   static constexpr uint32_t kInfinity = kLargest + 1;  // in FP8, that is the NaN
+  static constexpr bool kHasInfinity = kInfinity != kNaN;
   static constexpr uint32_t kDropped = kF32Mantissa - kMantissa;
   static constexpr uint32_t kRebias = (kF32Bias - kBias) << kF32Mantissa;
   static constexpr uint32_t kSmallestNormal = 1U << kMantissa;
@@ -31,7 +32,7 @@ struct Narrow {
     const uint32_t code = bits & kNaN;
     const float subnormal = std::bit_cast<float>(kCounter + code) - std::bit_cast<float>(kCounter);
     uint32_t wide = code < kSmallestNormal ? std::bit_cast<uint32_t>(subnormal) : widen_normal(code);
-    if (code > kLargest) wide = code == kInfinity && code != kNaN ? kF32Infinity : kF32NaN;
+    if (code > kLargest) wide = kHasInfinity && code == kInfinity ? kF32Infinity : kF32NaN;
     return std::bit_cast<float>(wide | (uint32_t{bits} << kSignShift & kF32Sign));
   }
 

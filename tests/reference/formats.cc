@@ -23,6 +23,7 @@ struct Narrow {
   static constexpr int kDropped = 23 - kMantissaBits;
   static constexpr int kSignShift = 32 - 8 * sizeof(Code);
   static constexpr uint32_t kNanCode = ~kSign >> kSignShift;
+  static constexpr bool kHasInfinity = kLargestCode + 1 != kNanCode;
   // Multiplying by this lines a float's exponent up with the format's, subnormals included.
   static constexpr float kRebias = power_of_two(kBias - 127);
   static constexpr float kLargest = std::bit_cast<float>(kLargestCode << kDropped) / kRebias;
@@ -44,7 +45,7 @@ struct Narrow {
 
   static float decode(Code code) {
     const uint32_t size = code & kNanCode;
-    const float other = size == kLargestCode + 1 && size != kNanCode ? kInfinity : std::nanf("");
+    const float other = kHasInfinity && size == kLargestCode + 1 ? kInfinity : std::nanf("");
     const float value = size <= kLargestCode ? std::bit_cast<float>(size << kDropped) * (1 / kRebias) : other;
     return std::bit_cast<float>(std::bit_cast<uint32_t>(value) | (uint32_t{code} << kSignShift & kSign));
   }

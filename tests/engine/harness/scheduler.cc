@@ -173,7 +173,7 @@ std::string Scheduler::refusal(Rows rows, Call call, const Edit& edit) {
   };
   finish();
   const auto before = state();
-  const std::string result = try_submit(std::move(rows), std::move(call), edit);
+  std::string result = try_submit(std::move(rows), std::move(call), edit);
   if (result == "accepted") return result;
   require("refusal, " + result + ": " + last_refusal_, [&] {
     return last_refusal_.empty() ? "it has no message" : state() != before ? "it changed something" : "";
