@@ -1,2 +1,21 @@
-add_library(attnd_cuda STATIC absent.cc)
-target_link_libraries(attnd_cuda PUBLIC attnd_abi)
+if(NOT ATTND_WITH_CUDA)
+  add_library(attnd_cuda STATIC absent.cc)
+  target_link_libraries(attnd_cuda PUBLIC attnd_abi)
+  return()
+endif()
+
+add_library(attnd_cuda STATIC backend.cc)
+target_link_libraries(attnd_cuda PUBLIC attnd_abi PRIVATE CUDA::cudart_static)
+
+foreach(cache BF16 F16 FP8)
+  foreach(dim 64 128 256)
+    set(kernel attnd_kernel_${cache}_${dim})
+    add_library(${kernel} OBJECT kernel.cu)
+    target_link_libraries(${kernel} PRIVATE attnd_abi)
+    target_compile_definitions(${kernel} PRIVATE ATTND_CACHE=k${cache} ATTND_DIM=${dim})
+    target_compile_options(${kernel} PRIVATE -Xptxas=-v --compress-mode=size)
+    set_property(TARGET ${kernel}
+      PROPERTY CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-ptxas ${CMAKE_CUDA_COMPILER_LAUNCHER})
+    target_sources(attnd_cuda PRIVATE $<TARGET_OBJECTS:${kernel}>)
+  endforeach()
+endforeach()

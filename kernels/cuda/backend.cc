@@ -1,0 +1,194 @@
+// The host's side of the CUDA backend: the GPU's memory, and the kernel's launches.
+#include "attnd/kernels/backend.h"
+
+#include <atomic>
+
+#include "attnd/kernels/abi/ring_access.h"
+#include "attnd/kernels/cuda/launch.h"
+#include "attnd/kernels/cuda/resources.h"
+
+namespace attnd::cuda {
+namespace {
+
+constexpr int kNaNBytes = 0xFF;  // in every format
+
+cudaDeviceProp usable_gpu() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+    throw std::runtime_error("there is no NVIDIA driver");
+  cudaDeviceProp gpu;
+  check(cudaGetDeviceProperties(&gpu, 0), "find a GPU");
+  if (gpu.major != 9 || gpu.minor != 0) {
+    throw std::runtime_error(std::string(gpu.name) + " has compute capability " + std::to_string(gpu.major) + "." +
+                             std::to_string(gpu.minor) + ", but the kernel needs 9.0 (Hopper)");
+  }
+  return gpu;
+}
+
+template <DType kCache>
+Kernel kernel_of_dim(uint32_t dim) {
+  return dim == 64 ? kernel_for<kCache, 64>() : dim == 128 ? kernel_for<kCache, 128>() : kernel_for<kCache, 256>();
+}
+
+Kernel kernel_of(const abi::PoolLayout& layout) {
+  const uint32_t dim = abi::padded(layout.head_dim);
+  switch (layout.dtype) {
+    case DType::kBF16: return kernel_of_dim<DType::kBF16>(dim);
+    case DType::kF16: return kernel_of_dim<DType::kF16>(dim);
+    default: return kernel_of_dim<DType::kFP8>(dim);
+  }
+}
+
+// As if every command before `first` had come and gone.
+Relay relay_before(uint64_t first, const abi::Ring& ring, uint32_t blocks) {
+  Relay relay = {.first_command = first};
+  std::ranges::copy(ring.slots, relay.slots);
+  for (uint64_t command = first; command < first + abi::kRingSlots; ++command) {
+    relay.arrivals[command % abi::kRingSlots].count = arrivals_after(command, blocks) - blocks;
+  }
+  return relay;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendConfig& config)
+      : gpu_(usable_gpu()),
+        kernel_(kernel_of(config.layout)),
+        geometry_{.blocks = static_cast<uint32_t>(gpu_.multiProcessorCount), .tile_tokens = kernel_.tile_tokens},
+        means_(allocate_on_device<float>(partials() * config.layout.head_dim, "partial results")),
+        pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
+        launch_{.layout = config.layout,
+                .pool = pool_.get(),
+                .arena = arena_.get(),
+                .host_arena = host_arena_.get(),
+                .ring = ring_.get(),
+                .relay = relay_.get(),
+                .scratch = {means_.get(), denominators_.get(), flags_.get(), geometry_.partials()},
+                .park_after_ns = config.park_after ? static_cast<uint64_t>(config.park_after->count()) : ~uint64_t{0}} {
+    initialise_memory(config);
+    check(cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel_.shared_bytes),
+          "load the kernel");
+    launch();
+  }
+
+  ~CudaBackend() override {
+    abi::set_control(*ring_, abi::Control::kAbort);
+    cudaStreamSynchronize(kernel_stream_.get());
+  }
+
+  std::string device() const override { return gpu_.name; }
+  abi::Geometry geometry() const override { return geometry_; }
+  abi::Ring& ring() override { return *ring_; }
+  std::byte* arena() override { return host_arena_.get(); }
+
+  // The kernel may decide to leave just as a command arrives. Then `await` returns, and the next call here relaunches.
+  void wake() override {
+    if (is_leaving()) launch();
+  }
+
+  bool parked() override { return is_leaving() && cudaStreamQuery(kernel_stream_.get()) == cudaSuccess; }
+
+  std::optional<std::string> fault() override {
+    const cudaError_t state = cudaStreamQuery(kernel_stream_.get());
+    if (state == cudaSuccess || state == cudaErrorNotReady) return std::nullopt;
+    return cudaGetErrorString(state);
+  }
+
+  void await(uint64_t number) override {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+    while (!abi::is_complete(*ring_, number) && !is_leaving() && std::chrono::steady_clock::now() < deadline) {
+    }
+  }
+
+  uint64_t launches() const override { return launches_; }
+
+  // Device buffers come from the stream-ordered allocator, which can free them while the kernel is resident.
+  void* allocate(Memory memory, size_t bytes) override {
+    if (memory != Memory::kDevice) return allocate_mapped<std::byte>(bytes).release();
+    void* data = nullptr;
+    const std::string doing = "allocate " + mebibytes(bytes) + " of GPU memory";
+    check(cudaMallocAsync(&data, bytes, copy_stream_.get()), doing);
+    check(cudaStreamSynchronize(copy_stream_.get()), doing);
+    return data;
+  }
+
+  void free(Memory memory, void* data) override {
+    memory == Memory::kDevice ? cudaFreeAsync(data, copy_stream_.get()) : cudaFreeHost(data);
+  }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, copy_stream_.get()), "copy a tensor");
+    check(cudaStreamSynchronize(copy_stream_.get()), "copy a tensor");
+  }
+
+ private:
+  size_t partials() const { return size_t{abi::kRingSlots} * geometry_.partials(); }
+  bool is_leaving() const { return abi::parks(*ring_) == launches_; }
+
+  void initialise_memory(const BackendConfig& config) {
+    const auto fill = [&](void* data, int byte, size_t bytes) {
+      check(cudaMemsetAsync(data, byte, bytes, copy_stream_.get()), "clear GPU memory");
+    };
+    const abi::PoolLayout& layout = config.layout;
+    if (config.poison) {
+      fill(pool_.get(), kNaNBytes, layout.bytes());
+      fill(means_.get(), kNaNBytes, partials() * layout.head_dim * sizeof(float));
+      fill(denominators_.get(), kNaNBytes, partials() * sizeof(Denominator));
+    }
+    for (uint32_t layer = 0; config.zeroed_pages > 0 && layer < layout.layers; ++layer) {
+      fill(pool_.get() + layout.side_offset(layer, 0, 0, abi::kKey), 0, config.zeroed_pages * layout.page_bytes());
+    }
+    fill(flags_.get(), 0, partials() * sizeof(uint64_t));
+
+    abi::reset(*ring_, config.first_command);
+    const Relay relay = relay_before(config.first_command, *ring_, geometry_.blocks);
+    copy(relay_.get(), &relay, sizeof(relay));
+  }
+
+  // Cooperative, as blocks wait for each other and so must all be resident. It queues behind a launch that is leaving.
+  void launch() {
+    launch_.number = launches_ + 1;
+    void* arguments[] = {&launch_};
+    check(cudaLaunchCooperativeKernel(kernel_.function, geometry_.blocks, kernel_.threads, arguments,
+                                      kernel_.shared_bytes, kernel_stream_.get()),
+          "launch the kernel");
+    ++launches_;
+  }
+
+  const cudaDeviceProp gpu_;
+  const Kernel kernel_;
+  const abi::Geometry geometry_;
+  Stream kernel_stream_ = make_stream();
+  Stream copy_stream_ = make_stream();
+
+  Mapped<abi::Ring> ring_ = allocate_mapped<abi::Ring>(1);
+  Mapped<std::byte> host_arena_ = allocate_mapped<std::byte>(abi::kArenaBytes);
+  OnDevice<Relay> relay_ = allocate_on_device<Relay>(1, "the ring");
+  OnDevice<std::byte> arena_ = allocate_on_device<std::byte>(abi::kArenaBytes, "plans");
+  OnDevice<uint64_t> flags_ = allocate_on_device<uint64_t>(partials(), "partial results");
+  OnDevice<Denominator> denominators_ = allocate_on_device<Denominator>(partials(), "partial results");
+  OnDevice<float> means_;
+  OnDevice<std::byte> pool_;
+
+  Launch launch_;
+  std::atomic<uint64_t> launches_ = 0;
+};
+
+}  // namespace
+}  // namespace attnd::cuda
+
+namespace attnd {
+
+std::unique_ptr<Backend> make_cuda_backend(const BackendConfig& config) {
+  return std::make_unique<cuda::CudaBackend>(config);
+}
+
+uint64_t free_gpu_memory() {
+  cuda::usable_gpu();
+  size_t free = 0;
+  size_t total = 0;
+  cuda::check(cudaMemGetInfo(&free, &total), "use the GPU");
+  return free;
+}
+
+}  // namespace attnd

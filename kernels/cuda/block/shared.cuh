@@ -1,0 +1,42 @@
+// A block's shared memory.
+#pragma once
+
+#include "attnd/kernels/cuda/block/tile_ring.cuh"
+#include "attnd/kernels/cuda/block/variant.cuh"
+
+namespace attnd::cuda {
+
+constexpr uint32_t kWidenerWarpsASide = kWarps / 2;
+
+template <typename V>
+struct Shared {
+  static constexpr uint32_t kTileBytes = V::kTileTokens * V::kOperandVectorBytes;
+  static constexpr uint32_t kFP8Slots = V::kWidens ? V::kFP8Slots : 1;
+  static constexpr uint32_t kFP8TileBytes = V::kWidens ? V::kTileTokens * V::kCacheVectorBytes : 16;
+
+  // The tensor cores' operands, which the swizzle needs aligned to 1,024 bytes.
+  std::byte query_tiles[kConsumers][abi::kNarrowQueries * V::kOperandVectorBytes];
+  std::byte key_tiles[V::kKeySlots][kTileBytes];
+  std::byte value_tiles[V::kValueSlots][kTileBytes];
+  // By side: what is yet to be widened.
+  std::byte fp8_tiles[2][kFP8Slots][kFP8TileBytes];
+
+  TaskQueue queue;
+  uint32_t pages[V::kTileTokens];  // the loader's: those of the tile in hand
+  RingBarriers<V::kKeySlots> key_barriers;
+  RingBarriers<V::kValueSlots> value_barriers;
+  RingBarriers<kFP8Slots> fp8_barriers[2];
+
+  ATTND_DEVICE void init() {
+    queue.init(1 + kConsumers * kWarps + (V::kWidens ? kWarps : 0));
+    key_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
+    value_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
+    for (auto& barriers : fp8_barriers) barriers.init(1);
+  }
+
+  ATTND_DEVICE TileRing<V::kKeySlots, kTileBytes> keys() { return {key_tiles, key_barriers}; }
+  ATTND_DEVICE TileRing<V::kValueSlots, kTileBytes> values() { return {value_tiles, value_barriers}; }
+  ATTND_DEVICE TileRing<kFP8Slots, kFP8TileBytes> fp8(uint32_t side) { return {fp8_tiles[side], fp8_barriers[side]}; }
+};
+
+}  // namespace attnd::cuda

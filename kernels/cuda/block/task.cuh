@@ -1,0 +1,102 @@
+// A task is an item together with its step. The dispatcher posts them to a queue in shared memory, and every other
+// role of the block reads them all, in order, each at its own pace.
+#pragma once
+
+#include "attnd/kernels/abi/command.h"
+#include "attnd/kernels/cuda/launch.h"
+#include "attnd/kernels/cuda/ptx/barrier.cuh"
+
+namespace attnd::cuda {
+
+// Which consumers run a task: number 0, number 1, or both.
+using Owner = uint32_t;
+constexpr Owner kBoth = 2;
+
+// Every tile ring's number of slots divides this.
+constexpr uint32_t kTileCycle = 12;
+
+struct Task {
+  abi::Item item;
+  abi::StepArgs step;
+  uint64_t command;
+  uint32_t plan;
+  Owner owner;
+  uint8_t tiles_before;  // that the block's earlier tasks load, modulo kTileCycle
+  uint8_t parity;        // of the barriers' phases
+  bool ends_command;
+  bool ends_launch;
+
+  Barrier posted;
+  Barrier appended;  // the item's new tokens are in the pool
+  Barrier done;      // every reader has finished with it
+  Barrier vacant;    // and so has the retirer
+
+  ATTND_DEVICE uint32_t page(const Launch& launch, uint32_t entry) const {
+    return __ldcg(reinterpret_cast<const uint32_t*>(launch.arena + plan) + (item.table + entry));
+  }
+
+  // The rotary frequencies, then the sinks.
+  ATTND_DEVICE float constant(const Launch& launch, uint32_t index) const {
+    return __ldcg(reinterpret_cast<const float*>(launch.arena + step.constants) + index);
+  }
+
+  // From one of the plan's partial results to its index in scratch.
+  ATTND_DEVICE uint32_t in_scratch(const Launch& launch, uint32_t partial) const {
+    return static_cast<uint32_t>(command % abi::kRingSlots) * launch.scratch.per_slot + partial;
+  }
+};
+
+class TaskQueue {
+ public:
+  ATTND_DEVICE void init(uint32_t reader_warps) {
+    for (Task& task : tasks_) {
+      task.posted.init(1);
+      task.appended.init(kWarps);
+      task.done.init(reader_warps);
+      task.vacant.init(1);
+    }
+  }
+
+  // For the dispatcher: waits for the place of the launch's task number `count`.
+  ATTND_DEVICE Task& claim(uint32_t count) {
+    Task& task = tasks_[count % kDepth];
+    task.vacant.wait(parity_of(count) ^ 1);
+    if (lane() == 0) task.parity = parity_of(count);
+    return task;
+  }
+
+  // For the retirer: visits each task as it is posted, until the launch ends.
+  template <typename Visit>
+  ATTND_DEVICE void watch(Visit visit) {
+    for (uint32_t count = 0;; ++count) {
+      Task& task = tasks_[count % kDepth];
+      task.posted.wait(parity_of(count));
+      if (uniform(task.ends_launch)) return;
+      visit(task);
+    }
+  }
+
+  // For the readers: the same, and says when this warp is done with each.
+  template <typename Run>
+  ATTND_DEVICE void read(Run run) {
+    watch([&](Task& task) {
+      run(task);
+      task.done.arrive_as_warp();
+    });
+  }
+
+ private:
+  static constexpr uint32_t kDepth = 8;
+
+  static ATTND_DEVICE uint32_t parity_of(uint32_t count) { return count / kDepth % 2; }
+
+  Task tasks_[kDepth];
+};
+
+// The tiles that an attend item's positions touch.
+template <typename V>
+ATTND_DEVICE uint32_t tiles_of(const abi::Item& item) {
+  return (item.end - 1) / V::kTileTokens - item.begin / V::kTileTokens + 1;
+}
+
+}  // namespace attnd::cuda

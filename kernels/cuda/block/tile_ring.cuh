@@ -1,0 +1,85 @@
+// A ring of tiles in shared memory, of keys or of values, with one writer and a changing set of readers.
+#pragma once
+
+#include "attnd/kernels/cuda/block/task.cuh"
+
+namespace attnd::cuda {
+
+// A tile's readers make this many arrivals between them, however many warps they are.
+constexpr uint32_t kReleases = 2 * kWarps;
+
+template <uint32_t kSlots>
+struct RingBarriers {
+  static_assert(kTileCycle % kSlots == 0);
+
+  // A barrier tells only odd phases from even, and a consumer that starts its task early may be many laps ahead of the
+  // other. So each owner has its own, whose every phase it sees.
+  Barrier full[kBoth + 1][kSlots];
+  Barrier empty[kSlots];
+
+  ATTND_DEVICE void init(uint32_t writer_warps) {
+    for (uint32_t slot = 0; slot < kSlots; ++slot) {
+      for (auto& of_owner : full) of_owner[slot].init(writer_warps);
+      empty[slot].init(kReleases);
+    }
+  }
+};
+
+template <uint32_t kSlots, uint32_t kTileBytes>
+struct TileRing {
+  std::byte (&tiles)[kSlots][kTileBytes];
+  RingBarriers<kSlots>& barriers;
+};
+
+struct TileToFill {
+  std::byte* bytes;
+  Barrier& full;
+};
+
+template <uint32_t kSlots, uint32_t kTileBytes>
+class TileWriter {
+ public:
+  ATTND_DEVICE explicit TileWriter(TileRing<kSlots, kTileBytes> ring) : ring_(ring) {}
+
+  // Waits for the next slot to be empty.
+  ATTND_DEVICE TileToFill acquire(Owner owner) {
+    const uint32_t slot = turn_ % kSlots;
+    ring_.barriers.empty[slot].wait(turn_ < kSlots);
+    turn_ = turn_ + 1 == 2 * kSlots ? 0 : turn_ + 1;
+    return {ring_.tiles[slot], ring_.barriers.full[owner][slot]};
+  }
+
+ private:
+  TileRing<kSlots, kTileBytes> ring_;
+  uint32_t turn_ = 0;  // counts two laps
+};
+
+template <uint32_t kSlots, uint32_t kTileBytes>
+class TileReader {
+ public:
+  ATTND_DEVICE explicit TileReader(TileRing<kSlots, kTileBytes> ring) : ring_(ring) {}
+
+  // Skips the tiles of other owners' tasks.
+  ATTND_DEVICE void seek(const Task& task) { slot_ = uniform(task.tiles_before) % kSlots; }
+
+  // Waits for the next tile to be full.
+  ATTND_DEVICE const std::byte* acquire(Owner owner) {
+    const uint32_t barrier = owner * kSlots + slot_;
+    ring_.barriers.full[owner][slot_].wait(parities_ >> barrier & 1);
+    parities_ ^= 1U << barrier;
+    return ring_.tiles[slot_];
+  }
+
+  // Each warp that read the tile gives its share of kReleases.
+  ATTND_DEVICE void release(uint32_t share) {
+    ring_.barriers.empty[slot_].arrive_as_warp(share);
+    slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1;
+  }
+
+ private:
+  TileRing<kSlots, kTileBytes> ring_;
+  uint32_t slot_ = 0;
+  uint32_t parities_ = 0;  // a bit for each `full` barrier
+};
+
+}  // namespace attnd::cuda

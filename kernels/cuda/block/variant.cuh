@@ -1,0 +1,38 @@
+// The sizes of one instantiation of the kernel.
+#pragma once
+
+#include "attnd/kernels/abi/plan.h"
+#include "attnd/kernels/abi/pool.h"
+#include "attnd/kernels/cuda/ptx/thread.cuh"
+
+namespace attnd::cuda {
+
+constexpr uint32_t kConsumers = 2;  // warpgroups
+
+template <DType kCacheType, uint32_t kPaddedDim>
+struct Variant {
+  static constexpr DType kCache = kCacheType;
+  static constexpr uint32_t kDim = kPaddedDim;
+
+  // FP8 tiles are widened to f16 before the tensor cores see them, by a warpgroup of their own.
+  static constexpr bool kWidens = kCache == DType::kFP8;
+  static constexpr DType kOperand = kWidens ? DType::kF16 : kCache;
+  static constexpr uint32_t kCacheVectorBytes = kDim * size_of(kCache);
+  static constexpr uint32_t kOperandVectorBytes = kDim * size_of(kOperand);
+
+  // The scores of a tile and the output must fit in a consumer's registers together.
+  static constexpr uint32_t kTileTokens = kDim == 256 ? 64 : 128;
+
+  // As many tiles as shared memory has room for, beside the queries.
+  static constexpr uint32_t kValueSlots = kWidens ? (kDim == 64 ? 2 : 1) : (kDim == 64 ? 6 : 3);
+  static constexpr uint32_t kKeySlots = !kWidens && kDim == 256 ? 2 : kValueSlots;
+  static constexpr uint32_t kFP8Slots = kDim == 256 ? 3 : 4;
+
+  static constexpr uint32_t kThreads = (1 + kConsumers + kWidens) * kWarpgroupThreads;
+  static constexpr uint32_t kProducerRegisters = 40;
+  static constexpr uint32_t kWidenerRegisters = !kWidens ? 0 : kDim == 256 ? 24 : 40;
+  static constexpr uint32_t kConsumerRegisters = !kWidens ? 232 : kDim == 256 ? 224 : 216;
+  static_assert(kProducerRegisters + kWidenerRegisters + kConsumers * kConsumerRegisters <= 65536 / kWarpgroupThreads);
+};
+
+}  // namespace attnd::cuda

@@ -1,0 +1,66 @@
+// What the host hands to the kernel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "attnd/kernels/abi/pool.h"
+#include "attnd/kernels/abi/ring.h"
+
+namespace attnd::cuda {
+
+// The ring's counterpart in device memory, which outlasts a launch. One warp polls the host, and the blocks poll this.
+struct Relay {
+  struct alignas(128) Arrivals {
+    uint64_t count;  // of blocks that have finished a command in this slot, over all its commands
+  };
+
+  abi::Slot slots[abi::kRingSlots];
+  Arrivals arrivals[abi::kRingSlots];
+  alignas(128) uint64_t first_command;  // of the next launch
+  uint64_t parks;
+};
+
+// A slot's count of arrivals once this command is complete.
+constexpr uint64_t arrivals_after(uint64_t command, uint32_t blocks) {
+  return (command / abi::kRingSlots + 1) * blocks;
+}
+
+// A softmax's denominator is sum * 2^top. The two stay apart because top + log2(sum) forgets the sum once top is huge.
+struct alignas(8) Denominator {
+  float top;
+  float sum;
+};
+
+// Partial results, indexed by ring slot and then as the plan says.
+struct Scratch {
+  float* means;  // head_dim each
+  Denominator* denominators;
+  uint64_t* flags;
+  uint32_t per_slot;
+};
+
+struct Launch {
+  abi::PoolLayout layout;
+  std::byte* pool;
+  std::byte* arena;
+  const std::byte* host_arena;
+  abi::Ring* ring;
+  Relay* relay;
+  Scratch scratch;
+  uint64_t park_after_ns;
+  uint64_t number;  // from 1: `parks` reaches this when the launch leaves
+};
+
+struct Kernel {
+  const void* function;  // takes a Launch
+  uint32_t threads;
+  uint32_t shared_bytes;
+  uint32_t tile_tokens;
+};
+
+// Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
+template <DType kCache, uint32_t kDim>
+Kernel kernel_for();
+
+}  // namespace attnd::cuda

@@ -1,0 +1,187 @@
+// The operations that only move bytes: appends, reads, page copies and uploads.
+#pragma once
+
+#include "attnd/kernels/cuda/ops/rope.cuh"
+#include "attnd/kernels/cuda/ptx/copy.cuh"
+
+namespace attnd::cuda {
+
+// The tokens and heads that an item appends or reads. An entry is one head of one token: a key and a value.
+template <typename V>
+class Entries {
+ public:
+  using Stored = typename Vector<V::kDim>::Stored;
+  static constexpr uint32_t kBatch = 4;  // that a warp has in flight
+
+  ATTND_DEVICE Entries(const Launch& launch, const Task& task) : launch_(launch), task_(task) {
+    const abi::Item& item = task.item;
+    const bool is_inline = item.op == abi::Op::kAttend;
+    first_position_ = max(item.begin, item.position);
+    first_head_ = is_inline ? item.head : 0;
+    heads_ = is_inline ? 1 : launch.layout.kv_heads;
+    count_ = (item.end - first_position_) * heads_;
+  }
+
+  // Calls `visit` for each of this warp's batches. The last warp takes the first: in decode, the first has q to load.
+  template <typename Visit>
+  ATTND_DEVICE void for_each_batch(Visit visit) {
+    const abi::PoolLayout& layout = launch_.layout;
+    for (uint32_t first = (kWarps - 1 - warp()) * kBatch; first < count_; first += kWarps * kBatch) {
+      size_ = min(kBatch, count_ - first);
+      const uint32_t entry = first + min(lane(), size_ - 1);
+      position_ = first_position_ + entry / heads_;
+      head_ = first_head_ + entry % heads_;
+      page_ = task_.page(launch_, position_ >> layout.page_shift);
+      visit();
+    }
+  }
+
+  // The rest are of entry `i` of the batch, which lane `i` knows. Past its end, they repeat the last.
+  ATTND_DEVICE bool has(uint32_t i) const { return i < size_; }
+  ATTND_DEVICE uint32_t token(uint32_t i) const { return from_lane(position_, i) - task_.item.position; }
+  // In k, v, k_rd and v_rd.
+  ATTND_DEVICE uint32_t index(uint32_t i) const {
+    return from_lane((task_.item.token + position_ - task_.item.position) * launch_.layout.kv_heads + head_, i);
+  }
+
+  // Calls `visit` with the number of each of the lane's quads, and where the pool has it for the key.
+  template <typename Visit>
+  ATTND_DEVICE void for_each_quad(uint32_t i, Visit visit) const {
+    const abi::PoolLayout& layout = launch_.layout;
+    std::byte* keys = launch_.pool + from_lane(layout.side_offset(task_.step.layer, page_, head_, abi::kKey), i);
+    const uint32_t position = from_lane(position_, i);
+#pragma unroll
+    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
+      const uint32_t dim = Vector<V::kDim>::dim(4 * quad);
+      if (dim < V::kDim) visit(quad, keys + layout.slot_offset(position, dim * size_of(V::kCache)));
+    }
+  }
+
+ private:
+  const Launch& launch_;
+  const Task& task_;
+  uint32_t first_position_;
+  uint32_t first_head_;
+  uint32_t heads_;
+  uint32_t count_;
+
+  uint32_t size_;
+  uint32_t position_;
+  uint32_t head_;
+  uint32_t page_;
+};
+
+template <typename V>
+ATTND_DEVICE auto to_cache(Vector<V::kDim> vector, float scale) {
+  if constexpr (V::kWidens) {
+#pragma unroll
+    for (float& x : vector.x) x = without_overflow(__fdiv_rn(x, scale), isfinite(x));
+  }
+  return vector.template encoded<V::kCache>();
+}
+
+template <typename V>
+ATTND_DEVICE Vector<V::kDim> from_cache(const typename Entries<V>::Stored& stored, float scale) {
+  auto vector = Vector<V::kDim>::template decoded<V::kCache>(stored);
+  if constexpr (V::kWidens) {
+#pragma unroll
+    for (float& x : vector.x) x = without_overflow(x * scale, isfinite(x));
+  }
+  return vector;
+}
+
+// Writes the padding too, as zeros.
+template <typename V>
+ATTND_DEVICE void append(const Launch& launch, const Task& task) {
+  constexpr uint32_t kBatch = Entries<V>::kBatch;
+  const abi::StepArgs& step = task.step;
+  const uint32_t head_dim = launch.layout.head_dim;
+  Entries<V> entries(launch, task);
+  entries.for_each_batch([&] {
+    const std::byte* from[2 * kBatch];  // keys, then values
+#pragma unroll
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      const size_t offset = size_t{entries.index(i)} * (head_dim * size_of(step.input_dtype));
+      from[i] = entries.has(i) ? static_cast<const std::byte*>(step.k) + offset : nullptr;
+      from[kBatch + i] = entries.has(i) ? static_cast<const std::byte*>(step.v) + offset : nullptr;
+    }
+    Vector<V::kDim> vectors[2 * kBatch];
+    read_inputs(step.input_dtype, from, head_dim, vectors);
+    if (step.rope_pairs != 0) {
+      rotate_all<V::kDim, kBatch>(launch, task, vectors, [&](uint32_t i) { return entries.token(i); });
+    }
+
+#pragma unroll
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      if (!entries.has(i)) break;
+      const auto key = to_cache<V>(vectors[i], step.k_scale);
+      const auto value = to_cache<V>(vectors[kBatch + i], step.v_scale);
+      entries.for_each_quad(i, [&](uint32_t quad, std::byte* to) {
+        store_quad<V::kCache>(to, key.quads[quad]);
+        store_quad<V::kCache>(to + launch.layout.side_bytes(), value.quads[quad]);
+      });
+    }
+  });
+}
+
+// After an append, each thread reads the bytes that it wrote, and so needs no barrier.
+template <typename V>
+ATTND_DEVICE void read_back(const Launch& launch, const Task& task) {
+  constexpr uint32_t kBatch = Entries<V>::kBatch;
+  const abi::StepArgs& step = task.step;
+  Entries<V> entries(launch, task);
+  entries.for_each_batch([&] {
+    typename Entries<V>::Stored keys[kBatch];
+    typename Entries<V>::Stored values[kBatch];
+#pragma unroll
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      entries.for_each_quad(i, [&](uint32_t quad, const std::byte* from) {
+        keys[i].quads[quad] = load_quad<V::kCache>(from);
+        values[i].quads[quad] = load_quad<V::kCache>(from + launch.layout.side_bytes());
+      });
+    }
+    with_format(step.output_dtype, [&]<DType kType>(Format<kType>) {
+#pragma unroll
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        if (!entries.has(i)) break;
+        const uint32_t index = entries.index(i);
+        from_cache<V>(keys[i], step.k_scale).template write<kType>(step.k_rd, index, launch.layout.head_dim);
+        from_cache<V>(values[i], step.v_scale).template write<kType>(step.v_rd, index, launch.layout.head_dim);
+      }
+    });
+  });
+}
+
+// By a warpgroup. Everything is a multiple of 16 bytes.
+ATTND_DEVICE void copy_bytes(std::byte* to, const std::byte* from, uint64_t bytes) {
+  constexpr uint32_t kLoads = 8;  // in flight
+  const uint32_t chunks = bytes / sizeof(uint4);
+  for (uint32_t first = thread_in_warpgroup(); first < chunks; first += kLoads * kWarpgroupThreads) {
+    uint4 held[kLoads] = {};
+#pragma unroll
+    for (uint32_t i = 0, chunk = first; i < kLoads; ++i, chunk += kWarpgroupThreads) {
+      if (chunk < chunks) held[i] = __ldcg(reinterpret_cast<const uint4*>(from) + chunk);
+    }
+#pragma unroll
+    for (uint32_t i = 0, chunk = first; i < kLoads; ++i, chunk += kWarpgroupThreads) {
+      if (chunk < chunks) reinterpret_cast<uint4*>(to)[chunk] = held[i];
+    }
+  }
+}
+
+ATTND_DEVICE void copy_page(const Launch& launch, const Task& task) {
+  const uint32_t from = task.page(launch, 0);
+  const uint32_t to = task.page(launch, 1);
+  for (uint32_t layer = task.item.begin; layer < task.item.end; ++layer) {
+    const auto page = [&](uint32_t id) { return launch.pool + launch.layout.side_offset(layer, id, 0, abi::kKey); };
+    copy_bytes(page(to), page(from), launch.layout.page_bytes());
+  }
+  show_global_to_async_proxy();
+}
+
+ATTND_DEVICE void upload(const Launch& launch, const Task& task) {
+  const abi::Item& item = task.item;
+  copy_bytes(launch.arena + item.begin, launch.host_arena + item.begin, item.end - item.begin);
+}
+
+}  // namespace attnd::cuda

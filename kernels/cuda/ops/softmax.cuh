@@ -1,0 +1,164 @@
+// The online softmax of a consumer's queries, in base 2, over scores that lie in wgmma's accumulators.
+#pragma once
+
+#include "attnd/kernels/cuda/ops/queries.cuh"
+
+namespace attnd::cuda {
+
+constexpr float kLog2E = M_LOG2E;
+
+ATTND_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+ATTND_DEVICE float fast_inverse(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// To about 1 part in 10^5. The tanh instruction has 11 bits, which at a cap of 50 would move a weight by 2%.
+ATTND_DEVICE float precise_tanh(float x) {
+  const float far = __fmaf_rn(-2, fast_inverse(1 + fast_exp2(2 * kLog2E * x)), 1);
+  return fabsf(x) < 0.03F ? x * __fmaf_rn(x * x, -1.0F / 3, 1) : far;
+}
+
+// Its top is finite so that two empty denominators join without a NaN.
+constexpr Denominator kEmptyDenominator = {-FLT_MAX, 0};
+
+// Of a thread's two rows, the one that an accumulator belongs to.
+constexpr uint32_t half_of(uint32_t accumulator) { return accumulator / 2 % 2; }
+
+template <typename V>
+class Softmax {
+ public:
+  static constexpr uint32_t kScores = V::kTileTokens / 2;  // a thread's share of a tile's
+
+  // `units` is what the queries in shared memory must be multiplied by.
+  ATTND_DEVICE Softmax(const Task& task, Team team, const float (&units)[2]) : task_(task), team_(team) {
+    const Share share(task, team);
+#pragma unroll
+    for (uint32_t half = 0; half < 2; ++half) {
+      // Never 0, which would turn a mask's infinity into NaN.
+      factor_[half] = fmaxf(fabsf(task.step.scale) * units[half] * task.step.k_scale * kLog2E, FLT_MIN);
+      // An idle row's scores are 0. A high top makes its weights 0 too, which costs the tensor cores less power.
+      denominator_[half] = accumulator_row(half) < share.in_warp() ? kEmptyDenominator : Denominator{kExactTop, 0};
+    }
+    clear_begin_ = uniform(first_seen_from(position_of(share.first + share.count - 1)));
+    clear_end_ = uniform(min(task.item.end, position_of(share.first)));
+  }
+
+  // Whether the tile at `start` has a token that is new to some query, or hidden from it.
+  ATTND_DEVICE bool is_edge(uint32_t start) const {
+    return start < clear_begin_ || start + V::kTileTokens > clear_end_;
+  }
+
+  // Turns a tile's scores into weights. What was summed under the earlier weights must be multiplied by `decay`.
+  ATTND_DEVICE void weigh(float (&scores)[kScores], uint32_t start, float (&decay)[2]) {
+    float factor[] = {factor_[0], factor_[1]};
+    if (task_.step.softcap != 0) {
+      apply(factor, scores);
+      cap(scores);
+    }
+    if (is_edge(start)) mask(scores, start);
+
+    float top[2];
+#pragma unroll
+    for (uint32_t half = 0; half < 2; ++half) {
+      const float highest = __fmul_rn(row_max(scores, half), factor[half]);
+      top[half] = fmaxf(denominator_[half].top, kHeadroom == 0 ? highest : __fadd_ru(highest, -kHeadroom));
+      decay[half] = fast_exp2(denominator_[half].top - top[half]);
+    }
+    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kExactTop)) apply(factor, scores);
+
+    float sums[2][2] = {};
+#pragma unroll
+    for (uint32_t i = 0; i < kScores; ++i) {
+      scores[i] = fast_exp2(__fmaf_rn(scores[i], factor[half_of(i)], -top[half_of(i)]));
+      sums[half_of(i)][i % 2] = i < 4 ? scores[i] : sums[half_of(i)][i % 2] + scores[i];
+    }
+#pragma unroll
+    for (uint32_t half = 0; half < 2; ++half) {
+      denominator_[half] = {top[half], __fmaf_rn(denominator_[half].sum, decay[half], sums[half][0] + sums[half][1])};
+    }
+  }
+
+  // Until this call, each of a row's four lanes sums only its own columns.
+  ATTND_DEVICE Denominator total(uint32_t half) const {
+    float sum = denominator_[half].sum;
+    sum += __shfl_xor_sync(kAllLanes, sum, 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    return {denominator_[half].top, sum};
+  }
+
+ private:
+  // f16 weights go up to 2^kHeadroom in place of 1, or a long tail of small ones would round to nothing.
+  static constexpr float kHeadroom = V::kOperand == DType::kF16 ? 12 : 0;
+  // A fused score * factor - top keeps the product's low bits, which `top` has lost. Beyond this they would matter.
+  static constexpr float kExactTop = 1024;
+
+  static ATTND_DEVICE void apply(float (&factor)[2], float (&scores)[kScores]) {
+#pragma unroll
+    for (uint32_t i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factor[half_of(i)]);
+    factor[0] = factor[1] = 1;
+  }
+
+  ATTND_DEVICE void cap(float (&scores)[kScores]) const {
+    const float limit =
+        fminf(fmaxf(task_.step.softcap * kLog2E, 0x1p-125F), 0x1p125F);  // so that its inverse is normal
+    const float inverse = fast_inverse(limit);
+#pragma unroll
+    for (uint32_t i = 0; i < kScores; ++i) scores[i] = limit * precise_tanh(scores[i] * inverse);
+  }
+
+  ATTND_DEVICE uint32_t position_of(uint32_t query_of_item) const {
+    return task_.item.position + (task_.item.first_query + query_of_item) / task_.step.group;
+  }
+
+  ATTND_DEVICE uint32_t first_seen_from(uint32_t position) const {
+    const uint32_t window = task_.step.window;
+    return max(task_.item.begin, window != 0 && position >= window ? position + 1 - window : 0);
+  }
+
+  ATTND_DEVICE void mask(float (&scores)[kScores], uint32_t start) const {
+    const Share share(task_, team_);
+#pragma unroll
+    for (uint32_t half = 0; half < 2; ++half) {
+      const uint32_t position = position_of(share.query_at(accumulator_row(half)));
+      const uint32_t begin = first_seen_from(position);
+      const uint32_t seen = max(min(task_.item.end, position + 1), begin) - begin;
+      const uint32_t first = start + lane() % 4 * 2 - begin;  // wraps, for a column before `begin`
+#pragma unroll
+      for (uint32_t i = 2 * half; i < kScores; i += 4) {
+        if (first + i / 4 * 8 >= seen) scores[i] = -INFINITY;
+        if (first + i / 4 * 8 + 1 >= seen) scores[i + 1] = -INFINITY;
+      }
+    }
+  }
+
+  static ATTND_DEVICE float row_max(const float (&scores)[kScores], uint32_t half) {
+    float even = scores[2 * half];
+    float odd = scores[2 * half + 1];
+#pragma unroll
+    for (uint32_t i = 2 * half + 4; i < kScores; i += 4) {
+      even = fmaxf(even, scores[i]);
+      odd = fmaxf(odd, scores[i + 1]);
+    }
+    float most = fmaxf(even, odd);
+    most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, 1));
+    return fmaxf(most, __shfl_xor_sync(kAllLanes, most, 2));
+  }
+
+  const Task& task_;
+  Team team_;
+  // By row.
+  Denominator denominator_[2];
+  float factor_[2];  // from q . k, as the tensor cores have it, to a base-2 score
+  // The old positions that every query sees.
+  uint32_t clear_begin_;
+  uint32_t clear_end_;
+};
+
+}  // namespace attnd::cuda

@@ -1,0 +1,79 @@
+// One head of one token, spread over a warp: each lane has four dimensions in every 128.
+#pragma once
+
+#include "attnd/kernels/cuda/ops/formats.cuh"
+
+namespace attnd::cuda {
+
+template <uint32_t kDim>
+struct Vector {
+  static constexpr uint32_t kQuads = (kDim + 4 * kLanes - 1) / (4 * kLanes);
+  static constexpr uint32_t kSize = 4 * kQuads;
+
+  // The dimension of this lane's x[i].
+  static ATTND_DEVICE uint32_t dim(uint32_t i) { return (i / 4 * kLanes + lane()) * 4 + i % 4; }
+
+  // The same, as it is stored. Loading is apart from decoding so that several loads can be in flight.
+  struct Stored {
+    Quad quads[kQuads] = {};
+
+    // Dimensions from `dims` on stay zero.
+    template <DType kType>
+    ATTND_DEVICE void load(const void* from, uint32_t dims) {
+#pragma unroll
+      for (uint32_t i = 0; i < kQuads; ++i) {
+        const uint32_t first = dim(4 * i);
+        if (first < dims) quads[i] = load_quad<kType>(static_cast<const std::byte*>(from) + first * size_of(kType));
+      }
+    }
+
+    template <DType kType>
+    ATTND_DEVICE void store(void* to, uint32_t dims) const {
+#pragma unroll
+      for (uint32_t i = 0; i < kQuads; ++i) {
+        const uint32_t first = dim(4 * i);
+        if (first < dims) store_quad<kType>(static_cast<std::byte*>(to) + first * size_of(kType), quads[i]);
+      }
+    }
+  };
+
+  template <DType kType>
+  static ATTND_DEVICE Vector decoded(const Stored& stored) {
+    Vector vector;
+#pragma unroll
+    for (uint32_t i = 0; i < kQuads; ++i) decode<kType>(stored.quads[i], vector.x + 4 * i);
+    return vector;
+  }
+
+  template <DType kType>
+  ATTND_DEVICE Stored encoded() const {
+    Stored stored;
+#pragma unroll
+    for (uint32_t i = 0; i < kQuads; ++i) stored.quads[i] = encode<kType>(x + 4 * i);
+    return stored;
+  }
+
+  // Writes vector number `index` of a dense tensor.
+  template <DType kType>
+  ATTND_DEVICE void write(void* tensor, uint32_t index, uint32_t dims) const {
+    encoded<kType>().template store<kType>(static_cast<std::byte*>(tensor) + size_t{index} * (dims * size_of(kType)),
+                                           dims);
+  }
+
+  float x[kSize];
+};
+
+// Reads vectors of a step's input, all at once. Null ones are zeros.
+template <uint32_t kDim, uint32_t kCount>
+ATTND_DEVICE void read_inputs(DType dtype, const std::byte* const (&from)[kCount], uint32_t dims,
+                              Vector<kDim> (&vectors)[kCount]) {
+  with_format(dtype, [&]<DType kType>(Format<kType>) {
+    typename Vector<kDim>::Stored stored[kCount];
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) stored[i].template load<kType>(from[i], from[i] != nullptr ? dims : 0);
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) vectors[i] = Vector<kDim>::template decoded<kType>(stored[i]);
+  });
+}
+
+}  // namespace attnd::cuda

@@ -1,0 +1,61 @@
+// Barriers within a block.
+#pragma once
+
+#include "attnd/kernels/cuda/ptx/thread.cuh"
+
+namespace attnd::cuda {
+
+// An mbarrier in shared memory. A phase ends when its arrivals, and the bytes that they announced, are all in.
+class Barrier {
+ public:
+  ATTND_DEVICE void init(uint32_t arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  // Releases the whole warp's writes, as `count` arrivals.
+  ATTND_DEVICE void arrive_as_warp(uint32_t count = 1) {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }"
+                 :
+                 : "r"(address()), "r"(count)
+                 : "memory");
+  }
+
+  // One arrival, which also holds the phase open for that many bytes of bulk copies.
+  ATTND_DEVICE void arrive_as_warp_expecting(uint32_t bytes) {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }"
+                 :
+                 : "r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Holds the phase open until this thread's `copy_chunk`s have landed. It is not one of the phase's arrivals.
+  ATTND_DEVICE void expect_chunks() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. A new barrier is as if a phase of parity 1 had just ended.
+  ATTND_DEVICE void wait(uint32_t parity) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+                 :
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+  }
+
+  ATTND_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// The hardware's numbered barriers. Number 0 is __syncthreads.
+ATTND_DEVICE void sync_at(uint32_t number, uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+ATTND_DEVICE void arrive_at(uint32_t number, uint32_t threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+}  // namespace attnd::cuda

@@ -1,0 +1,55 @@
+// Every access by which blocks signal to each other (scope gpu) or to the host (scope sys).
+//
+// Other data that changes while the kernel is resident is read with __ldcg, since L1 may hold its old value.
+#pragma once
+
+#include "attnd/kernels/cuda/ptx/thread.cuh"
+
+namespace attnd::cuda {
+
+ATTND_DEVICE uint64_t load_acquire_gpu(const uint64_t& word) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+ATTND_DEVICE uint64_t load_relaxed_gpu(const uint64_t& word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+ATTND_DEVICE uint64_t load_acquire_sys(const uint64_t& word) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+template <typename Enum>
+ATTND_DEVICE Enum load_relaxed_sys(const Enum& word) {
+  static_assert(sizeof(Enum) == sizeof(uint32_t));
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
+  return static_cast<Enum>(value);
+}
+
+ATTND_DEVICE void store_relaxed_gpu(uint64_t& word, uint64_t value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
+ATTND_DEVICE void store_release_gpu(uint64_t& word, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
+ATTND_DEVICE void store_release_sys(uint64_t& word, uint64_t value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
+// Returns the new count.
+ATTND_DEVICE uint64_t increment_acq_rel_gpu(uint64_t& count) {
+  uint64_t old;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(&count) : "memory");
+  return old + 1;
+}
+
+}  // namespace attnd::cuda

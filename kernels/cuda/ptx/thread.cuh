@@ -1,0 +1,54 @@
+// Where a thread stands in its block, and the registers and clock that it has.
+#pragma once
+
+#include <cstdint>
+
+// A real call anywhere in the kernel makes ptxas serialise wgmma.
+#define ATTND_DEVICE __device__ __forceinline__
+
+namespace attnd::cuda {
+
+constexpr uint32_t kLanes = 32;
+constexpr uint32_t kAllLanes = ~0U;
+constexpr uint32_t kWarps = 4;  // in a warpgroup
+constexpr uint32_t kWarpgroupThreads = kWarps * kLanes;
+
+template <typename T>
+ATTND_DEVICE T from_lane(T value, uint32_t lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+// Tells the compiler that a value is the same in every lane, so that it may live in a uniform register.
+ATTND_DEVICE uint32_t uniform(uint32_t value) { return from_lane(value, 0); }
+
+// Volatile, or the compiler would lift all that follows from it out of a role's endless loop, and run out of registers.
+ATTND_DEVICE uint32_t thread_in_block() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+ATTND_DEVICE uint32_t lane() { return thread_in_block() % kLanes; }
+ATTND_DEVICE uint32_t warp() { return thread_in_block() / kLanes % kWarps; }
+ATTND_DEVICE uint32_t warpgroup() { return uniform(thread_in_block() / kWarpgroupThreads); }
+ATTND_DEVICE uint32_t thread_in_warpgroup() { return thread_in_block() % kWarpgroupThreads; }
+
+ATTND_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <uint32_t kRegisters>
+ATTND_DEVICE void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <uint32_t kRegisters>
+ATTND_DEVICE void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+ATTND_DEVICE uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+}  // namespace attnd::cuda

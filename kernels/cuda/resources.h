@@ -1,0 +1,56 @@
+// Owners of the CUDA runtime's resources, and its errors as exceptions.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+namespace attnd::cuda {
+
+inline void check(cudaError_t error, const std::string& doing) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // or the process's next check of it would report this one
+  throw std::runtime_error("cannot " + doing + ": " + cudaGetErrorString(error));
+}
+
+template <auto kRelease>
+struct Releaser {
+  void operator()(auto* resource) const { kRelease(resource); }
+};
+
+using Stream = std::unique_ptr<CUstream_st, Releaser<cudaStreamDestroy>>;
+// Freeing either of these waits for the kernel to leave.
+template <typename T>
+using OnDevice = std::unique_ptr<T, Releaser<cudaFree>>;
+template <typename T>
+using Mapped = std::unique_ptr<T, Releaser<cudaFreeHost>>;
+
+// One that the default stream does not wait for.
+inline Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a CUDA stream");
+  return Stream(stream);
+}
+
+inline std::string mebibytes(size_t bytes) { return std::to_string((bytes + (1 << 20) - 1) >> 20) + " MiB"; }
+
+template <typename T>
+OnDevice<T> allocate_on_device(size_t count, const std::string& purpose) {
+  void* data = nullptr;
+  const size_t bytes = count * sizeof(T);
+  check(cudaMalloc(&data, bytes), "allocate " + mebibytes(bytes) + " of GPU memory for " + purpose);
+  return OnDevice<T>(static_cast<T*>(data));
+}
+
+// The GPU sees it at the same address.
+template <typename T>
+Mapped<T> allocate_mapped(size_t count) {
+  void* data = nullptr;
+  const size_t bytes = count * sizeof(T);
+  check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), "pin " + mebibytes(bytes) + " of host memory");
+  return Mapped<T>(static_cast<T*>(data));
+}
+
+}  // namespace attnd::cuda

@@ -1,0 +1,55 @@
+// The poller: the one warp of the grid that reads the ring. It relays each command, and decides when the kernel leaves.
+#pragma once
+
+#include "attnd/kernels/cuda/launch.h"
+#include "attnd/kernels/cuda/ptx/ordering.cuh"
+
+namespace attnd::cuda {
+
+// How long commands in flight get to end by themselves after kAbort, which spares the process its CUDA context.
+constexpr uint64_t kAbortGraceNs = 1'000'000'000;
+
+ATTND_DEVICE bool is_complete(const Relay& relay, uint64_t command) {
+  return load_acquire_gpu(relay.arrivals[command % abi::kRingSlots].count) >= arrivals_after(command, gridDim.x);
+}
+
+ATTND_DEVICE void run_poller(const Launch& launch) {
+  abi::Ring& ring = *launch.ring;
+  Relay& relay = *launch.relay;
+  uint64_t next = load_relaxed_gpu(relay.first_command);
+  bool busy = false;  // a command that was relayed may not be complete
+  uint64_t idle_since = nanoseconds();
+  uint64_t trap_at = ~uint64_t{0};
+
+  while (true) {
+    const uint32_t slot = next % abi::kRingSlots;
+    const abi::Control control = load_relaxed_sys(ring.control);
+    const uint64_t word = load_acquire_sys(ring.slots[slot].words[lane()]);
+    if (__all_sync(kAllLanes, control == abi::Control::kRun && abi::has_tag(word, next))) {
+      // No release is needed: the host wrote all that the command refers to, and before the command.
+      store_relaxed_gpu(relay.slots[slot].words[lane()], word);
+      ++next;
+      busy = true;
+      continue;
+    }
+
+    const uint64_t now = nanoseconds();
+    if (busy) {
+      busy = !__all_sync(kAllLanes, is_complete(relay, next - 1));
+      idle_since = now;
+      if (control == abi::Control::kAbort) trap_at = min(trap_at, now + kAbortGraceNs);
+      if (now > trap_at) __trap();  // the way out of every other spin in the kernel
+      continue;
+    }
+    const bool parks = control == abi::Control::kRun && now - idle_since >= launch.park_after_ns;
+    if (__any_sync(kAllLanes, parks || control == abi::Control::kLeave || control == abi::Control::kAbort)) break;
+  }
+
+  // A command may have come since the last poll. The host will see `parks`, and the next launch starts from it.
+  if (lane() != 0) return;
+  store_relaxed_gpu(relay.first_command, next);
+  store_relaxed_gpu(relay.parks, launch.number);
+  store_release_sys(ring.parks, launch.number);
+}
+
+}  // namespace attnd::cuda
