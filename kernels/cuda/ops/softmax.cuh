@@ -46,6 +46,7 @@ class Softmax {
       // An idle row's scores are 0. A high top makes its weights 0 too, which costs the tensor cores less power.
       denominator_[half] = accumulator_row(half) < share.in_warp() ? kEmptyDenominator : Denominator{kExactTop, 0};
     }
+    halves_ = uniform((share.in_warp() + 7) / 8);
     clear_begin_ = uniform(first_seen_from(position_of(share.first + share.count - 1)));
     clear_end_ = uniform(min(task.item.end, position_of(share.first)));
   }
@@ -57,31 +58,11 @@ class Softmax {
 
   // Turns a tile's scores into weights. What was summed under the earlier weights must be multiplied by `decay`.
   ATTND_DEVICE void weigh(float (&scores)[kScores], uint32_t start, float (&decay)[2]) {
-    float factor[] = {factor_[0], factor_[1]};
-    if (task_.step.softcap != 0) {
-      apply(factor, scores);
-      cap(scores);
-    }
-    if (is_edge(start)) mask(scores, start);
-
-    float top[2];
-#pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
-      const float highest = __fmul_rn(row_max(scores, half), factor[half]);
-      top[half] = fmaxf(denominator_[half].top, kHeadroom == 0 ? highest : __fadd_ru(highest, -kHeadroom));
-      decay[half] = fast_exp2(denominator_[half].top - top[half]);
-    }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kExactTop)) apply(factor, scores);
-
-    float sums[2][2] = {};
-#pragma unroll
-    for (uint32_t i = 0; i < kScores; ++i) {
-      scores[i] = fast_exp2(__fmaf_rn(scores[i], factor[half_of(i)], -top[half_of(i)]));
-      sums[half_of(i)][i % 2] = i < 4 ? scores[i] : sums[half_of(i)][i % 2] + scores[i];
-    }
-#pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
-      denominator_[half] = {top[half], __fmaf_rn(denominator_[half].sum, decay[half], sums[half][0] + sums[half][1])};
+    decay[0] = decay[1] = 1;
+    if (halves_ == 2) {
+      weigh_halves<2>(scores, start, decay);
+    } else if (halves_ == 1) {
+      weigh_halves<1>(scores, start, decay);
     }
   }
 
@@ -99,18 +80,55 @@ class Softmax {
   // A fused score * factor - top keeps the product's low bits, which `top` has lost. Beyond this they would matter.
   static constexpr float kExactTop = 1024;
 
-  static ATTND_DEVICE void apply(float (&factor)[2], float (&scores)[kScores]) {
+  // Calls `visit` with the number of each of a thread's scores in its first kHalves rows.
+  template <uint32_t kHalves, typename Visit>
+  static ATTND_DEVICE void for_each_score(Visit visit) {
 #pragma unroll
-    for (uint32_t i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factor[half_of(i)]);
-    factor[0] = factor[1] = 1;
+    for (uint32_t i = 0; i < kScores; ++i) {
+      if (half_of(i) < kHalves) visit(i);
+    }
   }
 
-  ATTND_DEVICE void cap(float (&scores)[kScores]) const {
-    const float limit =
-        fminf(fmaxf(task_.step.softcap * kLog2E, 0x1p-125F), 0x1p125F);  // so that its inverse is normal
-    const float inverse = fast_inverse(limit);
+  // The scores of a row that it leaves out are 0, and do as its weights.
+  template <uint32_t kHalves>
+  ATTND_DEVICE void weigh_halves(float (&scores)[kScores], uint32_t start, float (&decay)[2]) {
+    float factor[] = {factor_[0], factor_[1]};
+    const auto apply_factor = [&] {
+      for_each_score<kHalves>([&](uint32_t i) { scores[i] = __fmul_rn(scores[i], factor[half_of(i)]); });
+      factor[0] = factor[1] = 1;
+    };
+    if (task_.step.softcap != 0) {
+      apply_factor();
+      cap<kHalves>(scores);
+    }
+    if (is_edge(start)) mask<kHalves>(scores, start);
+
+    float top[2] = {};
 #pragma unroll
-    for (uint32_t i = 0; i < kScores; ++i) scores[i] = limit * precise_tanh(scores[i] * inverse);
+    for (uint32_t half = 0; half < kHalves; ++half) {
+      const float highest = __fmul_rn(row_max(scores, half), factor[half]);
+      top[half] = fmaxf(denominator_[half].top, kHeadroom == 0 ? highest : __fadd_ru(highest, -kHeadroom));
+      decay[half] = fast_exp2(denominator_[half].top - top[half]);
+    }
+    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kExactTop)) apply_factor();
+
+    float sums[2][2] = {};
+    for_each_score<kHalves>([&](uint32_t i) {
+      scores[i] = fast_exp2(__fmaf_rn(scores[i], factor[half_of(i)], -top[half_of(i)]));
+      sums[half_of(i)][i % 2] = i < 4 ? scores[i] : sums[half_of(i)][i % 2] + scores[i];
+    });
+#pragma unroll
+    for (uint32_t half = 0; half < kHalves; ++half) {
+      denominator_[half] = {top[half], __fmaf_rn(denominator_[half].sum, decay[half], sums[half][0] + sums[half][1])};
+    }
+  }
+
+  template <uint32_t kHalves>
+  ATTND_DEVICE void cap(float (&scores)[kScores]) const {
+    // Clamped so that its inverse is normal.
+    const float limit = fminf(fmaxf(task_.step.softcap * kLog2E, 0x1p-125F), 0x1p125F);
+    const float inverse = fast_inverse(limit);
+    for_each_score<kHalves>([&](uint32_t i) { scores[i] = limit * precise_tanh(scores[i] * inverse); });
   }
 
   ATTND_DEVICE uint32_t position_of(uint32_t query_of_item) const {
@@ -122,10 +140,11 @@ class Softmax {
     return max(task_.item.begin, window != 0 && position >= window ? position + 1 - window : 0);
   }
 
+  template <uint32_t kHalves>
   ATTND_DEVICE void mask(float (&scores)[kScores], uint32_t start) const {
     const Share share(task_, team_);
 #pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
+    for (uint32_t half = 0; half < kHalves; ++half) {
       const uint32_t position = position_of(share.query_at(accumulator_row(half)));
       const uint32_t begin = first_seen_from(position);
       const uint32_t seen = max(min(task_.item.end, position + 1), begin) - begin;
@@ -156,6 +175,7 @@ class Softmax {
   // By row.
   Denominator denominator_[2];
   float factor_[2];  // from q . k, as the tensor cores have it, to a base-2 score
+  uint32_t halves_;  // of the warp's rows that are not all idle: in decode, one in the first warp
   // The old positions that every query sees.
   uint32_t clear_begin_;
   uint32_t clear_end_;
