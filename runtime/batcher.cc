@@ -100,7 +100,7 @@ void Batcher::pump() {
       }
       batch_.jobs.clear();
     }
-    if (!producer_.is_idle()) backend_.wake();
+    if (!producer_.is_idle() && !held_) backend_.wake();
     finish_jobs();
   } catch (const std::exception& error) {
     fail(error.what());

@@ -15,7 +15,7 @@ using abi::Op;
 // Leaves room in the arena for one more row's pages, which may take half of it.
 constexpr size_t kPlanBytes = abi::kArenaBytes / 4;
 // From this many blocks that start on the same q at once, staging it beats each reading it across PCIe.
-constexpr ptrdiff_t kReadersToStage = 3;
+constexpr ptrdiff_t kReadersToStage = 2;
 // A merge item has a query for each of a warpgroup's warps, or more.
 constexpr uint32_t kMergeQueries = 4;
 
@@ -29,6 +29,7 @@ void PlanBuilder::start() {
   std::iota(last_items_.begin(), last_items_.end(), 0);
   merges_.clear();
   partials_ = 0;
+  staged_queries_ = 0;
   last_pages_ = nullptr;
 }
 
@@ -78,7 +79,7 @@ void PlanBuilder::add_split(Item whole, std::span<const Piece> pieces) {
   const Piece* stager = nullptr;
   if (std::ranges::count_if(pieces, starts_a_block) >= kReadersToStage) {
     stager = &*std::ranges::find_if(pieces, starts_a_block);
-    whole.staged_q = partials_ + pieces.size() * whole.queries;
+    whole.staged_q = std::exchange(staged_queries_, staged_queries_ + whole.queries);
   }
   for (const Piece& piece : pieces) {
     Item item = whole;
@@ -89,7 +90,6 @@ void PlanBuilder::add_split(Item whole, std::span<const Piece> pieces) {
     item.partial = std::exchange(partials_, partials_ + whole.queries);
     add(piece.block, item);
   }
-  if (stager) partials_ += whole.queries;
 }
 
 bool PlanBuilder::is_full(size_t items_to_come) const {
@@ -97,7 +97,7 @@ bool PlanBuilder::is_full(size_t items_to_come) const {
 }
 
 bool PlanBuilder::has_scratch_for(const Item& whole, size_t pieces) const {
-  return pieces == 1 || partials_ + (pieces + 1) * whole.queries <= geometry_.partials();
+  return pieces == 1 || partials_ + pieces * whole.queries <= geometry_.partials();
 }
 
 // Merging is spread over all blocks, starting from the last, which tend to have had the least to do.

@@ -48,6 +48,7 @@ class PlanBuilder {
   std::vector<uint32_t> last_items_;  // by block
   std::vector<abi::Item> merges_;     // one for each split item
   uint32_t partials_ = 0;
+  uint32_t staged_queries_ = 0;
   const PageId* last_pages_ = nullptr;
   uint32_t last_table_ = 0;
 };

@@ -60,7 +60,8 @@ struct alignas(16) Item {
   uint32_t pieces = 0;
   uint32_t stride = 0;
 
-  // Where in scratch one item leaves q for the other pieces, so that it crosses PCIe once. A backend may ignore it.
+  // Where among the staged queries one piece leaves q for the others, so that it crosses PCIe once.
+  // A backend may ignore it.
   uint32_t staged_q = kNone;
 };
 static_assert(sizeof(Item) == 64);
@@ -72,6 +73,8 @@ struct Geometry {
 
   // Partial results that a command may use: each cut between two blocks makes at most two pieces.
   constexpr uint32_t partials() const { return 2 * blocks * kWideQueries; }
+  // Queries that it may stage: an item is staged only if its pieces come first in two blocks or more.
+  constexpr uint32_t staged_queries() const { return blocks / 2 * kWideQueries; }
 };
 
 }  // namespace attnd::abi

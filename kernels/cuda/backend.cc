@@ -14,8 +14,9 @@ constexpr int kNaNBytes = 0xFF;  // in every format
 
 cudaDeviceProp usable_gpu() {
   int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     throw std::runtime_error("there is no NVIDIA driver");
+  }
   cudaDeviceProp gpu;
   check(cudaGetDeviceProperties(&gpu, 0), "find a GPU");
   if (gpu.major != 9 || gpu.minor != 0) {
@@ -56,14 +57,16 @@ class CudaBackend final : public Backend {
         kernel_(kernel_of(config.layout)),
         geometry_{.blocks = static_cast<uint32_t>(gpu_.multiProcessorCount), .tile_tokens = kernel_.tile_tokens},
         means_(allocate_on_device<float>(partials() * config.layout.head_dim, "partial results")),
+        staged_quads_(allocate_on_device<Tagged>(staged_quads(config.layout), "staged queries")),
         pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
         launch_{.layout = config.layout,
+                .geometry = geometry_,
                 .pool = pool_.get(),
                 .arena = arena_.get(),
                 .host_arena = host_arena_.get(),
                 .ring = ring_.get(),
                 .relay = relay_.get(),
-                .scratch = {means_.get(), denominators_.get(), flags_.get(), geometry_.partials()},
+                .scratch = {means_.get(), denominators_.get(), flags_.get(), staged_quads_.get()},
                 .park_after_ns = config.park_after ? static_cast<uint64_t>(config.park_after->count()) : ~uint64_t{0}} {
     initialise_memory(config);
     check(cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel_.shared_bytes),
@@ -123,6 +126,9 @@ class CudaBackend final : public Backend {
 
  private:
   size_t partials() const { return size_t{abi::kRingSlots} * geometry_.partials(); }
+  size_t staged_quads(const abi::PoolLayout& layout) const {
+    return size_t{abi::kRingSlots} * geometry_.staged_queries() * abi::padded(layout.head_dim) / 4;
+  }
   bool is_leaving() const { return abi::parks(*ring_) == launches_; }
 
   void initialise_memory(const BackendConfig& config) {
@@ -139,6 +145,7 @@ class CudaBackend final : public Backend {
       fill(pool_.get() + layout.side_offset(layer, 0, 0, abi::kKey), 0, config.zeroed_pages * layout.page_bytes());
     }
     fill(flags_.get(), 0, partials() * sizeof(uint64_t));
+    fill(staged_quads_.get(), 0, staged_quads(layout) * sizeof(Tagged));
 
     abi::reset(*ring_, config.first_command);
     const Relay relay = relay_before(config.first_command, *ring_, geometry_.blocks);
@@ -168,6 +175,7 @@ class CudaBackend final : public Backend {
   OnDevice<uint64_t> flags_ = allocate_on_device<uint64_t>(partials(), "partial results");
   OnDevice<Denominator> denominators_ = allocate_on_device<Denominator>(partials(), "partial results");
   OnDevice<float> means_;
+  OnDevice<Tagged> staged_quads_;
   OnDevice<std::byte> pool_;
 
   Launch launch_;

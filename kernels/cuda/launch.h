@@ -32,16 +32,25 @@ struct alignas(8) Denominator {
   float sum;
 };
 
-// Partial results, indexed by ring slot and then as the plan says.
+// Data that shows by itself which command wrote it, and so needs no fence.
+struct alignas(16) Tagged {
+  uint64_t bits;
+  uint64_t tag;
+};
+
+// Each array is indexed by ring slot, and then as the plan says.
 struct Scratch {
+  // By partial result.
   float* means;  // head_dim each
   Denominator* denominators;
   uint64_t* flags;
-  uint32_t per_slot;
+  // By staged query: a word for every four elements of the padded head dim.
+  Tagged* staged_quads;
 };
 
 struct Launch {
   abi::PoolLayout layout;
+  abi::Geometry geometry;
   std::byte* pool;
   std::byte* arena;
   const std::byte* host_arena;

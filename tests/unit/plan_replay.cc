@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <stdexcept>
 
 #include "attnd/kernels/abi/command.h"
@@ -51,6 +52,7 @@ class Replay {
     plan_ = &plan;
     scratch_.assign(config_.geometry.partials(), {});
     stagers_.clear();
+    staged_.clear();
     auto chains = chains_of(plan, config_.geometry.blocks);
     for (bool progress = true; std::exchange(progress, false);) {
       for (auto& chain : chains) {
@@ -73,8 +75,8 @@ class Replay {
 
  private:
   struct Partial {
-    const Item* writer = nullptr;  // of a partial result, or of staged q
-    uint32_t flag = kNone;         // the one that announces this result
+    const Item* writer = nullptr;
+    uint32_t flag = kNone;  // the one that announces this result
     bool awaits_merge = false;
   };
 
@@ -174,7 +176,10 @@ class Replay {
 
   void share_q(const Item& item) {
     if (item.stages_q) {
-      for (uint32_t i = 0; i < item.queries; ++i) claim(uint64_t{item.staged_q} + i, {&item});
+      for (uint64_t i = item.staged_q; i < uint64_t{item.staged_q} + item.queries; ++i) {
+        require(i < config_.geometry.staged_queries(), "staged q stays within Geometry::staged_queries()");
+        require(staged_.insert(i).second, "no two items stage q in one place");
+      }
       stagers_[item.staged_q] = &item;
     }
     const Item& stager = *stagers_.at(item.staged_q);
@@ -230,6 +235,7 @@ class Replay {
   const Plan* plan_ = nullptr;
   std::vector<Partial> scratch_;
   std::map<uint32_t, const Item*> stagers_;  // by `staged_q`
+  std::set<uint64_t> staged_;
 };
 
 }  // namespace

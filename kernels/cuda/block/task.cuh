@@ -40,9 +40,11 @@ struct Task {
     return __ldcg(reinterpret_cast<const float*>(launch.arena + step.constants) + index);
   }
 
+  ATTND_DEVICE uint32_t slot() const { return command % abi::kRingSlots; }
+
   // From one of the plan's partial results to its index in scratch.
   ATTND_DEVICE uint32_t in_scratch(const Launch& launch, uint32_t partial) const {
-    return static_cast<uint32_t>(command % abi::kRingSlots) * launch.scratch.per_slot + partial;
+    return slot() * launch.geometry.partials() + partial;
   }
 };
 

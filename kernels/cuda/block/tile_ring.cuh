@@ -31,9 +31,26 @@ struct TileRing {
   RingBarriers<kSlots>& barriers;
 };
 
+// Follows the phases of a ring's `full` barriers, in a bit each.
+template <uint32_t kSlots>
+class FullPhases {
+ public:
+  // The parity of the barrier's next use.
+  ATTND_DEVICE uint32_t next(Owner owner, uint32_t slot) {
+    const uint32_t barrier = owner * kSlots + slot;
+    const uint32_t parity = parities_ >> barrier & 1;
+    parities_ ^= 1U << barrier;
+    return parity;
+  }
+
+ private:
+  uint32_t parities_ = 0;
+};
+
 struct TileToFill {
   std::byte* bytes;
   Barrier& full;
+  uint32_t parity;  // of the phase that ends when it is full
 };
 
 template <uint32_t kSlots, uint32_t kTileBytes>
@@ -46,12 +63,13 @@ class TileWriter {
     const uint32_t slot = turn_ % kSlots;
     ring_.barriers.empty[slot].wait(turn_ < kSlots);
     turn_ = turn_ + 1 == 2 * kSlots ? 0 : turn_ + 1;
-    return {ring_.tiles[slot], ring_.barriers.full[owner][slot]};
+    return {ring_.tiles[slot], ring_.barriers.full[owner][slot], phases_.next(owner, slot)};
   }
 
  private:
   TileRing<kSlots, kTileBytes> ring_;
   uint32_t turn_ = 0;  // counts two laps
+  FullPhases<kSlots> phases_;
 };
 
 template <uint32_t kSlots, uint32_t kTileBytes>
@@ -64,9 +82,7 @@ class TileReader {
 
   // Waits for the next tile to be full.
   ATTND_DEVICE const std::byte* acquire(Owner owner) {
-    const uint32_t barrier = owner * kSlots + slot_;
-    ring_.barriers.full[owner][slot_].wait(parities_ >> barrier & 1);
-    parities_ ^= 1U << barrier;
+    ring_.barriers.full[owner][slot_].wait(phases_.next(owner, slot_));
     return ring_.tiles[slot_];
   }
 
@@ -79,7 +95,7 @@ class TileReader {
  private:
   TileRing<kSlots, kTileBytes> ring_;
   uint32_t slot_ = 0;
-  uint32_t parities_ = 0;  // a bit for each `full` barrier
+  FullPhases<kSlots> phases_;
 };
 
 }  // namespace attnd::cuda

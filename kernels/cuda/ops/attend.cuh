@@ -6,6 +6,7 @@
 
 #include "attnd/kernels/cuda/block/shared.cuh"
 #include "attnd/kernels/cuda/ops/results.cuh"
+#include "attnd/kernels/cuda/ops/staging.cuh"
 #include "attnd/kernels/cuda/ptx/wgmma.cuh"
 
 namespace attnd::cuda {
@@ -85,11 +86,8 @@ template <typename V, typename KeyReader, typename ValueReader>
 ATTND_DEVICE void attend(const Launch& launch, const Task& task, Team team, std::byte* query_tile, KeyReader& keys,
                          ValueReader& values) {
   // The queries.
-  const Share share(task, team);
-  QueryLoader<V> loader(launch, task, share, query_tile);
-  if (task.step.q_on_host && task.item.staged_q != abi::kNone) loader.use_staged(team, share);
   float units[2];
-  loader.load(units);
+  load_queries<V>(launch, task, team, query_tile, units);
   Softmax<V> softmax(task, team, units);
   team.sync();
 

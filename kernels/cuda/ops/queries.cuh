@@ -4,7 +4,6 @@
 #include "attnd/kernels/cuda/block/team.cuh"
 #include "attnd/kernels/cuda/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
-#include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
 
@@ -42,17 +41,10 @@ struct Share {
 // The row of its warp that a thread's accumulators hold, of the two.
 ATTND_DEVICE uint32_t accumulator_row(uint32_t half) { return lane() / 4 + 8 * half; }
 
-// Tells other blocks that what the consumer has written to scratch from `partial` on is there.
-ATTND_DEVICE void raise_flag(const Launch& launch, const Task& task, Team team, uint32_t partial) {
-  team.sync();
-  if (thread_in_warpgroup() != 0) return;
-  store_release_gpu(launch.scratch.flags[task.in_scratch(launch, partial)], task.command + 1);
-}
-
-ATTND_DEVICE void await_flag(const Launch& launch, const Task& task, uint32_t partial) {
-  const uint64_t& flag = launch.scratch.flags[task.in_scratch(launch, partial)];
-  while (load_acquire_gpu(flag) != task.command + 1) {
-  }
+// Where this warp's rows start in a query tile.
+template <typename V>
+ATTND_DEVICE std::byte* warp_rows(std::byte* tile) {
+  return tile + warp() * kWarpQueries * V::kOperandVectorBytes;
 }
 
 // Each warp loads its own rows of the consumer's tile.
@@ -60,30 +52,11 @@ template <typename V>
 class QueryLoader {
  public:
   ATTND_DEVICE QueryLoader(const Launch& launch, const Task& task, Share share, std::byte* tile)
-      : launch_(launch),
-        task_(task),
-        rows_(share.in_warp()),
-        tile_(tile + warp() * kWarpQueries * V::kOperandVectorBytes) {
+      : launch_(launch), task_(task), rows_(share.in_warp()), tile_(warp_rows<V>(tile)) {
     const Query query = locate(launch, task, share.query_at(lane() % kWarpQueries));
     token_ = query.token;
     source_ = static_cast<const std::byte*>(task.step.q) +
               size_t{query.index} * (launch.layout.head_dim * size_of(task.step.input_dtype));
-  }
-
-  // Reads q from scratch instead, where one of the blocks that need it puts it.
-  ATTND_DEVICE void use_staged(Team team, Share share) {
-    const abi::Item& item = task_.item;
-    const uint32_t head_dim = launch_.layout.head_dim;
-    const uint32_t partial = task_.in_scratch(launch_, item.staged_q + share.query_at(lane() % kWarpQueries));
-    auto* staged = reinterpret_cast<std::byte*>(launch_.scratch.means + size_t{partial} * head_dim);
-    if (item.stages_q) {
-      copy_to(staged);
-      raise_flag(launch_, task_, team, item.staged_q + share.first);
-    } else if (rows_ != 0) {
-      await_flag(launch_, task_, item.staged_q + share.first);
-    }
-    __syncwarp();
-    source_ = staged;
   }
 
   // Sets `units` to what the tile's values must be multiplied by to give sign(scale) * q, for the thread's two rows.
@@ -102,22 +75,8 @@ class QueryLoader {
  private:
   static constexpr uint32_t kBatch = 4;  // rows in flight
 
-  template <typename Byte>
-  static ATTND_DEVICE Byte* of_row(Byte* pointer, uint32_t row) {
-    return reinterpret_cast<Byte*>(from_lane(reinterpret_cast<uintptr_t>(pointer), row));
-  }
-
-  ATTND_DEVICE void copy_to(std::byte* staged) const {
-    with_format(task_.step.input_dtype, [&]<DType kType>(Format<kType>) {
-      for (uint32_t first = 0; first < rows_; first += kBatch) {
-        const auto dims = [&](uint32_t i) { return first + i < rows_ ? launch_.layout.head_dim : 0; };
-        typename Vector<V::kDim>::Stored rows[kBatch];
-#pragma unroll
-        for (uint32_t i = 0; i < kBatch; ++i) rows[i].template load<kType>(of_row(source_, first + i), dims(i));
-#pragma unroll
-        for (uint32_t i = 0; i < kBatch; ++i) rows[i].template store<kType>(of_row(staged, first + i), dims(i));
-      }
-    });
+  ATTND_DEVICE const std::byte* source_of(uint32_t row) const {
+    return reinterpret_cast<const std::byte*>(from_lane(reinterpret_cast<uintptr_t>(source_), row));
   }
 
   // The other rows, and the padding, become zeros.
@@ -128,7 +87,7 @@ class QueryLoader {
 #pragma unroll
     for (uint32_t first = 0; first < kWarpQueries; first += kLanes / kChunks) {
       const uint32_t row = first + lane() / kChunks;
-      const std::byte* from = of_row(source_, row) + byte;
+      const std::byte* from = source_of(row) + byte;
       std::byte* to = tile_ + abi::swizzled_offset(row, byte, V::kOperandVectorBytes);
       if (row < rows && !is_padding) {
         copy_chunk(to, from, true);
@@ -144,7 +103,7 @@ class QueryLoader {
     for (uint32_t first = 0; first < rows_; first += kBatch) {
       const std::byte* from[kBatch];
 #pragma unroll
-      for (uint32_t i = 0; i < kBatch; ++i) from[i] = first + i < rows_ ? of_row(source_, first + i) : nullptr;
+      for (uint32_t i = 0; i < kBatch; ++i) from[i] = first + i < rows_ ? source_of(first + i) : nullptr;
       Vector<V::kDim> rows[kBatch];
       read_inputs(step.input_dtype, from, launch_.layout.head_dim, rows);
       if (step.rope_pairs != 0) {

@@ -2,8 +2,22 @@
 #pragma once
 
 #include "attnd/kernels/cuda/ops/softmax.cuh"
+#include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
+
+// Tells other blocks that what the consumer has written to scratch from `partial` on is there.
+ATTND_DEVICE void raise_flag(const Launch& launch, const Task& task, Team team, uint32_t partial) {
+  team.sync();
+  if (thread_in_warpgroup() != 0) return;
+  store_release_gpu(launch.scratch.flags[task.in_scratch(launch, partial)], task.command + 1);
+}
+
+ATTND_DEVICE void await_flag(const Launch& launch, const Task& task, uint32_t partial) {
+  const uint64_t& flag = launch.scratch.flags[task.in_scratch(launch, partial)];
+  while (load_acquire_gpu(flag) != task.command + 1) {
+  }
+}
 
 // Adds the query's sink, has the `speaker` write its LSE, and returns what its sum of values must be multiplied by.
 ATTND_DEVICE float conclude(const Launch& launch, const Task& task, Query query, Denominator total, bool speaker) {

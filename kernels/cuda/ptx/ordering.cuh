@@ -3,6 +3,7 @@
 // Other data that changes while the kernel is resident is read with __ldcg, since L1 may hold its old value.
 #pragma once
 
+#include "attnd/kernels/cuda/launch.h"
 #include "attnd/kernels/cuda/ptx/thread.cuh"
 
 namespace attnd::cuda {
@@ -16,6 +17,16 @@ ATTND_DEVICE uint64_t load_acquire_gpu(const uint64_t& word) {
 ATTND_DEVICE uint64_t load_relaxed_gpu(const uint64_t& word) {
   uint64_t value;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+// One 128-bit access, which unlike a vector of two words cannot tear.
+ATTND_DEVICE Tagged load_relaxed_gpu(const Tagged& word) {
+  Tagged value;
+  asm volatile("{ .reg .b128 both; ld.relaxed.gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
+               : "=l"(value.bits), "=l"(value.tag)
+               : "l"(&word)
+               : "memory");
   return value;
 }
 
@@ -35,6 +46,13 @@ ATTND_DEVICE Enum load_relaxed_sys(const Enum& word) {
 
 ATTND_DEVICE void store_relaxed_gpu(uint64_t& word, uint64_t value) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
+ATTND_DEVICE void store_relaxed_gpu(Tagged& word, Tagged value) {
+  asm volatile("{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.gpu.global.b128 [%0], both; }"
+               :
+               : "l"(&word), "l"(value.bits), "l"(value.tag)
+               : "memory");
 }
 
 ATTND_DEVICE void store_release_gpu(uint64_t& word, uint64_t value) {

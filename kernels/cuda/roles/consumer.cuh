@@ -19,12 +19,8 @@ ATTND_DEVICE void run_consumer(const Launch& launch, Shared<V>& shared, const Te
     const auto op = static_cast<abi::Op>(uniform(static_cast<uint32_t>(task.item.op)));
 
     const bool appends = op == abi::Op::kAppend || task.item.appends;
-    if (appends) {
-      append<V>(launch, task);
-      if (op == abi::Op::kAttend) task.appended.arrive_as_warp();
-      show_global_to_async_proxy();
-    }
-    if (op == abi::Op::kRead || (appends && task.step.k_rd != nullptr)) read_back<V>(launch, task);
+    if (appends) append<V>(launch, task);
+    if (task.item.appends) task.appended.arrive_as_warp();
 
     switch (op) {
       case abi::Op::kAttend: attend<V>(launch, task, team, shared.query_tiles[team.number], keys, values); break;
@@ -33,6 +29,10 @@ ATTND_DEVICE void run_consumer(const Launch& launch, Shared<V>& shared, const Te
       case abi::Op::kUpload: upload(launch, task); break;
       default: break;
     }
+
+    // These come last, as the step's outputs need not wait for them.
+    if (appends) show_global_to_async_proxy();
+    if (op == abi::Op::kRead || (appends && task.step.k_rd != nullptr)) read_back<V>(launch, task);
   });
   if (team.number == 0) team.await_turn();  // leaves no barrier half reached
 }

@@ -44,9 +44,10 @@ class Dispatcher {
     abi::Item& item = task.item;
     const uint32_t plan = field(offsetof(abi::Command, plan));
     if (const uint32_t bytes = field(offsetof(abi::Command, upload_bytes)); bytes == 0) {
-      fetch(item, plan + index * sizeof(abi::Item));
-    } else if (lane() == 0) {
-      item = abi::upload_item({.plan = plan, .upload_bytes = bytes}, blockIdx.x, gridDim.x);
+      put_word(item, item_word(plan + index * sizeof(abi::Item), /*is_first=*/index == blockIdx.x));
+    } else {
+      first_item_offset_ = abi::kNone;
+      if (lane() == 0) item = abi::upload_item({.plan = plan, .upload_bytes = bytes}, blockIdx.x, gridDim.x);
     }
     __syncwarp();
 
@@ -54,7 +55,8 @@ class Dispatcher {
     if (item.step == 0) {
       put_word(task.step, command_word_);
     } else {
-      fetch(task.step, field(offsetof(abi::Command, more_steps)) + (item.step - 1) * sizeof(abi::StepArgs));
+      const uint32_t steps = field(offsetof(abi::Command, more_steps));
+      put_word(task.step, fetch_word<abi::StepArgs>(steps + (item.step - 1) * sizeof(abi::StepArgs)));
     }
 
     const uint32_t next = item.next;
@@ -92,15 +94,25 @@ class Dispatcher {
   }
 
   template <typename T>
-  ATTND_DEVICE void fetch(T& to, uint32_t arena_offset) const {
+  ATTND_DEVICE uint32_t fetch_word(uint32_t arena_offset) const {
     const auto* words = reinterpret_cast<const uint32_t*>(launch_.arena + arena_offset);
-    put_word(to, lane() < sizeof(T) / sizeof(*words) ? __ldcg(words + lane()) : 0);
+    return lane() < sizeof(T) / sizeof(*words) ? __ldcg(words + lane()) : 0;
+  }
+
+  // A token's layers share a plan, so keeping its first item saves each of them a trip to L2.
+  ATTND_DEVICE uint32_t item_word(uint32_t arena_offset, bool is_first) {
+    if (!is_first) return fetch_word<abi::Item>(arena_offset);
+    if (first_item_offset_ != arena_offset) first_item_word_ = fetch_word<abi::Item>(arena_offset);
+    first_item_offset_ = arena_offset;
+    return first_item_word_;
   }
 
   const Launch& launch_;
   TaskQueue& queue_;
   uint64_t number_;
   uint32_t command_word_;  // this lane's
+  uint32_t first_item_word_;
+  uint32_t first_item_offset_ = abi::kNone;
   uint32_t tasks_ = 0;
   uint32_t tiles_ = 0;
   Owner last_owner_ = 1;

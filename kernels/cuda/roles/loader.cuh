@@ -6,6 +6,25 @@
 
 namespace attnd::cuda {
 
+// Holds a tile's copies back until the keys of the tile kLag before it have landed. More bytes in flight only queue in
+// the memory system, where they slow every other load and fence, and let some SMs starve the rest.
+template <uint32_t kLag>
+class Throttle {
+ public:
+  ATTND_DEVICE void wait() const {
+    const uint32_t phase = from_lane(recent_, kLag - 1);
+    if (phase != 0) static_cast<Barrier*>(__cvta_shared_to_generic(phase & ~1U))->wait(phase & 1);
+  }
+
+  ATTND_DEVICE void record(const TileToFill& keys) {
+    recent_ = __shfl_up_sync(kAllLanes, recent_, 1);
+    if (lane() == 0) recent_ = keys.full.address() | keys.parity;
+  }
+
+ private:
+  uint32_t recent_ = 0;  // lane i has the barrier and the parity of the tile i before the last
+};
+
 template <typename V, typename KeyWriter, typename ValueWriter>
 class Loader {
  public:
@@ -24,6 +43,10 @@ class Loader {
   // A bulk copy moves a run of tokens: a page, or this many of a larger one. Pages under 8 tokens are gathered.
   static constexpr uint32_t kLongestRun = 32;
   static constexpr uint32_t kShortestRun = 8;
+
+  static constexpr uint32_t kLag = (32 << 10) / (kTile * kVectorBytes);
+  static_assert(kLag <= (V::kWidens ? V::kFP8Slots : V::kKeySlots),
+                "or a barrier has moved on before the throttle looks");
 
   struct Range {
     uint32_t begin;
@@ -86,14 +109,17 @@ class Loader {
     };
     const Owner reader = V::kWidens ? kBoth : task.owner;
     const TileToFill keys = keys_.acquire(reader);
-    copy_runs(keys, abi::kKey);
     const TileToFill values = values_.acquire(reader);
+    if (task.owner != kBoth) throttle_.wait();  // the tensor cores pace a wide item
+    throttle_.record(keys);
+    copy_runs(keys, abi::kKey);
     copy_runs(values, abi::kValue);
     if (is_whole) return;
 
-      // The rest is gathered, the new tokens last.
+    // The rest is gathered, the new tokens last.
+    constexpr uint32_t kParts = 4;
 #pragma unroll 1
-    for (uint32_t part = 0; part < 4; ++part) {
+    for (uint32_t part = 0; part < kParts; ++part) {
       const Range range = part == 0   ? Range{start_, bulk.begin}
                           : part == 1 ? Range{bulk.end, fresh.begin}
                           : part == 2 ? Range{fresh.end, stop}
@@ -132,6 +158,7 @@ class Loader {
   Shared<V>& shared_;
   KeyWriter keys_;
   ValueWriter values_;
+  Throttle<kLag> throttle_;
   const std::byte* head_;  // the task's keys in page 0
   uint32_t start_;         // the first position of the tile in hand
 };

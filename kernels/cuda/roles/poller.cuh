@@ -41,7 +41,7 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
       if (now > trap_at) __trap();  // the way out of every other spin in the kernel
       continue;
     }
-    const bool parks = control == abi::Control::kRun && now - idle_since >= launch.park_after_ns;
+    const bool parks = now - idle_since >= launch.park_after_ns;
     if (__any_sync(kAllLanes, parks || control == abi::Control::kLeave || control == abi::Control::kAbort)) break;
   }
 
