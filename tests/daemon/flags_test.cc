@@ -88,6 +88,19 @@ TEST_CASE("--model reads each family's spelling") {
         Shape{30, 3, 128});
   CHECK(shape_of(R"({"n_layers": 40, "n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}})") ==
         Shape{40, 8, 128});
+  CHECK(shape_of(llama(R"(, "attn_config": {"attn_type": "multiquery_attention"})")) == Shape{30, 1, 64});
+  CHECK(shape_of(llama(R"(, "attn_config": {"alibi": true}, "num_key_value_heads": 3)")) == Shape{30, 3, 64});
+  CHECK(shape_of(llama(R"(, "per_layer_config": {"1": {"sliding_window": 8}})")) == Shape{30, 9, 64});
+  CHECK(shape_of(llama(", \"deep\": " + std::string(500'000, '[') + std::string(500'000, ']'))) == Shape{30, 9, 64});
+}
+
+TEST_CASE("A nested config may leave out what is its family's default") {
+  const auto nested = [](const std::string& fields) { return shape_of(R"({"text_config": {)" + fields + "}}"); };
+  CHECK(nested(R"("model_type": "llama")") == Shape{32, 32, 128});
+  CHECK(nested(R"("model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34)") == Shape{34, 4, 256});
+  const std::string mistral = R"("model_type": "mistral", "num_hidden_layers": 40, "num_attention_heads": 32)";
+  CHECK(nested(mistral + R"(, "hidden_size": 5120, "head_dim": 128)") == Shape{40, 8, 128});
+  CHECK(nested(mistral + R"(, "num_key_value_heads": null)") == Shape{40, 32, 128});
 }
 
 TEST_CASE("--model takes a model's folder") {
@@ -99,6 +112,7 @@ TEST_CASE("--model takes a model's folder") {
 TEST_CASE("Flags override --model, and supply what it lacks") {
   CHECK(shape_of(llama(), {"--layers", "2", "--head-dim", "32"}) == Shape{2, 9, 32});
   CHECK(shape_of(R"({"head_dim": 16})", {"--layers", "2", "--kv-heads", "4"}) == Shape{2, 4, 16});
+  CHECK(shape_of(llama(R"(, "global_head_dim": 512)"), {"--head-dim", "256"}) == Shape{30, 9, 256});
 }
 
 TEST_CASE("A config that is broken, or cannot be served, is an error that names the cause") {
@@ -115,7 +129,11 @@ TEST_CASE("A config that is broken, or cannot be served, is an error that names 
            {llama(R"(, "num_key_value_heads": [3, 1])"), "num_key_value_heads is array"},
            {llama(R"(, "kv_lora_rank": 512)"), "MLA"},
            {llama(R"(, "v_head_dim": 32)"), "v_head_dim is 32"},
-           {llama(R"(, "is_encoder_decoder": true)"), "is_encoder_decoder"}}) {
+           {llama(R"(, "global_head_dim": 512)"), "head_dim varies by layer"},
+           {llama(R"(, "per_layer_config": {"05": {"head_dim": 512}})"), "head_dim varies by layer"},
+           {llama(R"(, "num_key_value_heads_per_layer": [3, 1])"), "num_key_value_heads varies by layer"},
+           {llama(R"(, "num_key_value_heads": null, "block_configs": [])"), "num_key_value_heads varies by layer"},
+           {R"({"num_layers": 6, "num_heads": 8, "is_encoder_decoder": true})", "is_encoder_decoder"}}) {
     CHECK_THROWS_WITH(shape_of(config), ContainsSubstring("config.json") && ContainsSubstring(cause));
   }
   CHECK_THROWS_WITH(parsed({"--model", TempFolder().path("absent")}), ContainsSubstring("No such file"));
