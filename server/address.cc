@@ -66,6 +66,10 @@ void try_unix(const std::string& path) {
   if (path.empty() || path.size() >= sizeof address.sun_path) {
     throw std::runtime_error(fmt::format("the path must have 1 to {} bytes", sizeof address.sun_path - 1));
   }
+  // gRPC would bind or dial another path than the one that is checked and locked here.
+  if (path.find_first_of("%?#") != std::string::npos) {
+    throw std::runtime_error("gRPC reads the path as a URI, so it must have no %, ? or #");
+  }
   struct stat status {};
   if (lstat(path.c_str(), &status) != 0) return;
   if (!S_ISSOCK(status.st_mode)) throw std::runtime_error("the path holds a file that is not a socket");

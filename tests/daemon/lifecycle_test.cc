@@ -49,6 +49,7 @@ TEST_CASE("Another program's file or socket is left alone") {
   REQUIRE(bind(listener, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0);
   REQUIRE(listen(listener, 1) == 0);
   check_fails(try_to_start({"--listen", "unix:" + folder.path("socket")}), 1, "Address already in use");
+  check_fails(try_to_start({"--listen", "unix:" + folder.path("s%6Fcket")}), 1, "no %");
   close(listener);
 }
 
