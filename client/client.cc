@@ -73,7 +73,8 @@ Client::Client(const std::string& address, std::chrono::milliseconds timeout) {
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);               // the retry layer buffers every message that is sent
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);  // by default a restart can go unseen for two minutes
   const auto channel = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
-  connection_ = std::make_shared<Connection>(Connection{channel, Stub(channel), timeout});
+  constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);  // a deadline must not overflow the clock
+  connection_ = std::make_shared<Connection>(Connection{channel, Stub(channel), std::min(timeout, kLongest)});
 }
 
 v1::DescribeResponse Client::describe() const { return call(*connection_, &Stub::Describe, v1::DescribeRequest()); }

@@ -10,6 +10,9 @@
 namespace attnd {
 namespace {
 
+using namespace std::chrono_literals;
+
+constexpr auto kLongestWait = 24h;  // far from overflowing in nanoseconds
 constexpr uint64_t kDefaultCpuPoolBytes = uint64_t{1} << 30;
 constexpr uint64_t kMostPages = uint64_t{1} << 31;
 // The longest page table must fit in half of the arena.
@@ -48,7 +51,9 @@ void check_settings(const EngineConfig& config) {
 
   require(config.cpu_threads <= 1024, "cpu_threads is {}, but must be at most 1024", config.cpu_threads);
   require(!config.park_after || config.park_after->count() >= 0, "park_after must not be negative");
-  require(config.stall_timeout.count() > 0, "stall_timeout must be positive");
+  require(config.park_after.value_or(0ns) <= kLongestWait, "park_after must be at most a day, or else none");
+  require(config.stall_timeout > 0ms && config.stall_timeout <= kLongestWait,
+          "stall_timeout is {} ms, but must be from 1 ms to a day", config.stall_timeout.count());
 }
 
 void size_pool(CacheConfig& cache, uint64_t default_bytes) {

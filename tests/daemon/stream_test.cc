@@ -59,6 +59,15 @@ TEST_CASE("A stream may be empty, and finishing one runs the steps whose replies
   CHECK(s.length_of(1) == 3);
 }
 
+TEST_CASE("A client may wait for ever") {
+  Scheduler s;
+  s.session = client::Client(shared_daemon().address(), std::chrono::milliseconds::max()).open(s.name);
+  client::Stream stream = s.session.stream();
+  Step step = s.make_step({row(1, 0)});
+  stream.send(step);
+  CHECK_NOTHROW(s.check(step, stream.receive()));
+}
+
 TEST_CASE("Sending far more than the daemon will buffer does not deadlock the client") {
   Scheduler s;
   Step step = bulky_step(s);

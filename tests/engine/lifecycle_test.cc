@@ -48,7 +48,8 @@ TEST_CASE("A bad setting stops the engine from starting, and is named", "[lifecy
                                                   {{.pages = 4, .scheduler_pages = 5}, "scheduler_pages"},
                                                   {{.layers = 100, .pages = 1U << 30}, "memory"},
                                                   {{.limits = {.rows = 0}}, "rows"},
-                                                  {{.park_after = -1ms}, "park_after"}};
+                                                  {{.park_after = -1ms}, "park_after"},
+                                                  {{.park_after = 25h}, "park_after"}};
   for (const auto& [setup, word] : setups) {
     INFO(to_text(setup));
     CHECK_THROWS_AS(Engine(config_of(setup)), EngineError);
@@ -57,6 +58,9 @@ TEST_CASE("A bad setting stops the engine from starting, and is named", "[lifecy
   EngineConfig tiny = config_of({.pages = 0});
   tiny.cache.bytes = 100;
   CHECK_THROWS_WITH(Engine(tiny), ContainsSubstring("too small"));
+  EngineConfig patient = config_of({});
+  patient.stall_timeout = std::chrono::milliseconds::max();
+  CHECK_THROWS_WITH(Engine(patient), ContainsSubstring("stall_timeout"));
   Scheduler().step({{1, 0}});
 }
 
