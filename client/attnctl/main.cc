@@ -5,7 +5,11 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cctype>
+#include <cerrno>
+#include <cfloat>
+#include <charconv>
 #include <cmath>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "attnd/client/attnctl/commands.h"
@@ -21,7 +25,8 @@ constexpr int kExitBadInput = 2;
 constexpr int kExitNoAnswer = 3;
 constexpr int kExitRefused = 4;
 constexpr int kExitSignalBase = 128;
-constexpr const char* kExitCodes =
+constexpr const char* kFooter =
+    "Every command takes --address, --timeout and --json.\n"
     "Exit codes: 0 done, 1 a wrong result, 2 a bad flag or file, 3 no answer from the daemon, 4 refused by it,\n"
     "130 or 143 interrupted.";
 
@@ -33,12 +38,26 @@ struct Arguments {
   LoadOptions load;
 };
 
-// Unlike CLI::Range, it turns NaN away, and says "-1" is out of range whatever the flag's type.
+// Unlike CLI::Range, it turns NaN away.
 CLI::Validator between(double least, double most) {
   const auto check = [=](const std::string& text) {
     double value = 0;
     if (CLI::detail::lexical_cast(text, value) && value >= least && value <= most) return std::string();
-    return fmt::format("{} is not a number from {} to {}", text, least, most);
+    return fmt::format("{} is not a number from {:g} to {:g}", text, least, most);
+  };
+  return {check, ""};
+}
+
+// Passes the number on without leading zeros, which CLI11 would take for octal.
+CLI::Validator whole(uint32_t least, uint32_t most = UINT32_MAX) {
+  const auto check = [=](std::string& text) {
+    uint32_t value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc() || *end != '\0' || value < least || value > most) {
+      return fmt::format("{} is not a whole number from {} to {}", text, least, most);
+    }
+    text = std::to_string(value);
+    return std::string();
   };
   return {check, ""};
 }
@@ -46,23 +65,27 @@ CLI::Validator between(double least, double most) {
 void add_run_flags(CLI::App& command, RunOptions& options) {
   command.add_option("input", options.input, "Safetensors with q, k and v as [tokens, heads, head_dim]")->required();
   command.add_option("output,-o,--output", options.output, "Safetensors for out, lse, k_rd and v_rd")->required();
-  command.add_option("--layer", options.layer, "The layer to use")->check(between(0, UINT32_MAX));
-  command.add_option("--chunk", options.chunk, "Most tokens a step; 1 decodes")->check(between(1, UINT32_MAX));
-  command.add_option("--scale", options.scale, "Multiplies q . k (default 1 / sqrt(head_dim))");
-  command.add_option("--window", options.window, "Positions a token sees; 0 is all")->check(between(0, UINT32_MAX));
-  command.add_option("--softcap", options.softcap, "The cap on scores; 0 is none");
-  command.add_option("--k-scale", options.k_scale, "The keys' scale on an fp8 cache");
-  command.add_option("--v-scale", options.v_scale, "The values' scale on an fp8 cache");
+  command.add_option("--layer", options.layer, "The layer to use")->transform(whole(0));
+  command.add_option("--chunk", options.chunk, "Most tokens a step; 1 decodes")->transform(whole(1));
+  command.add_option("--scale", options.scale, "Multiplies q . k (default 1 / sqrt(head_dim))")
+      ->check(between(-FLT_MAX, FLT_MAX));
+  command.add_option("--window", options.window, "Positions a token sees; 0 is all")->transform(whole(0));
+  command.add_option("--softcap", options.softcap, "The cap on scores; 0 is none")->check(between(0, FLT_MAX));
+  command.add_option("--k-scale", options.k_scale, "The keys' scale on an fp8 cache")->check(between(FLT_MIN, FLT_MAX));
+  command.add_option("--v-scale", options.v_scale, "The values' scale on an fp8 cache")
+      ->check(between(FLT_MIN, FLT_MAX));
 }
 
 void add_load_flags(CLI::App& command, LoadOptions& options) {
-  command.add_option("--clients", options.clients, "Clients, each with its own connection")->check(between(1, 1024));
-  command.add_option("--rows", options.rows, "Rows a step")->check(between(1, UINT32_MAX));
-  command.add_option("--context", options.context, "Tokens a row attends to")->check(between(1, UINT32_MAX));
-  command.add_option("--q-heads", options.q_heads, "Query heads; 0 is four a K/V head")->check(between(0, UINT32_MAX));
-  command.add_option("--depth", options.depth, "Steps that a client keeps in flight")->check(between(1, 1024));
+  command.add_option("--clients", options.clients, "Clients, each with its own connection")->transform(whole(1, 1024));
+  command.add_option("--rows", options.rows, "Rows a step")->transform(whole(1));
+  command.add_option("--context", options.context, "Tokens a row attends to")->transform(whole(1));
+  command.add_option("--q-heads", options.q_heads, "Query heads; 0 is four a K/V head")->transform(whole(0));
+  command.add_option("--depth", options.depth, "Steps that a client keeps in flight")->transform(whole(1, 1024));
   CLI::Option* seconds = command.add_option("--seconds", options.seconds, "How long to run")->check(between(0, 86400));
-  command.add_option("--steps", options.steps, "Or, steps a client")->check(between(1, 1e9))->excludes(seconds);
+  command.add_option("--steps", options.steps, "Or, steps a client")
+      ->transform(whole(1, 1'000'000'000))
+      ->excludes(seconds);
 }
 
 void print_json(const Json& json) { fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace)); }
@@ -95,7 +118,7 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
   CLI::App app("Inspects, checks and drives an attnd daemon.", "attnctl");
   app.set_version_flag("--version", "attnctl " ATTND_VERSION);
   app.require_subcommand(0, 1)->fallthrough()->option_defaults()->always_capture_default();
-  app.footer(kExitCodes);
+  app.footer(kFooter);
   app.add_option("-a,--address", arguments.address, "HOST:PORT or unix:PATH")->envname("ATTND_ADDRESS");
   app.add_option("--timeout", arguments.timeout, "Seconds to wait for each answer")->check(between(0.001, 86400));
   app.add_flag("--json", arguments.json, "Print the result as JSON");
@@ -108,7 +131,11 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
   } catch (const CLI::Success& answer) {
     app.exit(answer);
     return std::nullopt;
+  } catch (const CLI::ParseError&) {
+    arguments.json = std::count(argv, argv + argc, std::string_view("--json")) > 0;  // parsing may not have reached it
+    throw;
   }
+  if (arguments.address.empty()) throw BadUsage("--address is empty, but must be HOST:PORT or unix:PATH");
 
   const Daemon daemon{arguments.address, std::chrono::milliseconds(std::lround(arguments.timeout * 1000))};
   if (app.got_subcommand("status")) return status(daemon);
@@ -124,6 +151,7 @@ int execute(int argc, const char* const* argv) {
   Arguments arguments;
   try {
     if (const auto report = parse_and_run(argc, argv, arguments)) print(*report, arguments.json);
+    if (std::fflush(stdout) != 0) throw std::runtime_error(fmt::format("stdout: {}", std::strerror(errno)));
     return EXIT_SUCCESS;
   } catch (const WrongResult& error) {
     return fail(arguments, kExitWrongResult, fmt::format("a wrong result: {}", error.what()));

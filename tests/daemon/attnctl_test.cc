@@ -72,9 +72,25 @@ TEST_CASE("attnctl tells bad usage from a daemon that is not there") {
   check_fails(attnctl({"load", "--clients", "0"}), 2, "--clients");
   check_fails(attnctl({"load", "--seconds", "nan"}), 2, "--seconds");
   check_fails(attnctl({"load", "--context", "100000"}), 2, "need 6250 pages");
+  check_fails(attnctl({"run", "in", "out", "--scale", ""}), 2, "--scale");
+  check_fails(attnctl({"run", "in", "out", "--softcap", "-1"}), 2, "--softcap");
+  check_fails(attnctl({"run", "in", "out", "--k-scale", "0"}), 2, "--k-scale");
+  check_fails(attnctl({"status"}, ""), 2, "--address");
+  CHECK_THAT(attnctl({"load", "--help"}).out, ContainsSubstring("--json"));
+  CHECK_THAT(attnctl({"status", "--timeout", "0", "--json"}).out, ContainsSubstring("\"exit_code\": 2"));
   const Finished absent = attnctl({"status", "--json"}, nobody);
   check_fails(absent, 3, "no answer from " + nobody);
   CHECK(nlohmann::json::parse(absent.out)["exit_code"] == 3);
+}
+
+TEST_CASE("A leading zero does not make a number octal") {
+  CHECK(report_of({"load", "--context", "0100", "--steps", "08"})["context"] == 100);
+}
+
+TEST_CASE("A report that cannot be written is a failure") {
+  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("attnctl");
+  const Words words = {"-c", R"(exec "$0" status -a "$1" >/dev/full)", program, shared_daemon().address()};
+  check_fails(Process("/bin/sh", words).wait(), 2, "No space left");
 }
 
 TEST_CASE("smoke passes, and leaves nothing behind") {

@@ -41,7 +41,8 @@ struct Finished {
   std::string err;
 };
 
-// Runs a program that lies beside the test's own. It is killed when this goes, or when the test dies.
+// Runs a program that lies beside the test's own, unless its path is absolute. It is killed when this goes, or when the
+// test dies.
 class Process {
  public:
   // `environment` is NAME=VALUE words, which override the test's own.
