@@ -38,9 +38,13 @@ Scratch::Scratch(const Daemon& daemon)
       session_(client_.open(unique_name(), kLease)) {}
 
 Scratch::~Scratch() {
+  // After one failure the rest are left to their leases, or each of load's clients would wait out the timeout in turn.
+  static std::atomic<bool> unanswered = false;
   try {
-    session_.close();
-  } catch (const client::CallError&) {  // NOLINT(bugprone-empty-catch): if the daemon is still there, the lease will do
+    if (!unanswered) session_.close();
+  } catch (const client::OutcomeUnknown&) {
+    unanswered = true;
+  } catch (const client::Refused&) {  // NOLINT(bugprone-empty-catch): the name is gone, or the daemon is going
   }
 }
 

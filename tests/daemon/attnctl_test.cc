@@ -182,6 +182,15 @@ TEST_CASE("load reports the steps that it ran") {
   CHECK(Scheduler().free_pages() == kFreePages);
 }
 
+TEST_CASE("load gives up on a frozen daemon in a time that does not grow with its clients") {
+  const Daemon daemon;
+  Process load("attnctl",
+               {"load", "--clients=40", "--context=1", "--seconds=600", "--timeout=2", "-a", daemon.address()});
+  REQUIRE(eventually([&] { return !load.err().empty(); }));
+  daemon.signal(SIGSTOP);
+  CHECK(load.wait().code == 3);
+}
+
 TEST_CASE("Ctrl-C stops load, which frees its pages") {
   const Scheduler s;
   Process load("attnctl", {"load", "--clients=2", "--context=100", "--seconds=600", "-a", shared_daemon().address()});
