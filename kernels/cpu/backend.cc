@@ -46,7 +46,10 @@ class CpuBackend final : public Backend {
     if (data == nullptr) throw std::runtime_error("cannot allocate " + std::to_string(bytes) + " bytes of memory");
     return data;
   }
-  void free(Memory /*memory*/, void* data) override { ::operator delete(data, kAlignment); }
+  void free(Memory /*memory*/, void* data) override {
+    workers_.join_if_aborted();
+    ::operator delete(data, kAlignment);
+  }
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
 
  private:

@@ -1,5 +1,6 @@
 #include "attnd/kernels/cpu/workers.h"
 
+#include <algorithm>
 #include <cstring>
 #include <system_error>
 
@@ -43,10 +44,15 @@ void Workers::await(uint64_t number, std::chrono::nanoseconds limit) {
   acknowledged_.wait_for(limit, [&] { return abi::is_complete(ring_, number); });
 }
 
+void Workers::join_if_aborted() {
+  if (!aborted()) return;
+  wake();
+  std::call_once(joined_, [&] { std::ranges::for_each(threads_, &std::thread::join); });
+}
+
 void Workers::stop() {
   abi::set_control(ring_, abi::Control::kAbort);
-  wake();
-  for (std::thread& thread : threads_) thread.join();
+  join_if_aborted();
 }
 
 bool Workers::aborted() const { return abi::control(ring_) == abi::Control::kAbort; }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -26,6 +27,8 @@ class Workers {
   // Tells them that the ring has changed.
   void wake();
   void await(uint64_t number, std::chrono::nanoseconds limit);
+  // An abort fails the commands at once, but a worker still finishes its item, in the tensors of a failed step.
+  void join_if_aborted();
 
  private:
   void stop();
@@ -54,6 +57,7 @@ class Workers {
   Doorbell flagged_;
   Doorbell acknowledged_;
   std::vector<std::thread> threads_;
+  std::once_flag joined_;
 };
 
 }  // namespace attnd::cpu
