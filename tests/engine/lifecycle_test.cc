@@ -142,7 +142,29 @@ TEST_CASE("Draining refuses new work, and completes the rest", "[lifecycle]") {
   s.finish();
 }
 
-TEST_CASE("A step that nobody waits for still lands", "[lifecycle]") {
+TEST_CASE("A lease does not run while its name's step does", "[lifecycle][names]") {
+  Scheduler s;
+  Scheduler slow(s, "slow", 500ms);
+  {
+    const Hold hold(s.engine());
+    slow.submit({{1, 0}});
+    std::this_thread::sleep_for(700ms);
+    CHECK(outcome(s.engine().list_sequences(slow.handle())) == "accepted");
+  }
+  slow.finish();
+}
+
+TEST_CASE("Steps behind a full ring are sent though nobody waits", "[lifecycle]") {
+  Scheduler s;
+  {
+    const Hold hold(s.engine());
+    for (uint32_t position = 0; position < 40; ++position) s.submit({{1, position}});
+  }
+  CHECK(eventually([&] { return s.engine().statistics().commands >= 40; }));
+  s.finish();
+}
+
+TEST_CASE("A step whose Pending is dropped still lands", "[lifecycle]") {
   Scheduler s({.park_after = std::nullopt});
   const Values ones = s.uniform({1});
   const Row row{.sequence = 1};
