@@ -116,6 +116,8 @@ class CudaBackend final : public Backend {
   }
 
   void free(Memory memory, void* data) override {
+    // An abort fails the steps at once, but the kernel may still be in their tensors.
+    if (abi::control(*ring_) == abi::Control::kAbort) cudaStreamSynchronize(kernel_stream_.get());
     memory == Memory::kDevice ? cudaFreeAsync(data, copy_stream_.get()) : cudaFreeHost(data);
   }
 

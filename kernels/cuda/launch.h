@@ -15,8 +15,13 @@ struct Relay {
     uint64_t count;  // of blocks that have finished a command in this slot, over all its commands
   };
 
+  struct alignas(128) Tickets {
+    uint32_t count;  // that the throttles have drawn in the slot's command
+  };
+
   abi::Slot slots[abi::kRingSlots];
   Arrivals arrivals[abi::kRingSlots];
+  Tickets tickets[abi::kRingSlots];
   alignas(128) uint64_t first_command;  // of the next launch
   uint64_t parks;
 };

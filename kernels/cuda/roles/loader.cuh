@@ -2,28 +2,10 @@
 #pragma once
 
 #include "attnd/kernels/cuda/block/shared.cuh"
+#include "attnd/kernels/cuda/block/throttle.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
 namespace attnd::cuda {
-
-// Holds a tile's copies back until the keys of the tile kLag before it have landed. More bytes in flight only queue in
-// the memory system, where they slow every other load and fence, and let some SMs starve the rest.
-template <uint32_t kLag>
-class Throttle {
- public:
-  ATTND_DEVICE void wait() const {
-    const uint32_t phase = from_lane(recent_, kLag - 1);
-    if (phase != 0) static_cast<Barrier*>(__cvta_shared_to_generic(phase & ~1U))->wait(phase & 1);
-  }
-
-  ATTND_DEVICE void record(const TileToFill& keys) {
-    recent_ = __shfl_up_sync(kAllLanes, recent_, 1);
-    if (lane() == 0) recent_ = keys.full.address() | keys.parity;
-  }
-
- private:
-  uint32_t recent_ = 0;  // lane i has the barrier and the parity of the tile i before the last
-};
 
 template <typename V, typename KeyWriter, typename ValueWriter>
 class Loader {
@@ -34,6 +16,7 @@ class Loader {
   ATTND_DEVICE void run() {
     shared_.queue.read([&](Task& task) {
       if (task.item.op == abi::Op::kAttend) load_tiles(task);
+      if (task.ends_command) throttle_.end_command();
     });
   }
 
@@ -43,10 +26,6 @@ class Loader {
   // A bulk copy moves a run of tokens: a page, or this many of a larger one. Pages under 8 tokens are gathered.
   static constexpr uint32_t kLongestRun = 32;
   static constexpr uint32_t kShortestRun = 8;
-
-  static constexpr uint32_t kLag = (32 << 10) / (kTile * kVectorBytes);
-  static_assert(kLag <= (V::kWidens ? V::kFP8Slots : V::kKeySlots),
-                "or a barrier has moved on before the throttle looks");
 
   struct Range {
     uint32_t begin;
@@ -100,6 +79,7 @@ class Loader {
     const uint32_t position = bulk.begin + lane() * run;
     const std::byte* from = position < bulk.end ? key_at(position, 0) : nullptr;
     const uint64_t policy = l2_policy(/*read_once=*/task.owner != kBoth);
+    const bool goes_slowly = is_whole && start_ == item.begin && would_outrun_q(task);
     const auto copy_runs = [&](const TileToFill& tile, abi::Side side) {
       if (position < bulk.end) {
         copy_bulk(tile.bytes + (position - start_) * kVectorBytes, from + side * launch_.layout.side_bytes(),
@@ -110,10 +90,11 @@ class Loader {
     const Owner reader = V::kWidens ? kBoth : task.owner;
     const TileToFill keys = keys_.acquire(reader);
     const TileToFill values = values_.acquire(reader);
-    if (task.owner != kBoth) throttle_.wait();  // the tensor cores pace a wide item
-    throttle_.record(keys);
+    if (task.owner != kBoth) throttle_.admit(launch_, task);  // the tensor cores pace a wide item
     copy_runs(keys, abi::kKey);
+    if (goes_slowly) keys.full.wait(keys.parity);
     copy_runs(values, abi::kValue);
+    goes_slowly ? throttle_.follow(values) : throttle_.follow(keys);
     if (is_whole) return;
 
     // The rest is gathered, the new tokens last.
@@ -131,6 +112,13 @@ class Loader {
     values.full.expect_chunks();
     keys.full.arrive_as_warp_expecting(bulk_bytes);
     values.full.arrive_as_warp_expecting(bulk_bytes);
+  }
+
+  // Staged q queues behind the tiles. Where they are few, they would all be in before it, with every product still to
+  // do. So the first tile goes a side at a time.
+  static ATTND_DEVICE bool would_outrun_q(const Task& task) {
+    constexpr bool kLargeTiles = kTile * kVectorBytes >= 32 << 10;
+    return kLargeTiles && task.step.q_on_host && task.item.staged_q != abi::kNone && tiles_of<V>(task.item) <= 4;
   }
 
   // Tokens that are not `held` become zeros: their slots may hold NaN, which a weight of 0 would not cancel.
@@ -158,7 +146,7 @@ class Loader {
   Shared<V>& shared_;
   KeyWriter keys_;
   ValueWriter values_;
-  Throttle<kLag> throttle_;
+  Throttle<V> throttle_;
   const std::byte* head_;  // the task's keys in page 0
   uint32_t start_;         // the first position of the tile in hand
 };

@@ -17,6 +17,7 @@ ATTND_DEVICE void run_retirer(const Launch& launch, TaskQueue& queue) {
     const uint32_t slot = command % abi::kRingSlots;
     if (ends_command && lane() == 0 &&
         increment_acq_rel_gpu(launch.relay->arrivals[slot].count) == arrivals_after(command, gridDim.x)) {
+      launch.relay->tickets[slot].count = 0;
       store_release_sys(launch.ring->acknowledgements[slot].completed, command + 1);
     }
     __syncwarp();
