@@ -32,9 +32,13 @@ class Backend {
   virtual abi::Ring& ring() = 0;
   virtual std::byte* arena() = 0;  // the host's copy
 
-  // One thread at a time makes these three calls.
+  // One thread at a time makes these four calls.
   // Makes sure that the consumer is running. Called after each change to the ring, and again while commands are out.
-  virtual void wake() = 0;
+  // The commands before `end` are published. With `joins_streams`, the new ones run in `stream`, or in the backend's
+  // own; the stream may change only when all earlier commands are complete.
+  virtual void wake(uint64_t end, std::optional<CudaStream> stream) = 0;
+  // Whether the command still waits behind other work in its stream.
+  virtual bool is_delayed(uint64_t number) = 0;
   // Whether the consumer has left the device, so that `free` would not wait for it.
   virtual bool parked() = 0;
   // Why the consumer died, if it has.
@@ -43,6 +47,9 @@ class Backend {
   // Any thread makes the rest.
   // Returns once the command is complete, or `wake` is due, or a millisecond or so has passed.
   virtual void await(uint64_t number) = 0;
+  virtual bool joins_streams() const = 0;
+  // Waits for the work that is in the stream.
+  virtual void synchronise(CudaStream stream) = 0;
   // How many times the consumer has been started.
   virtual uint64_t launches() const = 0;
 

@@ -11,4 +11,7 @@ enum class Memory : uint8_t {
   kDevice,  // the GPU's own
 };
 
+// A cudaStream_t.
+using CudaStream = void*;
+
 }  // namespace attnd

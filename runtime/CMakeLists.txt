@@ -1,4 +1,4 @@
-find_package(spdlog REQUIRED)
+attnd_find(spdlog libspdlog-dev)
 
 add_library(attnd_runtime STATIC
   arena.cc batcher.cc buffer_pool.cc engine.cc job.cc names.cc plan_builder.cc planner.cc producer.cc

@@ -14,7 +14,8 @@ constexpr size_t kIdleStagingBytes = 128 << 20;
 // Decode steps gain from company. Others fill the backend by themselves, or need commands of their own first.
 bool is_mergeable(const Job& job) {
   const StepShape& shape = *job.shape;
-  return job.copies.empty() && shape.work.group > 0 && (shape.appends_inline || !shape.work.appends);
+  if (!job.copies.empty() || job.stream || shape.work.is_late) return false;
+  return shape.work.group > 0 && (shape.appends_inline || !shape.work.appends);
 }
 
 }  // namespace
@@ -43,12 +44,13 @@ uint64_t Batcher::add(Job& job) {
   return ++added_jobs_;
 }
 
-bool Batcher::wait(Job& job) {
+bool Batcher::wait(Job& job, bool Job::*stage, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  while (!job.done && !failed_) {
+  if (deadline && !(job.*stage)) pump();  // even if there is no time to wait
+  while (!(job.*stage) && !failed_ && !(deadline && std::chrono::steady_clock::now() >= *deadline)) {
     if (someone_polls_) {
       sleepers_.push_back(&job);
-      job.woken.wait(lock);
+      deadline ? static_cast<void>(job.woken.wait_until(lock, *deadline)) : job.woken.wait(lock);
       std::erase(sleepers_, &job);
       continue;
     }
@@ -61,7 +63,7 @@ bool Batcher::wait(Job& job) {
     pump();
   }
   if (!someone_polls_ && !sleepers_.empty()) sleepers_.front()->woken.notify_one();  // its turn to poll
-  return job.done;
+  return job.*stage;
 }
 
 void Batcher::watch(std::chrono::nanoseconds interval) {
@@ -70,7 +72,7 @@ void Batcher::watch(std::chrono::nanoseconds interval) {
   if (failed_) return;
   if (const auto fault = backend_.fault()) return fail("the backend died: " + *fault);
   if (producer_.is_idle() && backend_.parked()) buffers_.trim(kIdleStagingBytes);
-  if (producer_.is_idle() || held_) return;
+  if (producer_.is_idle() || held_ || backend_.is_delayed(producer_.oldest())) return;
   // Counted in intervals and not by the clock, so that a process that was suspended does not blame its backend.
   silence_ += interval;
   if (silence_ > config_.stall_timeout + config_.tile_allowance * producer_.tiles_in_flight()) {
@@ -82,28 +84,42 @@ void Batcher::watch(std::chrono::nanoseconds interval) {
 void Batcher::pump() {
   if (failed_) return;
   try {
-    const uint64_t oldest = producer_.oldest();
-    producer_.retire();
-    if (producer_.oldest() != oldest) silence_ = {};
-
+    retire();
     while (producer_.has_room() && !(batch_.jobs.empty() && queued_.empty())) {
       if (batch_.jobs.empty()) {
         take_jobs();
         plan_batch();
       }
+      // Nothing orders one stream's launches after another's, so a new stream waits for the ring to empty.
+      if (batch_.jobs.front()->stream != stream_ && !producer_.is_idle()) break;
+      stream_ = batch_.jobs.front()->stream;
       auto& unsent = batch_.unsent;
       while (!unsent.empty() && producer_.try_send(*unsent.front(), batch_.jobs)) unsent.pop_front();
       if (!unsent.empty()) break;
       for (Job* job : batch_.jobs) {
         job->commands_end = producer_.next();
+        job->sent = true;
+        if (job->stream) job->woken.notify_one();
         sent_.push_back(job);
       }
       batch_.jobs.clear();
     }
-    if (!producer_.is_idle() && !held_) backend_.wake();
+    if (!producer_.is_idle() && !held_) backend_.wake(producer_.next(), stream_);
     finish_jobs();
   } catch (const std::exception& error) {
     fail(error.what());
+  }
+}
+
+void Batcher::retire() {
+  uint64_t number = producer_.oldest();
+  producer_.retire();
+  for (; number < producer_.oldest(); ++number) {
+    silence_ = {};
+    const std::optional<uint32_t> stray = abi::stray_token(backend_.ring(), number);
+    if (!stray) continue;
+    const auto owner = std::ranges::upper_bound(sent_, number, {}, &Job::commands_end);
+    (owner != sent_.end() ? *owner : batch_.jobs.front())->outputs.stray_row = stray;
   }
 }
 
@@ -140,7 +156,7 @@ bool Batcher::try_merge(const Job& job) {
   const StepShape& shape = *job.shape;
   std::vector<PageId> writes;
   for (const RowShape& row : shape.rows) {
-    const auto pages = row.new_tokens_only(config_.planner.layout.page_size()).pages;
+    const auto pages = row.new_tokens_only(shape.work, config_.planner.layout.page_size()).pages;
     if (shape.work.appends) writes.insert(writes.end(), pages.begin(), pages.end());
   }
   if (std::ranges::any_of(writes, [&](PageId page) { return batch_touches_.contains(page); }) ||

@@ -32,8 +32,9 @@ class Batcher {
 
   // The job must last until `wait` is over. Returns how many jobs have been added.
   uint64_t add(Job& job);
-  // False if the backend failed first.
-  bool wait(Job& job);
+  // Waits for the job to be `sent`, or `done`. False if the backend failed or the deadline passed first.
+  using Deadline = std::optional<std::chrono::steady_clock::time_point>;
+  bool wait(Job& job, bool Job::*stage = &Job::done, Deadline deadline = std::nullopt);
 
   // To be called every `interval`: moves jobs that nobody waits for, and notices a dead or silent backend.
   void watch(std::chrono::nanoseconds interval);
@@ -53,6 +54,7 @@ class Batcher {
   };
 
   void pump();
+  void retire();
   void finish_jobs();
   void take_jobs();
   bool try_merge(const Job& job);
@@ -69,6 +71,7 @@ class Batcher {
   std::deque<Job*> queued_;
   Batch batch_;
   std::deque<Job*> sent_;
+  std::optional<CudaStream> stream_;  // of the commands in flight
   PageSet batch_touches_;
   PageSet batch_writes_;
 

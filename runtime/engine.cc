@@ -78,6 +78,17 @@ struct Engine::State {
     return {batcher, std::move(job)};
   }
 
+  // A resident kernel is in nobody's stream, so the host waits in its place: here, and again for the results.
+  void follow(CudaStream stream, Job& job) try {
+    if (backend->joins_streams()) {
+      job.stream = stream;
+    } else {
+      backend->synchronise(stream);
+    }
+  } catch (const std::runtime_error& error) {
+    throw EngineError(error.what());
+  }
+
   void close(Handle handle) {
     keeper.release_all(names.find(handle)->sequences);
     names.erase(handle);
@@ -154,11 +165,17 @@ Result<Pending> Engine::submit(Handle handle, const Step& step) {
   const Objection objection = validate(step, s.config.cache, s.config.limits);
   auto job = objection ? nullptr : make_job(step, s.config.cache, s.buffers);
   const auto check = [&](const Sequences& sequences) { return s.keeper.check(sequences, step); };
-  return s.call(handle, objection, check, [&](Name& name) {
+  Job* const ordered = step.stream ? job.get() : nullptr;
+  if (ordered) s.follow(*step.stream, *job);
+  Result<Pending> result = s.call(handle, objection, check, [&](Name& name) {
     job->copies = s.keeper.apply(name.sequences, step);
-    const Work work{step.k.has_value(), job->args.group, job->args.window};
+    const Work work{step.k.has_value(), job->args.group, job->args.window, step.late_positions.has_value()};
     return s.start(std::move(job), handle, name, work, step.rows);
   });
+  if (ordered && result.ok() && !s.batcher.wait(*ordered, ordered->stream ? &Job::sent : &Job::done)) {
+    s.throw_if_failed();
+  }
+  return result;
 }
 
 Result<Pending> Engine::read_cache(Handle handle, const CacheRead& read) {
@@ -227,6 +244,13 @@ Pending& Pending::operator=(Pending&& other) noexcept {
 Pending::~Pending() {
   if (job_) batcher_->wait(*job_);
 }
+
+bool Pending::wait_for(std::chrono::nanoseconds limit) {
+  const auto deadline = std::chrono::steady_clock::now() + std::min<std::chrono::nanoseconds>(limit, 24h);
+  return batcher_->wait(*job_, &Job::done, deadline) || batcher_->failure() != nullptr;
+}
+
+uint32_t Pending::free_pages() const { return job_->outputs.free_pages; }
 
 const Outputs& Pending::wait() & {
   if (!batcher_->wait(*job_)) throw EngineError(*batcher_->failure());

@@ -34,6 +34,10 @@ class Pending {
   // Blocks until the results are there. They last as long as this object. Throws EngineError if the backend fails.
   // One thread at a time may wait on one Pending.
   const Outputs& wait() &;
+  // Waits that long at most, up to a day. True if `wait` would now return or throw at once.
+  bool wait_for(std::chrono::nanoseconds limit);
+  // As in the results, but known at once.
+  uint32_t free_pages() const;
 
  private:
   Batcher* batcher_;

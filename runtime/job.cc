@@ -85,6 +85,7 @@ std::unique_ptr<Job> make_job(const Step& step, const CacheConfig& cache, Buffer
   abi::StepArgs& args = job->args;
   args.input_dtype = (step.q ? step.q : step.k)->dtype;
   args.q_on_host = step.q && step.q->memory != Memory::kDevice;
+  if (step.late_positions) args.positions = reinterpret_cast<const uint32_t*>(step.late_positions->values.data());
   args.q = stager.input(step.q);
   args.k = stager.input(step.k);
   args.v = stager.input(step.v);

@@ -16,6 +16,7 @@ struct Job {
   std::vector<float> constants;  // the rotary frequencies, then the sinks
   Buffer staging;                // the tensors that are not used in place
   Outputs outputs;
+  std::optional<CudaStream> stream;  // if the backend joins streams
 
   // Set on acceptance.
   Handle handle{};
@@ -24,6 +25,7 @@ struct Job {
 
   // The batcher's, under its lock.
   uint64_t commands_end = 0;  // the job is done when every command before this one is
+  bool sent = false;
   bool done = false;
   std::condition_variable woken;
 };

@@ -176,7 +176,7 @@ void plan_transfers(std::span<const StepShape* const> steps, const PlannerConfig
     if (shape.rows.empty() || (shape.work.appends ? shape.appends_inline : shape.work.group > 0)) continue;
     const uint32_t share = transfer_share(shape.tokens(), token_bytes, config.geometry);
     for (const RowShape& whole : shape.rows) {
-      const RowShape row = whole.new_tokens_only(config.layout.page_size());
+      const RowShape row = whole.new_tokens_only(shape.work, config.layout.page_size());
       const uint32_t end = row.position + row.tokens;
       for (uint32_t begin = row.position; begin < end; begin += share) {
         if (builder.is_full()) builder.finish();

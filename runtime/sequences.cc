@@ -59,9 +59,12 @@ Objection SequenceKeeper::check(const Sequences& sequences, const Step& step) co
     if (step.rows[i].tokens == 0) continue;
     claims.push_back({step.rows[i], i, find(sequences, step.rows[i].sequence)});
     if (auto wrong_kind = claims.back().check_kind()) return wrong_kind;
+    if (step.late_positions && !claims.back().in_scheduler_pages()) {
+      return malformed("late_positions is set, but rows[{}] is not in the scheduler's pages", i);
+    }
     if (auto found = check_position(claims.back(), step)) objection = first_of(objection, found);
   }
-  if (appends) objection = first_of(objection, check_slots_differ(claims));
+  if (appends && !step.late_positions) objection = first_of(objection, check_slots_differ(claims));
   if (!objection && appends) objection = check_free_pages(claims, step.layer);
   if (objection) return objection;
 

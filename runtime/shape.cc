@@ -62,7 +62,7 @@ bool ShapeCache::shares_a_written_page(const StepShape& shape) {
   written_.clear();
   for (size_t i = 0; i < shape.rows.size(); ++i) {
     if (!sequences_[i]->in_scheduler_pages()) continue;
-    for (const PageId page : shape.rows[i].new_tokens_only(page_size_).pages) written_.insert(page);
+    for (const PageId page : shape.rows[i].new_tokens_only(shape.work, page_size_).pages) written_.insert(page);
   }
   size_t uses = 0;
   for (size_t i = 0; i < shape.rows.size(); ++i) {

@@ -18,6 +18,7 @@ struct Work {
   bool appends = false;
   uint32_t group = 0;  // query heads a K/V head; 0 if there is no q
   uint32_t window = 0;
+  bool is_late = false;  // each row's position is only the highest that it may have
 
   // The first position that the token at `position` touches.
   uint32_t first_seen(uint32_t position) const {
@@ -36,9 +37,9 @@ struct RowShape {
   uint32_t first_entry = 0;       // the part of its table that the row touches starts here
   std::span<const PageId> pages;  // and has these
 
-  // The row without the pages before its first token's.
-  RowShape new_tokens_only(uint32_t page_size) const {
-    const uint32_t entry = position / page_size;
+  // The row without the pages that its tokens cannot be in.
+  RowShape new_tokens_only(const Work& work, uint32_t page_size) const {
+    const uint32_t entry = work.is_late ? first_entry : position / page_size;
     return {position, tokens, rope_position, token, entry, pages.subspan(entry - first_entry)};
   }
 };

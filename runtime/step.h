@@ -70,6 +70,12 @@ struct Destinations {
   std::span<std::byte> lse;
 };
 
+// Positions that the backend reads when the step runs, one for each row. Every row then has one token, lies in the
+// scheduler's pages, and gives as its `position` the highest that it allows.
+struct LatePositions {
+  std::span<const int32_t> values;  // in mapped or device memory
+};
+
 struct Step {
   uint32_t layer = 0;
   std::span<const Row> rows;
@@ -82,6 +88,9 @@ struct Step {
   bool skip_read_back = false;
   bool return_lse = false;
   std::optional<Destinations> destinations;  // default: host memory that the step's `Pending` owns
+  // The step runs after the work that is in this stream, and before what is put there once `submit` has returned.
+  std::optional<CudaStream> stream;
+  std::optional<LatePositions> late_positions;
 };
 
 struct CacheRead {
@@ -100,6 +109,8 @@ struct Outputs {
   std::optional<Tensor> v_rd;
   std::optional<Tensor> lse;  // F32, of shape {tokens, q_heads, 1}
   uint32_t free_pages = 0;
+  // A row whose late position was out of bounds. Such rows wrote nothing to the cache, and their results mean nothing.
+  std::optional<uint32_t> stray_row;
 };
 
 struct Opened {

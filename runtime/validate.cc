@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "attnd/kernels/abi/late_position.h"
 #include "attnd/runtime/rounding.h"
 
 namespace attnd {
@@ -144,6 +145,21 @@ Objection check_destinations(const Destinations& to, const Outputs& outputs) {
   return check("lse", to.lse, outputs.lse);
 }
 
+Objection check_late_positions(const Step& step) {
+  const size_t count = step.late_positions->values.size();
+  if (count != step.rows.size()) {
+    return malformed("late_positions has {} values, but there are {} rows", count, step.rows.size());
+  }
+  if (!step.q || step.options.window != 0) return malformed("late_positions needs a step with q and no window");
+  for (size_t i = 0; i < count; ++i) {
+    const Row& row = step.rows[i];
+    if (row.tokens != 1 || row.rope_position) {
+      return malformed("rows[{}] must have 1 token and no rope_position, since late_positions is set", i);
+    }
+  }
+  return {};
+}
+
 Objection check_limit(const char* what, uint64_t value, const char* limit_name, uint64_t limit) {
   if (value <= limit) return {};
   return refuse(Reason::kOverLimit, "{} is {}, but limits.{} allows {}", what, value, limit_name, limit);
@@ -178,6 +194,10 @@ Objection check_limits(const Step& step, const Outputs& outputs, const CacheConf
   if (auto over = check_limit("q.shape[1]", step.q ? step.q->shape[1] : 0, "q_heads", limits.q_heads)) return over;
   for (const Row& row : step.rows) {
     if (auto over = check_row_limits(row, cache, limits)) return over;
+    if (step.late_positions && row.position >= abi::kMostLateContext) {
+      return refuse(Reason::kOverLimit, "a row's position is {}, but with late_positions must be below {}",
+                    row.position, abi::kMostLateContext);
+    }
   }
   if (auto over = check_limit("the tensors' size in bytes", bytes, "message_bytes", limits.message_bytes)) return over;
   return check_result_size(outputs, limits);
@@ -214,6 +234,9 @@ Objection validate(const Step& step, const CacheConfig& cache, const Limits& lim
   if (auto objection = check_tensors(step, cache)) return objection;
   if (auto objection = check_rows(step, cache)) return objection;
   if (auto objection = check_options(step, cache)) return objection;
+  if (step.late_positions) {
+    if (auto objection = check_late_positions(step)) return objection;
+  }
   const Outputs outputs = outputs_of(step);
   if (step.destinations) {
     if (auto objection = check_destinations(*step.destinations, outputs)) return objection;

@@ -23,6 +23,7 @@ struct StepArgs {
   void* k_rd;
   void* v_rd;
   float* lse;
+  const uint32_t* positions;  // late ones, by token; the host has not seen them
 
   uint32_t layer;
   uint32_t group;  // query heads a K/V head

@@ -33,7 +33,11 @@ enum class Control : uint32_t {
 
 struct alignas(128) Acknowledgement {
   uint64_t completed;  // one more than the number of the slot's last complete command
+  uint64_t stray;      // written before it, by any block that met a late position out of bounds
 };
+
+constexpr uint32_t kStrayTokenBits = 20;
+constexpr uint64_t stray(uint64_t command, uint32_t token) { return (command + 1) << kStrayTokenBits | token; }
 
 struct Ring {
   // Written by the host.
@@ -43,6 +47,7 @@ struct Ring {
   // Written by the backend.
   Acknowledgement acknowledgements[kRingSlots];
   alignas(128) uint64_t parks;  // how many launches of the kernel have decided to leave
+  uint64_t begun;               // one more than the last command whose own launch has begun
 };
 
 }  // namespace attnd::abi

@@ -47,6 +47,19 @@ inline bool is_complete(Ring& ring, uint64_t number) {
   return std::atomic_ref(ring.acknowledgements[number % kRingSlots].completed).load(std::memory_order_acquire) > number;
 }
 
+inline void report_stray(Ring& ring, uint64_t number, uint32_t token) {
+  std::atomic_ref(ring.acknowledgements[number % kRingSlots].stray).store(stray(number, token));
+}
+
+// For a complete command: a token whose late position was out of bounds.
+inline std::optional<uint32_t> stray_token(Ring& ring, uint64_t number) {
+  const uint64_t word = std::atomic_ref(ring.acknowledgements[number % kRingSlots].stray).load();
+  const uint32_t token = word % (1U << kStrayTokenBits);
+  return word == stray(number, token) ? std::optional(token) : std::nullopt;
+}
+
+inline bool has_begun(Ring& ring, uint64_t number) { return std::atomic_ref(ring.begun).load() > number; }
+
 inline void set_control(Ring& ring, Control control) {
   std::atomic_ref(ring.control).store(control, std::memory_order_release);
 }

@@ -1,4 +1,4 @@
-find_package(hwy 1.0.3 REQUIRED)
+attnd_find(hwy libhwy-dev 1.0.3)
 
 add_library(attnd_cpu STATIC attention.cc backend.cc cache.cc formats.cc host.cc tile.cc workers.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_abi PRIVATE hwy::hwy Threads::Threads)

@@ -35,10 +35,13 @@ class CpuBackend final : public Backend {
   abi::Ring& ring() override { return ring_; }
   std::byte* arena() override { return arena_.at(); }
 
-  void wake() override { workers_.wake(); }
+  void wake(uint64_t /*end*/, std::optional<CudaStream> /*stream*/) override { workers_.wake(); }
+  bool is_delayed(uint64_t /*number*/) override { return false; }
   bool parked() override { return true; }
   std::optional<std::string> fault() override { return std::nullopt; }
   void await(uint64_t number) override { workers_.await(number, std::chrono::milliseconds(1)); }
+  bool joins_streams() const override { return false; }
+  void synchronise(CudaStream /*stream*/) override {}
   uint64_t launches() const override { return 1; }
 
   void* allocate(Memory /*memory*/, size_t bytes) override {

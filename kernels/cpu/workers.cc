@@ -4,6 +4,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "attnd/kernels/abi/late_position.h"
 #include "attnd/kernels/abi/ring_access.h"
 #include "attnd/kernels/cpu/attention.h"
 #include "attnd/kernels/cpu/cache.h"
@@ -96,8 +97,12 @@ void Workers::run_plan(const abi::Command& command, uint64_t number, uint32_t bl
   const auto* items = arena_.at<abi::Item>(command.plan);
   const auto* more_steps = arena_.at<abi::StepArgs>(command.more_steps);
   for (uint32_t index = block; index != abi::kNone && !aborted(); index = items[index].next) {
-    const abi::Item& item = items[index];
+    abi::Item item = items[index];
     const abi::StepArgs& step = item.step == 0 ? command.step : more_steps[item.step - 1];
+    const bool is_late = step.positions != nullptr && item.op != abi::Op::kNothing;
+    if (is_late && !abi::move_to(item, step.positions[item.token], kTileTokens)) {
+      abi::report_stray(ring_, number, item.token);
+    }
     const Task task{item, step, layout_, pool_, arena_.at<uint32_t>(command.plan), arena_.at<float>(step.constants)};
     run_item(task, number, workspaces_.at<Workspace>()[block]);
   }

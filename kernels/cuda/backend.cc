@@ -17,6 +17,9 @@ cudaDeviceProp usable_gpu() {
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     throw std::runtime_error("there is no NVIDIA driver");
   }
+  if (int current = 0; cudaGetDevice(&current) == cudaSuccess && current != 0) {
+    throw std::runtime_error("the current GPU is not the first, which attnd uses: choose it with CUDA_VISIBLE_DEVICES");
+  }
   cudaDeviceProp gpu;
   check(cudaGetDeviceProperties(&gpu, 0), "find a GPU");
   if (gpu.major != 9 || gpu.minor != 0) {
@@ -67,16 +70,18 @@ class CudaBackend final : public Backend {
                 .ring = ring_.get(),
                 .relay = relay_.get(),
                 .scratch = {means_.get(), denominators_.get(), flags_.get(), staged_quads_.get()},
-                .park_after_ns = config.park_after ? static_cast<uint64_t>(config.park_after->count()) : ~uint64_t{0}} {
+                .park_after_ns = config.park_after ? static_cast<uint64_t>(config.park_after->count()) : ~uint64_t{0},
+                .is_single = config.park_after == std::chrono::nanoseconds(0)},
+        launched_end_(config.first_command) {
     initialise_memory(config);
     check(cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel_.shared_bytes),
           "load the kernel");
-    launch();
+    if (!launch_.is_single) launch(kernel_stream_.get());
   }
 
   ~CudaBackend() override {
     abi::set_control(*ring_, abi::Control::kAbort);
-    cudaStreamSynchronize(kernel_stream_.get());
+    wait_until_gone();
   }
 
   std::string device() const override { return gpu_.name; }
@@ -85,11 +90,22 @@ class CudaBackend final : public Backend {
   std::byte* arena() override { return host_arena_.get(); }
 
   // The kernel may decide to leave just as a command arrives. Then `await` returns, and the next call here relaunches.
-  void wake() override {
-    if (is_leaving()) launch();
+  void wake(uint64_t end, std::optional<CudaStream> stream) override {
+    if (!launch_.is_single) {
+      if (is_leaving()) launch(kernel_stream_.get());
+      return;
+    }
+    for (; launched_end_ < end && abi::control(*ring_) == abi::Control::kRun; ++launched_end_) {
+      launch_.single = {launched_end_, abi::try_fetch(*ring_, launched_end_).value()};
+      launch(static_cast<cudaStream_t>(stream.value_or(kernel_stream_.get())));
+    }
   }
 
-  bool parked() override { return is_leaving() && cudaStreamQuery(kernel_stream_.get()) == cudaSuccess; }
+  bool is_delayed(uint64_t number) override { return number < launched_end_ && !abi::has_begun(*ring_, number); }
+
+  bool parked() override {
+    return (launch_.is_single || is_leaving()) && cudaStreamQuery(kernel_stream_.get()) == cudaSuccess;
+  }
 
   std::optional<std::string> fault() override {
     const cudaError_t state = cudaStreamQuery(kernel_stream_.get());
@@ -101,6 +117,12 @@ class CudaBackend final : public Backend {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
     while (!abi::is_complete(*ring_, number) && !is_leaving() && std::chrono::steady_clock::now() < deadline) {
     }
+  }
+
+  bool joins_streams() const override { return launch_.is_single; }
+
+  void synchronise(CudaStream stream) override {
+    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the step's stream");
   }
 
   uint64_t launches() const override { return launches_; }
@@ -117,7 +139,7 @@ class CudaBackend final : public Backend {
 
   void free(Memory memory, void* data) override {
     // An abort fails the steps at once, but the kernel may still be in their tensors.
-    if (abi::control(*ring_) == abi::Control::kAbort) cudaStreamSynchronize(kernel_stream_.get());
+    if (abi::control(*ring_) == abi::Control::kAbort) wait_until_gone();
     memory == Memory::kDevice ? cudaFreeAsync(data, copy_stream_.get()) : cudaFreeHost(data);
   }
 
@@ -131,7 +153,9 @@ class CudaBackend final : public Backend {
   size_t staged_quads(const abi::PoolLayout& layout) const {
     return size_t{abi::kRingSlots} * geometry_.staged_queries() * abi::padded(layout.head_dim) / 4;
   }
-  bool is_leaving() const { return abi::parks(*ring_) == launches_; }
+  bool is_leaving() const { return !launch_.is_single && abi::parks(*ring_) == launches_; }
+  // A single launch may be in any stream.
+  void wait_until_gone() { launch_.is_single ? cudaDeviceSynchronize() : cudaStreamSynchronize(kernel_stream_.get()); }
 
   void initialise_memory(const BackendConfig& config) {
     const auto fill = [&](void* data, int byte, size_t bytes) {
@@ -155,11 +179,11 @@ class CudaBackend final : public Backend {
   }
 
   // Cooperative, as blocks wait for each other and so must all be resident. It queues behind a launch that is leaving.
-  void launch() {
+  void launch(cudaStream_t stream) {
     launch_.number = launches_ + 1;
     void* arguments[] = {&launch_};
     check(cudaLaunchCooperativeKernel(kernel_.function, geometry_.blocks, kernel_.threads, arguments,
-                                      kernel_.shared_bytes, kernel_stream_.get()),
+                                      kernel_.shared_bytes, stream),
           "launch the kernel");
     ++launches_;
   }
@@ -181,6 +205,7 @@ class CudaBackend final : public Backend {
   OnDevice<std::byte> pool_;
 
   Launch launch_;
+  uint64_t launched_end_;  // single launches have been made for the commands before this
   std::atomic<uint64_t> launches_ = 0;
 };
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
       case 1: Dispatcher<V>(launch, shared.queue).run(); break;
       case 2: run_loader(launch, shared); break;
       default:
-        if (blockIdx.x == 0) run_poller(launch);
+        if (blockIdx.x == 0) launch.is_single ? run_watchdog(launch) : run_poller(launch);
     }
   } else if (group <= kConsumers) {
     grow_registers_to<V::kConsumerRegisters>();

@@ -64,6 +64,13 @@ struct Launch {
   Scratch scratch;
   uint64_t park_after_ns;
   uint64_t number;  // from 1: `parks` reaches this when the launch leaves
+
+  // A kernel that parks at once is launched for each command, and reads no ring.
+  bool is_single;
+  struct {
+    uint64_t number;
+    abi::Command command;
+  } single;
 };
 
 struct Kernel {

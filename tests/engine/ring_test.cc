@@ -163,7 +163,7 @@ TEST_CASE("Steps that only look alike do not share a plan", "[ring]") {
 }
 
 TEST_CASE("Steps arrive while the kernel is parking", "[ring][parking]") {
-  const std::chrono::nanoseconds park_after = GENERATE(0us, 20us, 200us);
+  const std::chrono::nanoseconds park_after = GENERATE(0ns, 1ns, 20'000ns, 200'000ns);
   Scheduler s({.kv_heads = 1, .park_after = park_after});
   for (uint32_t round = 0; round < 600; ++round) {
     // Sleeping is too coarse to hit the moment.

@@ -55,6 +55,10 @@ ATTND_DEVICE void store_relaxed_gpu(Tagged& word, Tagged value) {
                : "memory");
 }
 
+ATTND_DEVICE void store_relaxed_sys(uint64_t& word, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
 ATTND_DEVICE void store_release_gpu(uint64_t& word, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
 }

@@ -3,8 +3,9 @@
 
 #include <cstddef>
 
+#include "attnd/kernels/abi/late_position.h"
 #include "attnd/kernels/cuda/block/shared.cuh"
-#include "attnd/kernels/cuda/roles/poller.cuh"
+#include "attnd/kernels/cuda/roles/watchdog.cuh"
 
 namespace attnd::cuda {
 
@@ -14,9 +15,10 @@ class Dispatcher {
   ATTND_DEVICE Dispatcher(const Launch& launch, TaskQueue& queue) : launch_(launch), queue_(queue) {}
 
   ATTND_DEVICE void run() {
-    for (number_ = load_relaxed_gpu(launch_.relay->first_command); await_command(); ++number_) {
+    number_ = launch_.is_single ? launch_.single.number : load_relaxed_gpu(launch_.relay->first_command);
+    for (; await_command(); ++number_) {
       const uint32_t after = field(offsetof(abi::Command, after));
-      while (after != 0 && !is_complete(*launch_.relay, number_ - after)) {
+      while (after != 0 && !launch_.is_single && !is_complete(*launch_.relay, number_ - after)) {
       }
       for (uint32_t index = blockIdx.x; index != abi::kNone;) index = dispatch(index);
     }
@@ -28,6 +30,10 @@ class Dispatcher {
  private:
   // False if the kernel is leaving, which it does only when every command that was relayed is complete.
   ATTND_DEVICE bool await_command() {
+    if (launch_.is_single) {
+      command_word_ = reinterpret_cast<const uint32_t*>(&launch_.single.command)[lane()];
+      return number_ == launch_.single.number;
+    }
     const Relay& relay = *launch_.relay;
     while (true) {
       const uint64_t parks = load_relaxed_gpu(relay.parks);
@@ -59,6 +65,10 @@ class Dispatcher {
       put_word(task.step, fetch_word<abi::StepArgs>(steps + (item.step - 1) * sizeof(abi::StepArgs)));
     }
 
+    __syncwarp();
+    if (lane() == 0 && item.op != abi::Op::kNothing && task.step.positions != nullptr) place_late(task);
+    __syncwarp();
+
     const uint32_t next = item.next;
     const Owner owner = choose_owner(item);
     if (lane() == 0) {
@@ -73,6 +83,12 @@ class Dispatcher {
     if (!item.appends) task.appended.arrive_as_warp(kWarps);
     task.posted.arrive_as_warp();
     return next;
+  }
+
+  ATTND_DEVICE void place_late(Task& task) const {
+    abi::Item& item = task.item;
+    if (abi::move_to(item, __ldcg(task.step.positions + item.token), V::kTileTokens)) return;
+    store_relaxed_sys(launch_.ring->acknowledgements[number_ % abi::kRingSlots].stray, abi::stray(number_, item.token));
   }
 
   // The consumers take turns, so that one loads its queries and writes its results while the other streams. A merge

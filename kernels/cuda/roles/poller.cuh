@@ -1,17 +1,9 @@
 // The poller: the one warp of the grid that reads the ring. It relays each command, and decides when the kernel leaves.
 #pragma once
 
-#include "attnd/kernels/cuda/launch.h"
-#include "attnd/kernels/cuda/ptx/ordering.cuh"
+#include "attnd/kernels/cuda/roles/watchdog.cuh"
 
 namespace attnd::cuda {
-
-// How long commands in flight get to end by themselves after kAbort, which spares the process its CUDA context.
-constexpr uint64_t kAbortGraceNs = 1'000'000'000;
-
-ATTND_DEVICE bool is_complete(const Relay& relay, uint64_t command) {
-  return load_acquire_gpu(relay.arrivals[command % abi::kRingSlots].count) >= arrivals_after(command, gridDim.x);
-}
 
 ATTND_DEVICE void run_poller(const Launch& launch) {
   abi::Ring& ring = *launch.ring;
@@ -19,7 +11,7 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
   uint64_t next = load_relaxed_gpu(relay.first_command);
   bool busy = false;  // a command that was relayed may not be complete
   uint64_t idle_since = nanoseconds();
-  uint64_t trap_at = ~uint64_t{0};
+  AbortTimer abort_timer;
 
   while (true) {
     const uint32_t slot = next % abi::kRingSlots;
@@ -37,8 +29,7 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
     if (busy) {
       busy = !__all_sync(kAllLanes, is_complete(relay, next - 1));
       idle_since = now;
-      if (control == abi::Control::kAbort) trap_at = min(trap_at, now + kAbortGraceNs);
-      if (now > trap_at) __trap();  // the way out of every other spin in the kernel
+      abort_timer.check(control, now);
       continue;
     }
     const bool parks = now - idle_since >= launch.park_after_ns;
