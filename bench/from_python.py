@@ -1,0 +1,208 @@
+#!/usr/bin/env python3
+"""Times the Python package: a call by each route, the drop-in, and generate(). Prints Markdown tables."""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import attnd
+from attnd.paged import append_attend, build_attn
+
+Q_HEADS, KV_HEADS, HEAD_DIM, PAGE = 32, 8, 128, 16
+LAYERS = 32
+TOLERANCE = 1e-2
+
+
+def normal(deviation: float, *size: int, device: str) -> torch.Tensor:
+    return torch.empty(*size, HEAD_DIM, dtype=torch.bfloat16, device=device).normal_(0, deviation)
+
+
+def draw_token(rows: int, device: str) -> tuple[torch.Tensor, ...]:
+    """q leans towards its own key, so that a lost append shows."""
+    k, v = normal(0.5, 2, rows, KV_HEADS, device=device)
+    return normal(3, rows, Q_HEADS, device=device) + 3.5 * k.repeat_interleave(Q_HEADS // KV_HEADS, dim=1), k, v
+
+
+def check(got: torch.Tensor, want: torch.Tensor, tolerance: float = TOLERANCE) -> None:
+    error = float((got.double().view_as(want) - want).norm() / want.double().norm())
+    if not error <= tolerance:
+        raise SystemExit(f"an output has a relative error of {error:.2g}")
+
+
+def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """For one token's q, over k and v of [heads, tokens, head_dim]."""
+    scores: torch.Tensor = q.double().view(KV_HEADS, -1, HEAD_DIM) @ k.double().mT / HEAD_DIM**0.5
+    return scores.softmax(dim=-1) @ v.double()
+
+
+def microseconds(run: Callable[[], Any], calls: int, device: str, samples: int = 11) -> tuple[float, Any]:
+    """The median time of a call, over runs that make that many; and the last run's result."""
+    times = []
+    for _ in range(samples + 1):
+        start = time.perf_counter()
+        result = run()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times[1:]) / calls, result
+
+
+@contextlib.contextmanager
+def daemon(program: Path, listen: str, backend: str, *flags: str) -> Iterator[attnd.Cache]:
+    command = [str(program), f"--listen={listen}", f"--backend={backend}", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stderr or () if "listening on" in line)
+            with attnd.connect(line.split("listening on")[1].strip(), name="bench") as cache:
+                yield cache
+        finally:
+            process.terminate()
+
+
+def time_route(cache: attnd.Cache, rows: int, device: str) -> str:
+    """Contexts are 64 tokens and stay in the caches, so that what is timed is the call."""
+    k, v = normal(0.5, 2, 63, KV_HEADS, device=device)
+    for layer in range(LAYERS):
+        cache.append_attend([attnd.Row(0, tokens=63)], k=k, v=v, layer=layer)
+    cache.fork(0, range(1, rows))
+    token = draw_token(rows, device)
+    want = reference(token[0][0], *(torch.cat(pair).transpose(0, 1) for pair in [(k, token[1][:1]), (v, token[2][:1])]))
+    last = [attnd.Row(row, 63, rewind=True) for row in range(rows)]
+
+    def one_at_a_time() -> attnd.Outputs:
+        for layer in range(LAYERS):
+            outputs = cache.append_attend(last, *token, layer=layer)
+            if device == "cuda":
+                torch.cuda.current_stream().synchronize()
+        return outputs
+
+    def pipelined() -> attnd.Outputs:
+        pending = [cache.submit(last, *token, layer=layer) for layer in range(LAYERS)]
+        outputs = [step.result() for step in pending]
+        if device == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return outputs[-1]
+
+    cells = []
+    for run in one_at_a_time, pipelined:
+        elapsed, outputs = microseconds(run, LAYERS, "cpu")
+        check(outputs.out[0], want)
+        cells.append(f"{elapsed:.0f}")
+    cache.release(range(rows))
+    return " | ".join(cells)
+
+
+def calls(program: Path, backend: str) -> None:
+    engine = partial(attnd.Engine, layers=LAYERS, pages=256, backend=backend)
+    served = partial(daemon, program)
+    flags = (backend, f"--layers={LAYERS}", "--pages=256")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        routes: dict[str, tuple[Callable[[], Any], str]] = {"`Engine`, host tensors": (engine, "cpu")}
+        if backend == "cuda":
+            routes["`Engine`, CUDA tensors"] = engine, "cuda"
+            routes["`Engine(park_after=0.05)`, host tensors"] = partial(engine, park_after=0.05), "cpu"
+            routes["`Engine(park_after=0.05)`, CUDA tensors"] = partial(engine, park_after=0.05), "cuda"
+        routes["Daemon, Unix socket"] = partial(served, f"unix:{folder}/socket", *flags), "cpu"
+        routes["Daemon, loopback"] = partial(served, "127.0.0.1:0", *flags), "cpu"
+        print("| Route, µs a step | 1 row | pipelined | 32 rows | pipelined |\n|---|---|---|---|---|")
+        for name, (start, device) in routes.items():
+            with start() as cache:
+                print(f"| {name} | {time_route(cache, 1, device)} | {time_route(cache, 32, device)} |", flush=True)
+
+
+def drop_in(device: str) -> None:
+    """Each call reads 512 MiB, which is ten times the L2."""
+    rows, context, steps = 8, 16384, 100 if device == "cuda" else 2
+    k, v = normal(0.5, 2, rows, KV_HEADS, context, device=device)
+    table = torch.randperm(rows * context // PAGE, device=device).view(rows, -1)
+    pool = {"table": table.int()}
+    for name, side in ("k", k), ("v", v):
+        pool[name] = (
+            side.view(rows, KV_HEADS, -1, PAGE, HEAD_DIM).transpose(1, 2).flatten(0, 1)[table.flatten().argsort()]
+        )
+    handle = build_attn(None, pool, {"page": PAGE, "n_q": Q_HEADS, "n_kv": KV_HEADS, "hd": HEAD_DIM}, context)
+    q, k_new, v_new = draw_token(rows, device)
+    pos = torch.full([rows], context - 1, dtype=torch.int32, device=device)
+    wants = [
+        reference(
+            q[row], *(torch.cat([old[row, :, :-1], new[row, :, None]], 1) for old, new in [(k, k_new), (v, v_new)])
+        )
+        for row in range(rows)
+    ]
+
+    def with_attnd() -> torch.Tensor:
+        return append_attend(handle, q, k_new, v_new, pos)[0]
+
+    def with_pytorch() -> torch.Tensor:
+        k[:, :, -1], v[:, :, -1] = k_new, v_new
+        return scaled_dot_product_attention(q[:, :, None], k, v, enable_gqa=True)
+
+    def loop(call: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return [call() for _ in range(steps)].pop()
+
+    print("| 8 x 16,384 | µs a call | GB/s |\n|---|---|---|")
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION):
+        for name, call in ("`attnd.paged`", with_attnd), ("PyTorch's append and SDPA", with_pytorch):
+            elapsed, out = microseconds(partial(loop, call), steps, device)
+            check(out.contiguous(), torch.stack(wants))
+            print(f"| {name} | {elapsed:.1f} | {2 * k.nbytes / elapsed / 1e3:,.0f} |", flush=True)
+    handle.close()
+
+
+def generate(device: str) -> None:
+    """A model of SmolLM2-135M's shape, with seeded random weights."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from attnd.transformers import attach, detach
+
+    shape: dict[str, Any] = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    shape |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "eos_token_id": None}
+    with torch.device(device):
+        model: Any = LlamaForCausalLM(LlamaConfig(**shape, max_position_embeddings=8192, pad_token_id=0))
+    model.eval().to(torch.bfloat16 if device == "cuda" else torch.float32)
+    new = 32
+    print(f"| `generate()` of {new} tokens, tokens/s | attnd | SDPA |\n|---|---|---|")
+    for rows, longest, padded in [(1, 128, False), (32, 4096, False), (32, 4096, True)][: 3 if device == "cuda" else 1]:
+        ids = torch.randint(1, 49152, (rows, longest), device=device)
+        mask = torch.arange(longest) >= torch.randint(longest if padded else 1, (rows, 1))
+        settings = {"max_new_tokens": new, "output_logits": True, "return_dict_in_generate": True}
+
+        def run(ids: torch.Tensor = ids, mask: torch.Tensor = mask, settings: dict[str, Any] = settings) -> Any:
+            return model.generate(ids, attention_mask=mask.long().to(device), **settings).logits[0]
+
+        with attach(model):
+            ours, got = microseconds(run, rows * new, device, samples=2)
+        detach(model)
+        theirs, want = microseconds(run, rows * new, device, samples=2)
+        check(got, want, 0.05)  # both are in bf16 throughout
+        prompts = f"{rows} x {'1 to ' * padded}{longest:,}"
+        print(f"| {prompts} | {1e6 / ours:,.0f} | {1e6 / theirs:,.0f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, default=Path(__file__).parents[1] / "build/bin", help="where attnd is")
+    parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", choices=["calls", "drop-in", "generate"])
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    parts: dict[str, Callable[[str], None]] = {"calls": partial(calls, arguments.bin / "attnd")}
+    for name, part in (parts | {"drop-in": drop_in, "generate": generate}).items():
+        if arguments.only in (None, name):
+            part(arguments.backend)
+            print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""The client of a daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any
+
+from attnd import _wire
+from attnd._cache import Cache, Pending
+from attnd._calls import Read, Step, real, whole
+from attnd._errors import Draining, Malformed, StaleHandle
+from attnd._lengths import Lengths
+from attnd._link import Link, Lost
+from attnd._pipeline import Pipeline
+from attnd._types import Description, SequenceInfo
+from attnd._wire import REQUESTS
+
+_HASTY_SECONDS = 2.0
+_YEAR = 365 * 86400
+
+
+def connect(
+    address: str = "127.0.0.1:50051",
+    *,
+    name: str,
+    lease: int = 0,
+    timeout: float = 60.0,
+    reconnect_timeout: float = 30.0,
+) -> Client:
+    """Opens a name on the daemon at HOST:PORT or unix:PATH, taking over its sequences if it has any.
+
+    All times are in seconds. The daemon closes the name after a `lease` without a call, unless that is 0. A call with
+    no answer after `timeout` is sent again, and `Unreachable` is raised after `reconnect_timeout` with no daemon.
+    """
+    if not isinstance(address, str) or not isinstance(name, str):
+        raise Malformed(f"the address is {address!r} and the name {name!r}, but both must be strings")
+    if not 0 < real("timeout", timeout) <= _YEAR:
+        raise Malformed(f"timeout is {timeout}, but must be positive, and at most a year")
+    if not real("reconnect_timeout", reconnect_timeout) >= 0:
+        raise Malformed(f"reconnect_timeout is {reconnect_timeout}, but must not be negative")
+    link = Link(address, name, whole("lease", lease), float(timeout), float(reconnect_timeout))
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(link.close)
+        try:
+            description = _wire.description(link.attempt("Describe", REQUESTS["Describe"]()))
+            resumed = link.open()
+        except Lost as lost:
+            raise link.unreachable(lost) from None
+        held = _wire.sequences(link.call("ListSequences", REQUESTS["ListSequences"]())) if resumed else []
+        on_failure.pop_all()
+    return Client(link, description, held, resumed)
+
+
+class Client(Cache):
+    """A name's share of a daemon's cache. `connect` makes one."""
+
+    resumed: bool
+    """Whether the daemon knew the name already."""
+
+    def __init__(self, link: Link, description: Description, held: list[SequenceInfo], resumed: bool) -> None:
+        super().__init__(description.cache, Lengths(description.cache.layers, held), takes_cuda=False)
+        self.resumed = resumed
+        self._link = link
+        self._pipeline = Pipeline(link, self._lengths, description.limits.message_bytes)
+        self._last_stepper: int | None = None
+
+    def detach(self) -> None:
+        """Finishes the submitted steps and disconnects, leaving the sequences for the next client of this name."""
+        with self._lock:
+            if not self._closed:
+                self._begin()
+                self._settle()
+                self._closed = True
+                self._link.close()
+
+    def _submit(self, step: Step, caller_waits: bool) -> Pending:
+        # A plain call holds the lock until its reply. Threads that take turns are better off sharing the stream.
+        thread = threading.get_ident()
+        is_only_stepper, self._last_stepper = self._last_stepper in (None, thread), thread
+        return self._pipeline.add(step, may_block=caller_waits and is_only_stepper)
+
+    def _settle(self) -> None:
+        self._pipeline.drain()
+
+    def _call(self, method: str, undo: list[int] | None = None, **fields: Any) -> Any:
+        self._settle()
+        return self._link.call(method, REQUESTS[method](**fields), undo)
+
+    def _fork(self, source: int, targets: list[int], length: int | None, unused: list[int]) -> None:
+        self._call("Fork", unused, source=source, targets=targets, length=length)
+
+    def _release(self, sequences: list[int]) -> int:
+        free_pages: int = self._call("Release", sequences=sequences).free_pages
+        self._pipeline.release(sequences)
+        return free_pages
+
+    def _read(self, read: Read) -> tuple[Any, Any]:
+        reply = self._call("ReadCache", **_wire.read_fields(read))
+        return bytearray(reply.k.data), bytearray(reply.v.data)
+
+    def _list_sequences(self) -> list[SequenceInfo]:
+        return _wire.sequences(self._call("ListSequences"))
+
+    def _describe(self) -> Description:
+        return _wire.description(self._call("Describe"))
+
+    def _close(self, in_haste: bool) -> None:
+        try:
+            with contextlib.suppress(StaleHandle, Draining, Lost):  # the sequences are gone, or are not ours
+                if in_haste or (self._link.is_gone and self._pipeline.is_idle()):
+                    self._pipeline.abandon(StaleHandle("the cache was closed before the step was answered"))
+                    self._link.attempt("Close", REQUESTS["Close"](), _HASTY_SECONDS)
+                else:
+                    self._call("Close")
+        finally:
+            self._link.close()

@@ -1,0 +1,87 @@
+"""What calls raise."""
+
+
+class AttndError(Exception):
+    """The base of this package's exceptions."""
+
+
+class Refused(AttndError):
+    """The call changed nothing. Each of the contract's reasons has a subclass."""
+
+    reason = ""
+
+
+class Malformed(Refused, ValueError):
+    """The call breaks a rule of the contract."""
+
+    reason = "malformed"
+
+
+class OverLimit(Refused):
+    """The call is past one of the cache's limits: split it."""
+
+    reason = "over-limit"
+
+
+class StaleHandle(Refused):
+    """The cache was closed, its lease ran out, another client took its name, or the daemon restarted."""
+
+    reason = "stale-handle"
+
+
+class NoSequence(Refused):
+    """There is no such sequence."""
+
+    reason = "no-sequence"
+
+
+class SequenceExists(Refused):
+    """A fork's target is in use."""
+
+    reason = "sequence-exists"
+
+
+class BadPosition(Refused):
+    """The sequence's length or page table does not allow the position."""
+
+    reason = "bad-position"
+
+
+class NoPages(Refused):
+    """The cache is full: release something, and call again."""
+
+    reason = "no-pages"
+
+
+class NoSlots(Refused):
+    """There are too many names, sequences or table entries."""
+
+    reason = "no-slots"
+
+
+class Draining(Refused):
+    """The daemon is stopping."""
+
+    reason = "draining"
+
+
+class Unreachable(AttndError, ConnectionError):
+    """The daemon does not answer. Once it does, the call is safe to repeat."""
+
+
+class EngineError(AttndError, RuntimeError):
+    """The embedded engine could not start, or its backend has failed."""
+
+
+class UnsupportedModel(AttndError, ValueError):
+    """The model, or this call of it, needs attention that attnd does not compute."""
+
+
+_REFUSALS = {kind.reason: kind for kind in Refused.__subclasses__()}
+
+
+def refusal(reason: str, message: str) -> Refused:
+    """A reason that a newer daemon has added gets the base class."""
+    error = _REFUSALS.get(reason, Refused)(message)
+    error.reason = reason
+    return error

@@ -1,0 +1,226 @@
+"""Carries steps to the daemon in order, and repeats those whose replies are lost."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from attnd import _wire
+from attnd._cache import Pending
+from attnd._calls import Step
+from attnd._errors import OverLimit, Refused
+from attnd._ledger import Ledger, spoils
+from attnd._lengths import Lengths, place_rows
+from attnd._link import ATTEMPTS, Link, Lost
+from attnd._types import Outputs
+
+_MOST_SENT = 32
+# gRPC has a deadline for a stream and none for a message. So a stream takes steps for this long, and then ends.
+_STREAM_SECONDS = 1.0
+
+
+class _Flight(Pending):
+    def __init__(self, pipeline: Pipeline, step: Step, request: Any, uses_tables: bool) -> None:
+        self.step = step
+        self.request = request
+        self.uses_tables = uses_tables
+        self.losses = 0
+        self.reply: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self.reply.set_running_or_notify_cancel()  # a task that is cancelled leaves its step to run
+        self._pipeline = pipeline
+        self._outputs: Outputs | None = None
+
+    def done(self) -> bool:
+        return self.reply.done()
+
+    def result(self, timeout: float | None = None) -> Outputs:
+        try:
+            error = self.reply.exception(timeout)
+        except concurrent.futures.TimeoutError:  # the built-in one only from Python 3.11
+            raise TimeoutError(f"the step is not over after {timeout} s") from None
+        if error:
+            self._pipeline.retract(self.step)
+            raise error
+        if self._outputs is None:
+            self._outputs = _wire.outputs(self.step, self.reply.result())
+        return self._outputs
+
+    def __await__(self) -> Generator[Any, None, Outputs]:
+        with contextlib.suppress(Exception):  # `result` raises it
+            yield from asyncio.wrap_future(self.reply).__await__()
+        return self.result()
+
+
+@dataclass
+class _Stream:
+    ends_at: float
+    is_over: bool = False
+
+
+class Pipeline:
+    """While steps are queued, the link belongs to a thread that lives only that long."""
+
+    def __init__(self, link: Link, lengths: Lengths, message_bytes: int) -> None:
+        self._link = link
+        self._message_bytes = message_bytes
+        self._changed = threading.Condition()  # guards the rest
+        self._ledger = Ledger(lengths)
+        self._queue: deque[_Flight] = deque()  # unanswered
+        self._sent = 0  # of those, how many are in the stream
+        self._carrier: threading.Thread | None = None
+
+    def add(self, step: Step, may_block: bool) -> Pending:
+        """A step with nothing before it, whose caller `may_block`, is a plain call that meets no other thread."""
+        with self._changed:
+            place_rows(step, self._ledger.length)
+            uses_tables = self._ledger.uses_tables(step) or (bool(self._queue) and self._queue[-1].uses_tables)
+            is_alone = may_block and not self._queue
+        flight = _Flight(self, step, _wire.step_request(step), uses_tables)
+        # Far over its limit, the daemon drops a request with no refusal, and that would be repeated in vain.
+        if (size := sum(dense.data.nbytes for dense in (step.q, step.k, step.v) if dense)) > self._message_bytes:
+            raise OverLimit(f"the tensors have {size} bytes, but limits.message_bytes allows {self._message_bytes}")
+        if is_alone:
+            self._call(flight)
+        else:
+            self._enqueue(flight)
+        return flight
+
+    def is_idle(self) -> bool:
+        return not self._queue
+
+    def drain(self) -> None:
+        with self._changed:
+            self._changed.wait_for(self.is_idle)
+
+    def abandon(self, error: BaseException) -> None:
+        with self._changed:
+            self._lose_sent()
+            while self._queue:
+                self._queue.popleft().reply.set_exception(error)
+            self._changed.notify_all()
+
+    def retract(self, step: Step) -> None:
+        with self._changed:
+            self._ledger.retract(step, (flight.step for flight in self._queue))
+
+    def release(self, sequences: list[int]) -> None:
+        with self._changed:
+            self._ledger.release(sequences)
+
+    def _call(self, flight: _Flight) -> None:
+        self._link.mend()
+        try:
+            self._ledger.set_rewinds(flight.step, flight.request)
+            reply = self._link.attempt("AppendAttend", flight.request)
+            with self._changed:
+                self._answer(flight, reply)
+        except Refused:
+            raise
+        except BaseException as error:  # after Ctrl-C too, the step takes place
+            if not flight.done():
+                self._ledger.lose(flight.step)
+                self._enqueue(flight)
+            if not isinstance(error, Lost):
+                raise
+
+    def _answer(self, flight: _Flight, reply: Any) -> None:
+        self._ledger.confirm(flight.step)
+        flight.request = None
+        flight.reply.set_result(reply)
+
+    def _enqueue(self, flight: _Flight) -> None:
+        with self._changed:
+            if self._carrier is None:
+                carrier = threading.Thread(target=self._carry, name="attnd-pipeline", daemon=True)
+                carrier.start()
+                self._carrier = carrier
+            self._ledger.expect(flight.step)
+            self._queue.append(flight)
+            self._changed.notify_all()
+
+    def _carry(self) -> None:
+        while True:
+            with self._changed:
+                if self._carrier is not threading.current_thread():  # Ctrl-C came while it was being started
+                    return
+                if not self._queue:
+                    self._carrier = None
+                    return
+            try:
+                self._link.mend()
+                self._run_stream()
+            except Exception as error:
+                self.abandon(error)
+
+    def _run_stream(self) -> None:
+        stream = _Stream(time.monotonic() + _STREAM_SECONDS)
+        failure: Refused | Lost = Lost("the stream ended early")
+        try:
+            for reply in self._link.stream(self._feed(stream), _STREAM_SECONDS):
+                with self._changed:
+                    self._answer(self._queue[0], reply)
+                    self._queue.popleft()
+                    self._sent -= 1
+                    self._changed.notify_all()
+        except (Refused, Lost) as error:
+            failure = error
+        finally:
+            with self._changed:
+                stream.is_over = True
+                self._changed.notify_all()
+        with self._changed:
+            if self._sent == 0 and not self._queue:
+                return
+            if isinstance(failure, Refused):  # the steps behind it did not run, and go again
+                self._sent = 0
+                self._queue.popleft().reply.set_exception(failure)
+                self._changed.notify_all()
+            elif self._sent > 0 or time.monotonic() < stream.ends_at:
+                self._link.is_broken = True
+                self._lose_sent()
+                self._queue[0].losses += 1
+                if self._queue[0].losses >= ATTEMPTS:
+                    raise self._link.unreachable(failure)
+
+    def _lose_sent(self) -> None:
+        for flight in itertools.islice(self._queue, self._sent):
+            self._ledger.lose(flight.step)
+            self._link.is_broken = True
+        self._sent = 0
+
+    def _feed(self, stream: _Stream) -> Iterator[Any]:
+        """Runs on gRPC's thread."""
+        while True:
+            with self._changed:
+                left = stream.ends_at - time.monotonic()
+                if left <= 0 or not self._changed.wait_for(lambda: stream.is_over or self._can_send(), left):
+                    return
+                if stream.is_over:
+                    return
+                flight = self._queue[self._sent]
+                self._sent += 1
+                request = flight.request
+                request.handle = self._link.handle
+                self._ledger.set_rewinds(flight.step, request)
+            yield request
+
+    def _can_send(self) -> bool:
+        if self._sent >= min(len(self._queue), _MOST_SENT):
+            return False
+        flight = self._queue[self._sent]
+        if self._sent == 0:
+            return True
+        if self._ledger.is_unsure(flight.step):  # its rewinds depend on how the steps before it end
+            return False
+        if not flight.uses_tables and not any(row.rewind for row in flight.step.rows):
+            return True
+        earlier = itertools.islice(self._queue, self._sent)
+        return not any(spoils(flight.step, other.step, flight.uses_tables) for other in earlier)

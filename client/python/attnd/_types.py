@@ -1,0 +1,113 @@
+"""The arguments and results of calls. Fields mean what their namesakes in attention.proto mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypedDict
+
+# A NumPy array or a PyTorch tensor. Naming the second would need PyTorch installed.
+Tensor: TypeAlias = Any
+# "f32", "f16" or "bf16", or NumPy's or PyTorch's dtype.
+DTypeLike: TypeAlias = Any
+
+
+class PageTable(NamedTuple):
+    """Puts a sequence in the scheduler's pages. The first `keep` entries stay, and `pages` replace the rest."""
+
+    pages: Iterable[int]
+    keep: int = 0
+
+
+class Row(NamedTuple):
+    """One sequence's share of a step: `tokens` consecutive tokens, the first at `position`.
+
+    By default they follow what the layer holds or, in a step that appends nothing, are the last that it holds.
+    """
+
+    sequence: int
+    position: int | None = None
+    tokens: int = 1
+    rewind: bool = False
+    page_table: PageTable | None = None
+    rope_position: int | None = None
+
+
+class Rope(NamedTuple):
+    """Rotates a step's q and k: pair i turns by position * inv_freq[i] radians."""
+
+    inv_freq: Iterable[float]
+    interleaved: bool = False
+    magnitude: float = 1.0
+
+
+class StepOptions(TypedDict, total=False):
+    """The keywords of `Cache.append_attend` and `Cache.submit`."""
+
+    layer: int
+    scale: float | None
+    window: int | None
+    softcap: float | None
+    sinks: Iterable[float] | None
+    rope: Rope | None
+    cache_scales: tuple[float, float] | None
+    output_dtype: DTypeLike
+    skip_read_back: bool
+    return_lse: bool
+
+
+class Outputs(tuple[Tensor, ...]):
+    """Unpacks as `out, k_rd, v_rd`, and then `lse` if there is one. What the step does not have is None."""
+
+    out: Tensor
+    k_rd: Tensor
+    v_rd: Tensor
+    lse: Tensor
+    free_pages: int
+
+    def __new__(cls, out: Tensor, k_rd: Tensor, v_rd: Tensor, lse: Tensor, free_pages: int) -> Outputs:
+        self = super().__new__(cls, (out, k_rd, v_rd) if lse is None else (out, k_rd, v_rd, lse))
+        self.out, self.k_rd, self.v_rd, self.lse, self.free_pages = out, k_rd, v_rd, lse, free_pages
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.out, self.k_rd, self.v_rd, self.lse, self.free_pages
+
+
+@dataclass(frozen=True)
+class SequenceInfo:
+    id: int
+    lengths: list[int]  # by layer; empty in the scheduler's pages
+    pages: int
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: str  # "bf16", "f16" or "fp8"
+    page_size: int
+    pages: int
+    scheduler_pages: int
+    free_pages: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int
+    tokens: int
+    q_heads: int
+    context: int
+    sequences: int
+    message_bytes: int
+
+
+@dataclass(frozen=True)
+class Description:
+    version: str
+    backend: str  # "cuda" or "cpu"
+    device: str
+    cache: CacheInfo
+    limits: Limits
+    batch_invariant: bool

@@ -1,0 +1,77 @@
+#!/usr/bin/env python3
+"""Continuous batching in a cache that is too small for all its requests at once."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+from toy_model import VOCABULARY, forward, open_cache
+
+import attnd
+
+TOKENS_A_STEP = 64
+
+
+@dataclass
+class Request:
+    id: int
+    tokens: list[int]  # the prompt, and then the answer so far
+    final_length: int
+    cached: int = 0
+    preemptions: int = 0
+
+
+def next_chunks(running: list[Request]) -> dict[int, list[int]]:
+    """The oldest go first, so decodes come before prompts, and prompts are cut to fit."""
+    chunks, room = {}, TOKENS_A_STEP
+    for request in running:
+        if chunk := request.tokens[request.cached : request.cached + room]:
+            chunks[request.id] = chunk
+            room -= len(chunk)
+    return chunks
+
+
+def serve(cache: attnd.Cache, requests: list[Request]) -> None:
+    waiting = deque(requests)
+    running: list[Request] = []
+    while waiting or running:
+        # Admit a request when its prompt fits. Its answer may not, which is what preemption is for.
+        if waiting and all(request.cached >= len(request.tokens) - 1 for request in running):
+            pool = cache.describe().cache
+            if not running or len(waiting[0].tokens) < pool.free_pages * pool.page_size:
+                running.append(waiting.popleft())
+
+        chunks = next_chunks(running)
+        try:
+            logits = forward(cache, chunks)
+        except attnd.NoPages:
+            if len(running) == 1:
+                raise
+            # The youngest gives up its pages, and later starts over from its tokens.
+            victim = running.pop()
+            cache.release([victim.id])
+            victim.cached, victim.preemptions = 0, victim.preemptions + 1
+            waiting.appendleft(victim)
+            continue
+
+        for request, row in zip(list(running), logits, strict=False):
+            request.cached += len(chunks[request.id])
+            if request.cached == len(request.tokens):
+                request.tokens.append(int(row.argmax()))
+            if len(request.tokens) == request.final_length:
+                running.remove(request)
+                cache.release([request.id])
+
+
+def make_requests() -> list[Request]:
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(VOCABULARY, size=rng.integers(10, 150)).tolist() for _ in range(10)]
+    return [Request(i, prompt, len(prompt) + 60) for i, prompt in enumerate(prompts)]
+
+
+if __name__ == "__main__":
+    requests = make_requests()
+    with open_cache(__doc__, pages=24) as cache:
+        serve(cache, requests)
+    for request in requests:
+        print(f"request {request.id}: {len(request.tokens)} tokens, {request.preemptions} preemptions")

@@ -1,0 +1,48 @@
+import contextlib
+import itertools
+
+import pytest
+from support import BACKEND, SHAPE, Daemon
+
+import attnd
+
+
+@pytest.fixture(scope="session")
+def shared_daemon():
+    """Starts one daemon for each set of settings."""
+    daemons = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(**settings):
+            key = tuple(sorted(settings.items()))
+            if key not in daemons:
+                daemons[key] = stack.enter_context(Daemon(**settings))
+            return daemons[key]
+
+        yield get
+
+
+@pytest.fixture(params=["engine", "client"])
+def make_cache(request, shared_daemon):
+    """Makes caches of one kind, so that a case runs on both."""
+    names = (f"{request.node.name[:100]}-{i}" for i in itertools.count())
+    with contextlib.ExitStack() as stack:
+
+        def make(**settings):
+            if request.param == "engine":
+                return stack.enter_context(attnd.Engine(backend=BACKEND, **SHAPE | settings))
+            return stack.enter_context(attnd.connect(shared_daemon(**settings).address, name=next(names)))
+
+        yield make
+
+
+@pytest.fixture
+def cache(make_cache):
+    return make_cache()
+
+
+@pytest.fixture
+def daemon():
+    """One that a case may stop."""
+    with Daemon() as own:
+        yield own

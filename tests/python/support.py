@@ -1,0 +1,96 @@
+"""Daemons, data, and a float64 reference that shares no code with the package."""
+
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
+BACKEND = os.environ.get("ATTND_BACKEND", "cpu")
+BIN = ROOT / os.environ.get("ATTND_BIN", "build/bin")
+SHAPE = {"layers": 2, "kv_heads": 2, "head_dim": 64, "pages": 256, "scheduler_pages": 16}
+FREE_PAGES = 240
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Daemon:
+    def __init__(self, listen=None, **settings):
+        self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # TMPDIR may be too long for a socket's path
+        self.address = listen or f"unix:{self._folder.name}/socket"
+        flags = (SHAPE | settings).items()
+        self._flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags]
+        self.start()
+
+    def start(self):
+        command = [BIN / "attnd", "--listen", self.address, "--backend", BACKEND, "--park-after=1ms", *self._flags]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        log = ""
+        for line in self.process.stderr:
+            log += line
+            if found := re.search("listening on (.+)", line):
+                self.address = found[1]
+                return
+        raise RuntimeError(f"attnd did not start: {log}")
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.returncode is None:
+            self.kill()
+        self._folder.cleanup()
+
+
+def draw(seed, tokens, q_heads=4, kv_heads=2, head_dim=64):
+    """float32 q, k and v that bf16 holds exactly, for a peaked softmax."""
+    rng = np.random.default_rng(seed)
+    shapes = [(3, q_heads), (0.5, kv_heads), (0.5, kv_heads)]
+    tensors = (scale * rng.normal(size=(tokens, heads, head_dim)) for scale, heads in shapes)
+    return tuple(tensor.astype(ml_dtypes.bfloat16).astype(np.float32) for tensor in tensors)
+
+
+def as_float64(tensor):
+    return tensor.astype(np.float64) if isinstance(tensor, np.ndarray) else tensor.double().cpu().numpy()
+
+
+def attend(q, k, v, scale=None, window=0, softcap=0, sinks=None):
+    """out and lse for the last len(q) of the tokens."""
+    q, k, v = map(as_float64, (q, k, v))
+    k, v = (np.repeat(tensor, q.shape[1] // k.shape[1], axis=1) for tensor in (k, v))
+    scores = np.einsum("thd,shd->ths", q, k) * (scale or q.shape[2] ** -0.5)
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    back = np.arange(len(k) - len(q), len(k))[:, None, None] - np.arange(len(k))
+    weights = np.exp(scores) * ((back >= 0) & (back < (window or len(k))))
+    total = weights.sum(axis=2) + (0 if sinks is None else np.exp(sinks))
+    return np.einsum("ths,shd->thd", weights, v) / total[..., None], np.log(total)
+
+
+def assert_close(got, want, tolerance=0.01):
+    """Each vector along the last axis is within that relative error."""
+    got, want = as_float64(got), as_float64(want)
+    assert got.shape == want.shape
+    assert (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max() < tolerance
+
+
+def assert_equal(got, want):
+    np.testing.assert_array_equal(as_float64(got), as_float64(want), strict=True)
+
+
+def lengths(cache):
+    return {info.id: info.lengths for info in cache.list_sequences()}
+
+
+def python_blocks(page):
+    """The page's Python blocks that have a text block after them, as one program, and what it should print."""
+    pairs = re.findall(r"```python\n((?:(?!```).)+)```\n\n```text\n(.+?)```", (ROOT / page).read_text(), re.DOTALL)
+    code, printed = zip(*pairs, strict=True)
+    return "".join(code), "".join(printed)

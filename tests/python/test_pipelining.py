@@ -1,0 +1,116 @@
+"""Steps in flight together, from one thread, several threads and asyncio; and waits that can be left."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import SHAPE, assert_close, assert_equal, attend, draw, lengths
+
+import attnd
+
+
+def one_by_one(tensors):
+    return zip(*(tensor[:, None] for tensor in tensors), strict=True)
+
+
+def test_submitted_steps_see_each_other_and_may_reuse_their_tensors(cache):
+    data = draw(0, 200)
+    buffers = draw(1, 1)
+    pending = []
+    for token in one_by_one(data):
+        for buffer, tensor in zip(buffers, token, strict=True):
+            buffer[:] = tensor
+        pending.append(cache.submit([1], *buffers))
+    assert lengths(cache) == {1: [200, 0]}
+    outs = [step.result().out for step in reversed(pending)]
+    assert all(step.done() for step in pending)
+    assert_close(np.concatenate(outs[::-1]), attend(*data)[0])
+
+
+def test_threads_share_a_cache(cache):
+    def decode(sequence):
+        data = draw(sequence, 50)
+        outs = [cache.append_attend([sequence], *token).out for token in one_by_one(data)]
+        assert_close(np.concatenate(outs), attend(*data)[0])
+        assert_equal(cache.read(sequence)[0], data[1])
+        cache.release([sequence])
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(decode, range(12)))
+    assert lengths(cache) == {}
+
+
+def test_tasks_await_steps_and_their_refusals(cache):
+    async def decode(sequence):
+        data = draw(sequence, 30)
+        outs = [(await cache.submit([sequence], *token)).out for token in one_by_one(data)]
+        assert_close(np.concatenate(outs), attend(*data)[0])
+        with pytest.raises(attnd.BadPosition):
+            await cache.submit([attnd.Row(sequence, 99)], *draw(0, 1))
+
+    async def main():
+        await asyncio.gather(*map(decode, range(10)))
+
+    asyncio.run(main())
+
+
+def test_steps_behind_a_refused_one_never_land_a_token_early(daemon):
+    with attnd.connect(daemon.address, name="a") as cache:
+        refused = cache.submit([1], *draw(0, 1), softcap=-1)
+        while not refused.done():
+            time.sleep(0.001)
+        behind, unrelated = cache.submit([1], *draw(1, 1)), cache.submit([2], *draw(2, 1))
+        with pytest.raises(attnd.Malformed):
+            refused.result()
+        again = cache.submit([1], *draw(0, 1))
+        with pytest.raises((attnd.BadPosition, attnd.NoSequence)):
+            behind.result()
+        assert_equal(unrelated.result().k_rd, draw(2, 1)[1])
+        assert_equal(again.result().k_rd, draw(0, 1)[1])
+        cache.append_attend([1], *draw(1, 1))
+        assert lengths(cache) == {1: [2, 0], 2: [1, 0]}
+
+
+@pytest.fixture(params=["engine", "client"])
+def slow(request, daemon):
+    """A cache, a step that takes long, and what lets it end."""
+    if request.param == "engine":
+        with attnd.Engine(**SHAPE | {"pages": 1024}, backend="cpu", cpu_threads=1) as cache:
+            yield cache, ([attnd.Row(1, tokens=6000)], *draw(0, 6000, q_heads=16)), lambda: None
+    else:
+        with attnd.connect(daemon.address, name="a") as cache:
+            daemon.process.send_signal(signal.SIGSTOP)
+            os.waitpid(daemon.process.pid, os.WUNTRACED)
+            yield cache, ([attnd.Row(1, tokens=3)], *draw(0, 3)), lambda: daemon.process.send_signal(signal.SIGCONT)
+
+
+def test_a_wait_lets_other_threads_run_and_ctrl_c_leaves_the_step_to_finish(slow):
+    cache, step, resume = slow
+    ctrl_c = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c.start()
+        cache.append_attend(*step)
+    behind = cache.submit([1], *draw(1, 1))
+    with pytest.raises(TimeoutError):  # so the interrupt did not wait for the step's end
+        behind.result(timeout=0.01)
+    resume()
+    behind.result()
+    assert_equal(cache.read(1)[0], np.concatenate([step[2], draw(1, 1)[1]]))
+
+
+def test_a_cancelled_task_leaves_its_step_to_finish(slow):
+    cache, step, resume = slow
+    pending = cache.submit(*step)
+
+    async def give_up():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(pending, 0.01)
+        resume()
+
+    asyncio.run(give_up())
+    assert_equal(pending.result().k_rd, step[2])
