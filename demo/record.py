@@ -39,7 +39,7 @@ def record() -> dict[str, torch.Tensor]:
 
     AttentionInterface.register("recording", attend)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, attn_implementation="recording")
-    inputs = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(
+    inputs: Any = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(
         [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )
     with torch.inference_mode():
