@@ -1,8 +1,10 @@
 """Steps in flight together, from one thread, several threads and asyncio; and waits that can be left."""
 
 import asyncio
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -101,6 +103,50 @@ def test_a_wait_lets_other_threads_run_and_ctrl_c_leaves_the_step_to_finish(slow
     resume()
     behind.result()
     assert_equal(cache.read(1)[0], np.concatenate([step[2], draw(1, 1)[1]]))
+
+
+def interrupt(call, moment):
+    """Raises KeyboardInterrupt at the call's nth function entry or return from C. Returns whether it has that many."""
+    moments = itertools.count()
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return next(moments) > moment
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # the moment may be in a finalizer
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_ctrl_c_at_any_moment_leaves_a_step_whole_or_undone(cache, pipelined):
+    data = draw(0, 2)
+
+    def step():
+        if pipelined:
+            cache.submit([1, 2], *data).result()
+            cache.submit([3, 4], *data)
+            cache.release([3, 4])
+        else:
+            cache.append_attend([1, 2], *data)
+
+    for moment in itertools.count():
+        cache.submit([1, 2], *data).result(timeout=20)
+        before = lengths(cache)[1][0]
+        was_interrupted = interrupt(step, moment)
+        cache.submit([1, 2], *data).result(timeout=20)
+        after = lengths(cache)
+        assert after[1] == after[2] and after[1][0] - before in (1, 2)
+        cache.release(after)
+        if not was_interrupted:
+            break
+    assert moment > 100
 
 
 def test_a_cancelled_task_leaves_its_step_to_finish(slow):

@@ -49,7 +49,7 @@ class Link:
         self.handle = 0
         self.is_broken = False  # a call was lost, and may still run
         self.is_gone = False  # the last news of the daemon is that it is stopping, or does not answer
-        self._connect()
+        self._channel, self._stubs = self._connect()
 
     def open(self, timeout: float | None = None) -> bool:
         """Fences the calls made so far. Returns whether the daemon knew the name."""
@@ -69,6 +69,9 @@ class Link:
             failure = self._explain(error)
             self.is_broken = was_broken or isinstance(failure, Lost)
             raise failure from None
+        except BaseException:  # Ctrl-C can leave this thread holding gRPC's lock, so no other could close the channel
+            self._reconnect()
+            raise
         self.is_broken, self.is_gone = was_broken, False
         return reply
 
@@ -99,8 +102,7 @@ class Link:
         deadline = time.monotonic() + self._reconnect_timeout
         pause = 0.01
         while self.is_broken:
-            self.close()
-            self._connect()
+            self._reconnect()
             try:
                 self._reopen(max(deadline - time.monotonic(), 1))
                 self.is_broken = False
@@ -124,13 +126,19 @@ class Link:
                 return refusal(reason, error.details())
         return Lost(f"{error.code().name}: {error.details()}")
 
-    def _connect(self) -> None:
-        self._channel = grpc.insecure_channel(self._target, _OPTIONS)
-        self._stubs: dict[str, Any] = {}
+    def _connect(self) -> tuple[grpc.Channel, dict[str, Any]]:
+        channel = grpc.insecure_channel(self._target, _OPTIONS)
+        stubs: dict[str, Any] = {}
         for method, request in REQUESTS.items():
-            make_stub = self._channel.stream_stream if method == "StreamAppendAttend" else self._channel.unary_unary
+            make_stub = channel.stream_stream if method == "StreamAppendAttend" else channel.unary_unary
             path = f"/{SERVICE.full_name}/{method}"
-            self._stubs[method] = make_stub(path, request.SerializeToString, REPLIES[method].FromString)
+            stubs[method] = make_stub(path, request.SerializeToString, REPLIES[method].FromString)
+        return channel, stubs
+
+    def _reconnect(self) -> None:
+        old = self._channel
+        self._channel, self._stubs = self._connect()
+        old.close()
 
     def _reopen(self, timeout: float) -> None:
         # Open would take the name back from a client that has taken it over, so first ask if the handle is current.

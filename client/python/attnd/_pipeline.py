@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 import itertools
+import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,35 +28,60 @@ _STREAM_SECONDS = 1.0
 
 
 class _Flight(Pending):
+    """Not a Future: Ctrl-C can leave that locked, as it can whatever takes a lock in Python code."""
+
     def __init__(self, pipeline: Pipeline, step: Step, request: Any, uses_tables: bool) -> None:
         self.step = step
         self.request = request
         self.uses_tables = uses_tables
         self.losses = 0
-        self.reply: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        self.reply.set_running_or_notify_cancel()  # a task that is cancelled leaves its step to run
+        self._outcome: Any = None  # a reply or an exception
+        self._wakers: list[Callable[[], object]] = []
         self._pipeline = pipeline
         self._outputs: Outputs | None = None
 
     def done(self) -> bool:
-        return self.reply.done()
+        return self._outcome is not None
 
     def result(self, timeout: float | None = None) -> Outputs:
-        try:
-            error = self.reply.exception(timeout)
-        except concurrent.futures.TimeoutError:  # the built-in one only from Python 3.11
-            raise TimeoutError(f"the step is not over after {timeout} s") from None
-        if error:
+        self.wait(timeout)
+        if isinstance(self._outcome, BaseException):
             self._pipeline.retract(self.step)
-            raise error
+            raise self._outcome
         if self._outputs is None:
-            self._outputs = _wire.outputs(self.step, self.reply.result())
+            self._outputs = _wire.outputs(self.step, self._outcome)
         return self._outputs
 
     def __await__(self) -> Generator[Any, None, Outputs]:
-        with contextlib.suppress(Exception):  # `result` raises it
-            yield from asyncio.wrap_future(self.reply).__await__()
+        loop, over = asyncio.get_running_loop(), asyncio.Event()
+        with self._waking(lambda: loop.call_soon_threadsafe(over.set)):
+            if not self.done():
+                yield from over.wait().__await__()
         return self.result()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self.done():
+            return
+        over: queue.SimpleQueue[None] = queue.SimpleQueue()
+        with self._waking(lambda: over.put(None)), contextlib.suppress(queue.Empty):
+            if not self.done():
+                over.get(timeout=None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+        if not self.done():
+            raise TimeoutError(f"the step is not over after {timeout} s")
+
+    def end(self, outcome: Any) -> None:
+        self._outcome, self.request = outcome, None
+        for wake in self._wakers.copy():
+            with contextlib.suppress(RuntimeError):  # an event loop has closed
+                wake()
+
+    @contextlib.contextmanager
+    def _waking(self, wake: Callable[[], object]) -> Iterator[None]:
+        self._wakers.append(wake)
+        try:
+            yield
+        finally:
+            self._wakers.remove(wake)
 
 
 @dataclass
@@ -71,7 +96,8 @@ class Pipeline:
     def __init__(self, link: Link, lengths: Lengths, message_bytes: int) -> None:
         self._link = link
         self._message_bytes = message_bytes
-        self._changed = threading.Condition()  # guards the rest
+        self._lock = threading.RLock()  # guards the rest
+        self._changed = threading.Condition(self._lock)  # only the feed waits: it is safe from Ctrl-C
         self._ledger = Ledger(lengths)
         self._queue: deque[_Flight] = deque()  # unanswered
         self._sent = 0  # of those, how many are in the stream
@@ -79,7 +105,7 @@ class Pipeline:
 
     def add(self, step: Step, may_block: bool) -> Pending:
         """A step with nothing before it, whose caller `may_block`, is a plain call that meets no other thread."""
-        with self._changed:
+        with self._lock:
             place_rows(step, self._ledger.length)
             uses_tables = self._ledger.uses_tables(step) or (bool(self._queue) and self._queue[-1].uses_tables)
             is_alone = may_block and not self._queue
@@ -97,35 +123,42 @@ class Pipeline:
         return not self._queue
 
     def drain(self) -> None:
-        with self._changed:
-            self._changed.wait_for(self.is_idle)
+        while True:
+            with self._lock:
+                if not self._queue:
+                    return
+                last = self._queue[-1]
+            last.wait()
 
     def abandon(self, error: BaseException) -> None:
-        with self._changed:
+        with self._lock:
             self._lose_sent()
             while self._queue:
-                self._queue.popleft().reply.set_exception(error)
-            self._changed.notify_all()
+                self._queue.popleft().end(error)
 
     def retract(self, step: Step) -> None:
-        with self._changed:
+        with self._lock:
             self._ledger.retract(step, (flight.step for flight in self._queue))
 
     def release(self, sequences: list[int]) -> None:
-        with self._changed:
+        with self._lock:
             self._ledger.release(sequences)
 
     def _call(self, flight: _Flight) -> None:
         self._link.mend()
+        reply = None
         try:
             self._ledger.set_rewinds(flight.step, flight.request)
             reply = self._link.attempt("AppendAttend", flight.request)
-            with self._changed:
+            with self._lock:
                 self._answer(flight, reply)
         except Refused:
             raise
         except BaseException as error:  # after Ctrl-C too, the step takes place
-            if not flight.done():
+            if reply is not None:
+                with self._lock:
+                    self._answer(flight, reply)
+            else:
                 self._ledger.lose(flight.step)
                 self._enqueue(flight)
             if not isinstance(error, Lost):
@@ -133,22 +166,26 @@ class Pipeline:
 
     def _answer(self, flight: _Flight, reply: Any) -> None:
         self._ledger.confirm(flight.step)
-        flight.request = None
-        flight.reply.set_result(reply)
+        flight.end(reply)
 
     def _enqueue(self, flight: _Flight) -> None:
-        with self._changed:
+        with self._lock:
             if self._carrier is None:
                 carrier = threading.Thread(target=self._carry, name="attnd-pipeline", daemon=True)
                 carrier.start()
                 self._carrier = carrier
-            self._ledger.expect(flight.step)
-            self._queue.append(flight)
-            self._changed.notify_all()
+            try:
+                self._queue.append(flight)
+                self._ledger.expect(flight.step)
+                self._changed.notify_all()
+            except BaseException:  # Ctrl-C
+                self._ledger.expect(flight.step)
+                self._changed.notify_all()
+                raise
 
     def _carry(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 if self._carrier is not threading.current_thread():  # Ctrl-C came while it was being started
                     return
                 if not self._queue:
@@ -165,7 +202,7 @@ class Pipeline:
         failure: Refused | Lost = Lost("the stream ended early")
         try:
             for reply in self._link.stream(self._feed(stream), _STREAM_SECONDS):
-                with self._changed:
+                with self._lock:
                     self._answer(self._queue[0], reply)
                     self._queue.popleft()
                     self._sent -= 1
@@ -173,16 +210,15 @@ class Pipeline:
         except (Refused, Lost) as error:
             failure = error
         finally:
-            with self._changed:
+            with self._lock:
                 stream.is_over = True
                 self._changed.notify_all()
-        with self._changed:
+        with self._lock:
             if self._sent == 0 and not self._queue:
                 return
             if isinstance(failure, Refused):  # the steps behind it did not run, and go again
                 self._sent = 0
-                self._queue.popleft().reply.set_exception(failure)
-                self._changed.notify_all()
+                self._queue.popleft().end(failure)
             elif self._sent > 0 or time.monotonic() < stream.ends_at:
                 self._link.is_broken = True
                 self._lose_sent()
@@ -199,7 +235,7 @@ class Pipeline:
     def _feed(self, stream: _Stream) -> Iterator[Any]:
         """Runs on gRPC's thread."""
         while True:
-            with self._changed:
+            with self._lock:
                 left = stream.ends_at - time.monotonic()
                 if left <= 0 or not self._changed.wait_for(lambda: stream.is_over or self._can_send(), left):
                     return
