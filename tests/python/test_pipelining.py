@@ -93,6 +93,7 @@ def slow(request, daemon):
 
 def test_a_wait_lets_other_threads_run_and_ctrl_c_leaves_the_step_to_finish(slow):
     cache, step, resume = slow
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     ctrl_c = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):
         ctrl_c.start()
