@@ -78,6 +78,16 @@ def test_steps_behind_a_refused_one_never_land_a_token_early(daemon):
         assert lengths(cache) == {1: [2, 0], 2: [1, 0]}
 
 
+def test_a_refusal_that_nobody_asks_about_costs_one_more(daemon):
+    with attnd.connect(daemon.address, name="a") as cache:
+        cache.append_attend([1], *draw(0, 1))
+        cache.submit([1], *draw(1, 1), softcap=-1)
+        assert lengths(cache) == {1: [1, 0]}
+        with pytest.raises(attnd.BadPosition):
+            cache.append_attend([1], *draw(2, 1))
+        cache.append_attend([1], *draw(1, 1))
+
+
 @pytest.fixture(params=["engine", "client"])
 def slow(request, daemon):
     """A cache, a step that takes long, and what lets it end."""

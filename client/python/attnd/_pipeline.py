@@ -153,6 +153,7 @@ class Pipeline:
             with self._lock:
                 self._answer(flight, reply)
         except Refused:
+            self.retract(flight.step)  # it may have built on a refused step that nobody will ask about
             raise
         except BaseException as error:  # after Ctrl-C too, the step takes place
             if reply is not None:
