@@ -14,6 +14,7 @@ import pytest
 from support import SHAPE, assert_close, assert_equal, attend, draw, lengths
 
 import attnd
+from attnd._ledger import Ledger
 
 
 def one_by_one(tensors):
@@ -76,6 +77,17 @@ def test_steps_behind_a_refused_one_never_land_a_token_early(daemon):
         assert_equal(again.result().k_rd, draw(0, 1)[1])
         cache.append_attend([1], *draw(1, 1))
         assert lengths(cache) == {1: [2, 0], 2: [1, 0]}
+
+
+def test_a_run_of_refusals_takes_linear_work(daemon, monkeypatch):
+    calls, expect = itertools.count(), Ledger.expect
+    monkeypatch.setattr(Ledger, "expect", lambda *arguments: (next(calls), expect(*arguments)))
+    with attnd.connect(daemon.address, name="a") as cache:
+        data = draw(0, 1)
+        for pending in [cache.submit([1], *data, softcap=-1) for _ in range(200)]:
+            with pytest.raises(attnd.Malformed):
+                pending.result()
+    assert next(calls) <= 400
 
 
 def test_a_refusal_that_nobody_asks_about_costs_one_more(daemon):

@@ -49,10 +49,8 @@ class Ledger:
                 del self._ahead[key]
 
     def retract(self, step: Step, unanswered: Iterable[Step]) -> None:
-        keys = {key for _, key in _appends(step)}
-        for key in keys:
-            self._ahead.pop(key, None)
-        for later in unanswered:
+        keys = {key for _, key in _appends(step) if self._ahead.pop(key, None)}
+        for later in unanswered if keys else ():
             self.expect(later, keys)
 
     def release(self, sequences: list[int]) -> None:
