@@ -195,3 +195,9 @@ def test_a_closed_cache_keeps_its_results_and_refuses_calls(cache):
 def test_an_engine_names_a_bad_setting(settings, kind, cause):
     with pytest.raises(kind, match=cause):
         attnd.Engine(**{"backend": "cpu"} | settings)
+
+
+def test_a_release_may_be_longer_than_a_message(make_cache):
+    cache, sequences = make_cache(max_message_bytes=8192), range(2**64 - 2000, 2**64)
+    cache.append_attend([sequences[0], sequences[-1]], *draw(0, 2))
+    assert cache.release(sequences) == FREE_PAGES

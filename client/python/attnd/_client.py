@@ -63,6 +63,7 @@ class Client(Cache):
         self.resumed = resumed
         self._link = link
         self._pipeline = Pipeline(link, self._lengths, description.limits.message_bytes)
+        self._most_ids = max(description.limits.message_bytes // 10 - 2, 1)  # in a request: each has up to 10 bytes
         self._last_stepper: int | None = None
 
     def detach(self) -> None:
@@ -91,7 +92,8 @@ class Client(Cache):
         self._call("Fork", unused, source=source, targets=targets, length=length)
 
     def _release(self, sequences: list[int]) -> int:
-        free_pages: int = self._call("Release", sequences=sequences).free_pages
+        for first in range(0, len(sequences) or 1, self._most_ids):
+            free_pages: int = self._call("Release", sequences=sequences[first : first + self._most_ids]).free_pages
         self._pipeline.release(sequences)
         return free_pages
 
