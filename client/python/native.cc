@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
@@ -32,9 +33,23 @@ using RowFields = std::tuple<SequenceId, uint32_t, uint32_t, bool, Table, std::o
 
 nb::object from_errors(const char* name) { return nb::module_::import_("attnd._errors").attr(name); }
 
+// Python ends a daemon thread that wants the GIL back during its exit by unwinding the stack, which from here would
+// abort the process. So the thread sleeps instead, as it does from Python 3.14 on.
+struct ReleasedGil {
+  PyThreadState* thread = PyEval_SaveThread();
+
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(thread);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+};
+
 template <typename Call>
 auto without_gil(Call call) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return call();
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -183,3 +184,18 @@ def test_a_cancelled_task_leaves_its_step_to_finish(slow):
 
     asyncio.run(give_up())
     assert_equal(pending.result().k_rd, step[2])
+
+
+@pytest.mark.parametrize("kind", ["engine", "client"])
+def test_the_interpreter_exits_while_a_daemon_thread_steps(daemon, kind):
+    program = f"""
+import attnd, numpy, threading
+cache = attnd.Engine(backend="cpu", **{SHAPE}) if {kind == "engine"} else attnd.connect({daemon.address!r}, name="a")
+data, stepped = numpy.zeros((3, 1, 2, 64), "f"), threading.Event()
+def step():
+    while cache.append_attend([attnd.Row(1, 0, rewind=True)], *data):
+        stepped.set()
+threading.Thread(target=step, daemon=True).start()
+stepped.wait()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
