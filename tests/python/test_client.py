@@ -108,6 +108,26 @@ def test_a_call_that_found_no_daemon_is_safe_to_repeat(client, proxy, method, ca
     assert lengths(client) == after
 
 
+def give_up_on_a_step_that_lands(client, proxy):
+    proxy.loses = lambda *event: proxy.losses > 0 or event == ("StreamAppendAttend", REPLY)
+    pending = client.submit([1], *draw(1, 1))
+    while not pending.done():
+        time.sleep(0.01)
+    proxy.lose()
+    return pending
+
+
+def test_no_step_gets_ahead_of_the_repeat_of_one_that_was_given_up(client, proxy):
+    pending = give_up_on_a_step_that_lands(client, proxy)
+    with pytest.raises(attnd.BadPosition):
+        client.submit([1], *draw(2, 1)).result()
+    with pytest.raises(attnd.Unreachable):
+        pending.result()
+    for seed in 1, 2:
+        client.submit([1], *draw(seed, 1))
+    assert lengths(client) == {1: [3, 0]}
+
+
 def test_a_step_that_is_always_lost_is_given_up(client, proxy):
     proxy.loses = lambda method, stage: method.endswith("AppendAttend") and stage == REPLY
     with pytest.raises(attnd.Unreachable):

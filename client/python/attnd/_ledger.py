@@ -26,6 +26,7 @@ class Ledger:
         self._lengths = lengths
         self._ahead: dict[_Key, tuple[int, Step]] = {}  # the length after the last step that counts
         self._unsure: set[_Key] = set()  # a lost step may have made the daemon's length greater than ours
+        self._given_up: dict[_Key, tuple[int, Step]] = {}  # `_ahead`, when its steps were abandoned
 
     def length(self, sequence: int, layer: int) -> int | None:
         confirmed = self._lengths.of(sequence, layer)
@@ -60,6 +61,18 @@ class Ledger:
 
     def lose(self, step: Step) -> None:
         self._unsure.update(key for _, key in _appends(step))
+
+    def give_up(self) -> None:
+        self._given_up = {key: ahead for key, ahead in self._ahead.items() if key in self._unsure}
+
+    def follows_given_up(self, step: Step) -> bool:
+        """The daemon might take such a step, and then a repeat of the one before would land behind it."""
+        return bool(self._given_up) and any(
+            key in self._given_up
+            and self._ahead.get(key) is self._given_up[key]
+            and step.rows[i].position == self._ahead[key][0]
+            for i, key in _appends(step)
+        )
 
     def is_unsure(self, step: Step) -> bool:
         return bool(self._unsure) and any(key in self._unsure for _, key in _appends(step))

@@ -16,7 +16,7 @@ from typing import Any
 from attnd import _wire
 from attnd._cache import Pending
 from attnd._calls import Step
-from attnd._errors import OverLimit, Refused
+from attnd._errors import BadPosition, OverLimit, Refused
 from attnd._ledger import Ledger, spoils
 from attnd._lengths import Lengths, place_rows
 from attnd._link import ATTEMPTS, Link, Lost
@@ -107,6 +107,9 @@ class Pipeline:
         """A step with nothing before it, whose caller `may_block`, is a plain call that meets no other thread."""
         with self._lock:
             place_rows(step, self._ledger.length)
+            if self._ledger.follows_given_up(step):
+                self.retract(step)
+                raise BadPosition("the step follows one that the daemon never answered: repeat that one first")
             uses_tables = self._ledger.uses_tables(step) or (bool(self._queue) and self._queue[-1].uses_tables)
             is_alone = may_block and not self._queue
         flight = _Flight(self, step, _wire.step_request(step), uses_tables)
@@ -133,6 +136,7 @@ class Pipeline:
     def abandon(self, error: BaseException) -> None:
         with self._lock:
             self._lose_sent()
+            self._ledger.give_up()
             while self._queue:
                 self._queue.popleft().end(error)
 
