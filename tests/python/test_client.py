@@ -128,6 +128,13 @@ def test_no_step_gets_ahead_of_the_repeat_of_one_that_was_given_up(client, proxy
     assert lengths(client) == {1: [3, 0]}
 
 
+def test_a_fork_can_overwrite_a_step_that_was_given_up(client, proxy):
+    give_up_on_a_step_that_lands(client, proxy)
+    client.fork(1, [2])
+    client.append_attend([2], *draw(2, 1))
+    assert lengths(client)[2] == [2, 0]
+
+
 def test_a_step_that_is_always_lost_is_given_up(client, proxy):
     proxy.loses = lambda method, stage: method.endswith("AppendAttend") and stage == REPLY
     with pytest.raises(attnd.Unreachable):

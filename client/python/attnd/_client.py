@@ -90,6 +90,7 @@ class Client(Cache):
 
     def _fork(self, source: int, targets: list[int], length: int | None, unused: list[int]) -> None:
         self._call("Fork", unused, source=source, targets=targets, length=length)
+        self._pipeline.fork(source, targets)
 
     def _release(self, sequences: list[int]) -> int:
         for first in range(0, len(sequences) or 1, self._most_ids):

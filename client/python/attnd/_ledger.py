@@ -59,6 +59,11 @@ class Ledger:
         self._ahead = {key: ahead for key, ahead in self._ahead.items() if key[0] not in gone}
         self._unsure = {key for key in self._unsure if key[0] not in gone}
 
+    def fork(self, source: int, targets: list[int]) -> None:
+        self.release(targets)
+        layers = [layer for sequence, layer in self._unsure if sequence == source]
+        self._unsure.update((target, layer) for target in targets for layer in layers)
+
     def lose(self, step: Step) -> None:
         self._unsure.update(key for _, key in _appends(step))
 

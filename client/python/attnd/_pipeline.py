@@ -144,6 +144,10 @@ class Pipeline:
         with self._lock:
             self._ledger.retract(step, (flight.step for flight in self._queue))
 
+    def fork(self, source: int, targets: list[int]) -> None:
+        with self._lock:
+            self._ledger.fork(source, targets)
+
     def release(self, sequences: list[int]) -> None:
         with self._lock:
             self._ledger.release(sequences)
