@@ -111,6 +111,19 @@ def test_generate_has_the_models_own_logits_along_each_sequence(cache, family, h
     assert len(ids[:, 19:].unique(dim=0)) == len(ids)
 
 
+@pytest.mark.parametrize(("family", "tokens"), [("llama", 4), ("gpt_oss", 1)])
+def test_generate_goes_on_from_padding_on_the_right_as_the_model_does(make_cache, family, tokens):
+    model, batch = make_model(family), {name: rows.flip(1) for name, rows in prompts([19, 15, 12, 12, 12]).items()}
+
+    def logits():
+        result = model.generate(**batch, max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True)
+        return torch.stack(result.logits)
+
+    want = logits()
+    attach(model, make_cache(kv_dtype="f16", max_rows=2, max_tokens=7))
+    assert_close(logits(), want)
+
+
 def test_rejected_draft_tokens_are_rewound(cache):
     model, draft, prompt = make_model("llama"), make_model("llama", num_hidden_layers=1), prompts([10])
     want = model.generate(**prompt, max_new_tokens=20)

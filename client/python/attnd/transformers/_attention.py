@@ -11,7 +11,7 @@ import torch
 
 from attnd._cache import Cache
 from attnd._errors import UnsupportedModel
-from attnd._types import Description, Row
+from attnd._types import Description, Row, StepOptions
 from attnd.transformers._mask import Mask, UnsupportedMask
 from attnd.transformers._past import NOT_AS_CACHED, Batch, layer_of
 
@@ -110,30 +110,37 @@ def attend(
         q, k, v = q[mask.picked], k[mask.picked], v[mask.picked]
     token_bytes = (heads + 2 * key.shape[1]) * dim * query.element_size() + _ROW_BYTES
     most_tokens = min(limits.tokens, max((limits.message_bytes - 1024 - 4 * heads) // token_bytes, 1))
+    options: StepOptions = {
+        "layer": index,
+        "scale": scaling,
+        "window": mask.window,
+        "softcap": softcap,
+        "sinks": batch.sinks.get(index),
+        "cache_scales": attachment.cache_scales,
+        "skip_read_back": True,
+    }
     parts = []
     end = 0
     for rows, tokens in _split(list(map(Row, batch.ids, mask.positions, mask.tokens)), limits.rows, most_tokens):
         start, end = end, end + tokens
         step = (q, k, v) if tokens == len(q) else (q[start:end], k[start:end], v[start:end])
-        outputs = batch.cache.append_attend(
-            rows,
-            *step,
-            layer=index,
-            scale=scaling,
-            window=mask.window,
-            softcap=softcap,
-            sinks=batch.sinks.get(index),
-            cache_scales=attachment.cache_scales,
-            skip_read_back=True,
-        )
-        parts.append(outputs.out)
-    batch.next_layer = index + 1
-    if batch.next_layer == attachment.layers:
-        batch.real, batch.next_layer = mask.real, None
+        parts.append(batch.cache.append_attend(rows, *step, **options).out)
 
     out = parts[0] if len(parts) == 1 else torch.cat([q[:0], *parts])
     if mask.picked is not None:
         out = out.new_zeros(size * columns, heads, dim).index_copy_(0, mask.picked, out)
+    # `generate` reads a row's last column even if that is padding.
+    most_rows = min(limits.rows, most_tokens)
+    for window, padded in mask.trailing.items():
+        options["window"] = window
+        for some in (padded[first : first + most_rows] for first in range(0, len(padded), most_rows)):
+            rows = [Row(batch.ids[row], mask.positions[row] + mask.tokens[row] - 1) for row in some]
+            last = batch.cache.append_attend(rows, query.detach()[some, :, -1], **options)
+            out.view(size, columns, heads, dim)[some, -1] = last.out
+
+    batch.next_layer = index + 1
+    if batch.next_layer == attachment.layers:
+        batch.real, batch.next_layer = mask.real, None
     if query.requires_grad or key.requires_grad or value.requires_grad:
         out = _NoGradient.apply(out, query, key, value)  # type: ignore[no-untyped-call]
     return out.view(size, columns, heads, dim), None

@@ -22,6 +22,7 @@ class Mask:
     positions: list[int]  # each row's real tokens among the cached columns
     tokens: list[int]  # and among the new ones
     picked: torch.Tensor | None  # the real ones of the batch's new tokens, by flat index; None if all are
+    trailing: dict[int, list[int]]  # the rows that end in padding, by how far back their last column sees; 0 for all
 
 
 @dataclass
@@ -38,6 +39,14 @@ def _follows(mask_function: Callable[..., Any], batch: int, queries: range, wind
     keys = torch.cat([first - 1, first, query, query + 1], dim=1).clamp(0, queries.stop - 1)
     sees = mask_function(torch.arange(batch)[:, None, None], torch.tensor(0), query, keys)
     return bool((sees.cpu() == ((first <= keys) & (keys <= query))).all())
+
+
+def _trailing(real: npt.NDArray[np.bool_], window: int) -> dict[int, list[int]]:
+    trailing: dict[int, list[int]] = {}
+    for row in np.flatnonzero(~real[:, -1]).tolist():
+        if seen := int(real[row, -window:].sum()):
+            trailing.setdefault(seen if 0 < window < real.shape[1] else 0, []).append(row)
+    return trailing
 
 
 def make_mask(
@@ -74,4 +83,5 @@ def make_mask(
         )
     new = real[:, cached:]
     picked = None if new.all() else torch.from_numpy(np.flatnonzero(new)).to(device)
-    return Mask(real, cached, window, real[:, :cached].sum(axis=1).tolist(), new.sum(axis=1).tolist(), picked)
+    positions, tokens = real[:, :cached].sum(axis=1).tolist(), new.sum(axis=1).tolist()
+    return Mask(real, cached, window, positions, tokens, picked, _trailing(real, window))
