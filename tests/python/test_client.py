@@ -169,6 +169,18 @@ def test_a_daemon_that_freezes_for_longer_than_the_timeout_is_waited_for(daemon,
         assert lengths(cache) == {1: [5, 0]}
 
 
+def test_leaving_on_an_error_ends_recovery(daemon):
+    threads = set(threading.enumerate())
+    with pytest.raises(ZeroDivisionError), attnd.connect(daemon.address, name="a", reconnect_timeout=3600) as cache:
+        daemon.kill()
+        with pytest.raises(TimeoutError):
+            cache.submit([1], *draw(0, 1)).result(timeout=0.5)
+        _ = 1 / 0
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
 def test_a_lease_runs_out(daemon):
     with attnd.connect(daemon.address, name="a", lease=1) as cache, attnd.connect(daemon.address, name="b") as other:
         cache.append_attend([1], *draw(0, 1))

@@ -46,6 +46,7 @@ class Link:
         self._timeout = timeout
         self._reconnect_timeout = reconnect_timeout
         self._opening = False  # an Open of ours may have fenced `handle`
+        self._is_closed = False
         self.handle = 0
         self.is_broken = False  # a call was lost, and may still run
         self.is_gone = False  # the last news of the daemon is that it is stopping, or does not answer
@@ -102,6 +103,8 @@ class Link:
         deadline = time.monotonic() + self._reconnect_timeout
         pause = 0.01
         while self.is_broken:
+            if self._is_closed:
+                raise StaleHandle("the cache is closed")
             self._reconnect()
             try:
                 self._reopen(max(deadline - time.monotonic(), 1))
@@ -117,6 +120,7 @@ class Link:
         return Unreachable(f"attnd at {self._address!r} does not answer ({cause})")
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()
 
     def _explain(self, error: Any) -> Refused | Lost:
