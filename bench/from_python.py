@@ -123,7 +123,7 @@ def calls(program: Path, backend: str) -> None:
 
 def drop_in(device: str) -> None:
     """Each call reads 512 MiB, which is ten times the L2."""
-    rows, context, steps = 8, 16384, 100 if device == "cuda" else 2
+    rows, context, steps = 8, 16384, 500 if device == "cuda" else 2
     k, v = normal(0.5, 2, rows, KV_HEADS, context, device=device)
     table = torch.randperm(rows * context // PAGE, device=device).view(rows, -1)
     pool = {"table": table.int()}

@@ -170,6 +170,11 @@ def test_bad_arguments_are_malformed_and_named(cache, rows, options, cause):
         cache.append_attend(rows, *draw(0, 1), **options)
 
 
+def test_a_misspelt_option_is_named(cache):
+    with pytest.raises(TypeError, match=r"no option 'windows', only layer, scale, window"):
+        cache.append_attend([1], *draw(0, 1), windows=4)
+
+
 def test_a_closed_cache_keeps_its_results_and_refuses_calls(cache):
     q, k, v = draw(0, 1)
     pending = cache.submit([1], q, k, v)

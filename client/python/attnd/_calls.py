@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from attnd._errors import Malformed
 from attnd._tensors import Dense, Device, DType, device_of, dtype_of, make_dense
-from attnd._types import DTypeLike, PageTable, Rope, Row, Tensor
+from attnd._types import DTypeLike, PageTable, Rope, Row, StepOptions, Tensor
 
 
 class Step(NamedTuple):
@@ -125,7 +125,10 @@ def make_step(
     output_dtype: DTypeLike = None,
     skip_read_back: bool = False,
     return_lse: bool = False,
+    **unknown: object,
 ) -> Step:
+    if unknown:
+        raise TypeError(f"a step has no option {min(unknown)!r}, only {', '.join(StepOptions.__annotations__)}")
     given = {name: tensor for name, tensor in (("q", q), ("k", k), ("v", v)) if tensor is not None}
     if not given:
         raise Malformed("q, k and v are all missing, but a step must append or attend")

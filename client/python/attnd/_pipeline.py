@@ -248,7 +248,7 @@ class Pipeline:
                 left = stream.ends_at - time.monotonic()
                 if left <= 0 or not self._changed.wait_for(lambda: stream.is_over or self._can_send(), left):
                     return
-                if stream.is_over:
+                if stream.is_over or self._link.is_broken:  # a plain call was lost, and is not fenced yet
                     return
                 flight = self._queue[self._sent]
                 self._sent += 1
