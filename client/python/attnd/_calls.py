@@ -88,17 +88,21 @@ def make_scales(scales: tuple[float, float] | None) -> tuple[float, ...] | None:
 def _make_row(row: int | Row) -> Row:
     if not isinstance(row, Row):
         return Row(whole("a row", row, 64))
-    table = row.page_table
+    sequence, position, tokens, rewind, table, rope_position = row
+    is_plain = type(sequence) is type(position) is type(tokens) is int and type(rewind) is bool
+    is_plain = is_plain and table is None and rope_position is None
+    if is_plain and not (sequence >> 64 or ((position or 0) | tokens) >> 32):
+        return row  # a large step's rows would otherwise cost more than its attention
     if table is not None:
         table = table if isinstance(table, PageTable) else PageTable(table)
         table = PageTable(wholes("a page table", table.pages), whole("a page table's keep", table.keep))
     return Row(
-        whole("a row's sequence", row.sequence, 64),
-        None if row.position is None else whole("a row's position", row.position),
-        whole("a row's tokens", row.tokens),
-        bool(row.rewind),
+        whole("a row's sequence", sequence, 64),
+        None if position is None else whole("a row's position", position),
+        whole("a row's tokens", tokens),
+        bool(rewind),
         table,
-        None if row.rope_position is None else whole("a row's rope_position", row.rope_position),
+        None if rope_position is None else whole("a row's rope_position", rope_position),
     )
 
 

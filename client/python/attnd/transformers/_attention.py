@@ -77,6 +77,37 @@ def _check_arguments(mask: object, dropout: float, others: dict[str, Any]) -> Ma
     return mask
 
 
+def _run_steps(
+    batch: Batch, mask: Mask, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: StepOptions
+) -> torch.Tensor:
+    """Padding is left out, and its output is 0."""
+    size, heads, columns, dim = query.shape
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    if mask.picked is not None:
+        q, k, v = q[mask.picked], k[mask.picked], v[mask.picked]
+    parts: list[torch.Tensor] = []
+    end = 0
+    for rows, tokens in batch.steps:
+        start, end = end, end + tokens
+        step = (q, k, v) if len(batch.steps) == 1 else (q[start:end], k[start:end], v[start:end])
+        parts.append(batch.cache.append_attend(rows, *step, **options).out)
+    out = parts[0] if len(parts) == 1 else torch.cat([q.detach()[:0], *parts])
+    if mask.picked is not None:
+        out = out.new_zeros(size * columns, heads, dim).index_copy_(0, mask.picked, out)
+    return out.view(size, columns, heads, dim)
+
+
+def _attend_from_padding(
+    batch: Batch, mask: Mask, query: torch.Tensor, out: torch.Tensor, most_rows: int, options: StepOptions
+) -> None:
+    """`generate` reads a row's last column even if that is padding."""
+    for window, padded in mask.trailing.items():
+        for first in range(0, len(padded), most_rows):
+            some = padded[first : first + most_rows]
+            rows = [Row(batch.ids[row], mask.positions[row] + mask.tokens[row] - 1) for row in some]
+            out[some, -1] = batch.cache.append_attend(rows, query[some, :, -1], **options | {"window": window}).out
+
+
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -94,22 +125,22 @@ def attend(
     if (attachment := attachments.get(module)) is None:
         raise UnsupportedModel("this model is a copy of an attached one: call attnd.transformers.attach on it")
     layer = layer_of(key, value)
-    size, heads, columns, dim = query.shape
+    _, heads, columns, dim = query.shape
     held, limits = attachment.description.cache, attachment.description.limits
     if key.shape[1:] != (held.kv_heads, columns, held.head_dim) or (layer is None and mask.cached > 0):
         raise UnsupportedModel(NOT_AS_CACHED)
     # A pass that keeps no cache gets sequences that last for this call.
     batch, index = (layer.batch, layer.index) if layer else (Batch(attachment.cache), 0)
+    token_bytes = (heads + 2 * held.kv_heads) * dim * query.element_size() + _ROW_BYTES
+    most_tokens = min(limits.tokens, max((limits.message_bytes - 1024 - 4 * heads) // token_bytes, 1))
     if index == 0:
         batch.admit(mask)
+        batch.steps = list(_split(list(map(Row, batch.ids, mask.positions, mask.tokens)), limits.rows, most_tokens))
     if s_aux is not None and index not in batch.sinks:
         batch.sinks[index] = s_aux.flatten().tolist()
+    if not query.dtype == key.dtype == value.dtype:  # as under autocast
+        key, value = key.to(query), value.to(query)
 
-    q, k, v = (tensor.detach().transpose(1, 2).flatten(0, 1) for tensor in (query, key.to(query), value.to(query)))
-    if mask.picked is not None:
-        q, k, v = q[mask.picked], k[mask.picked], v[mask.picked]
-    token_bytes = (heads + 2 * key.shape[1]) * dim * query.element_size() + _ROW_BYTES
-    most_tokens = min(limits.tokens, max((limits.message_bytes - 1024 - 4 * heads) // token_bytes, 1))
     options: StepOptions = {
         "layer": index,
         "scale": scaling,
@@ -119,28 +150,12 @@ def attend(
         "cache_scales": attachment.cache_scales,
         "skip_read_back": True,
     }
-    parts = []
-    end = 0
-    for rows, tokens in _split(list(map(Row, batch.ids, mask.positions, mask.tokens)), limits.rows, most_tokens):
-        start, end = end, end + tokens
-        step = (q, k, v) if tokens == len(q) else (q[start:end], k[start:end], v[start:end])
-        parts.append(batch.cache.append_attend(rows, *step, **options).out)
-
-    out = parts[0] if len(parts) == 1 else torch.cat([q[:0], *parts])
-    if mask.picked is not None:
-        out = out.new_zeros(size * columns, heads, dim).index_copy_(0, mask.picked, out)
-    # `generate` reads a row's last column even if that is padding.
-    most_rows = min(limits.rows, most_tokens)
-    for window, padded in mask.trailing.items():
-        options["window"] = window
-        for some in (padded[first : first + most_rows] for first in range(0, len(padded), most_rows)):
-            rows = [Row(batch.ids[row], mask.positions[row] + mask.tokens[row] - 1) for row in some]
-            last = batch.cache.append_attend(rows, query.detach()[some, :, -1], **options)
-            out.view(size, columns, heads, dim)[some, -1] = last.out
+    out = _run_steps(batch, mask, query, key, value, options)
+    _attend_from_padding(batch, mask, query, out, min(limits.rows, most_tokens), options)
 
     batch.next_layer = index + 1
     if batch.next_layer == attachment.layers:
         batch.real, batch.next_layer = mask.real, None
     if query.requires_grad or key.requires_grad or value.requires_grad:
         out = _NoGradient.apply(out, query, key, value)  # type: ignore[no-untyped-call]
-    return out.view(size, columns, heads, dim), None
+    return out, None

@@ -13,6 +13,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from attnd._cache import Cache
 from attnd._errors import UnsupportedModel
+from attnd._types import Row
 from attnd.transformers._mask import Mask
 
 NOT_AS_CACHED = "the model changes, shares or adds to its keys and values after it has cached them"
@@ -31,6 +32,7 @@ class Batch:
         self.ids: list[int] = []  # changed in place, for the finalizer
         # The mask of the last whole forward pass. Steps rewind to it, so a pass that failed leaves no trace.
         self.real: npt.NDArray[np.bool_] = np.zeros((0, 0), bool)
+        self.steps: list[tuple[list[Row], int]] = []  # of the pass under way, each with its number of tokens
         self.sinks: dict[int, list[float]] = {}  # by layer: reading them from a GPU at every step would stall it
         self.next_layer: int | None = None  # to attend, during a forward pass of an attached model
         weakref.finalize(self, cache.discard, self.ids)
