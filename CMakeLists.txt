@@ -13,6 +13,8 @@ include(cmake/cuda.cmake)
 
 add_subdirectory(kernels)
 add_subdirectory(runtime)
+add_subdirectory(proto/lane)
+add_subdirectory(client/lane)
 if(ATTND_GRPC)
   add_subdirectory(proto)
   add_subdirectory(server)

@@ -13,11 +13,11 @@ Case named(const std::string& name) { return select_cases({&name, 1}).at(0); }
 
 Qkv<Bytes> results_of(const Workload& workload, Turn turn) {
   InProcess engine(workload, BackendChoice::kCpu);
-  const auto lane = engine.lane(Memory::kDevice, 1);
-  lane->send(turn);
-  lane->receive();
+  const auto route = engine.route(Memory::kDevice, 1);
+  route->send(turn);
+  route->receive();
   Qkv<Bytes> results;
-  lane->read_results(results);
+  route->read_results(results);
   return results;
 }
 
@@ -41,10 +41,10 @@ TEST_CASE("The check passes right results and fails wrong ones") {
   CHECK_THROWS_AS(checker.check(turn, results), std::runtime_error);
 }
 
-TEST_CASE("A lane whose results go wrong while it is timed gives no figure") {
+TEST_CASE("A route whose results go wrong while it is timed gives no figure") {
   // After the round that is checked first, it sends every step to layer 0.
-  struct Drifting : Lane {
-    std::unique_ptr<Lane> real;
+  struct Drifting : Route {
+    std::unique_ptr<Route> real;
     uint32_t sent = 0;
 
     void send(Turn turn) override { real->send({sent++ < 2 ? turn.layer : 0, turn.input}); }
@@ -53,11 +53,11 @@ TEST_CASE("A lane whose results go wrong while it is timed gives no figure") {
   };
   const Workload workload(named("tiny-forks"));
   InProcess engine(workload, BackendChoice::kCpu);
-  Drifting lane;
-  lane.real = engine.lane(Memory::kDevice, 1);
+  Drifting route;
+  route.real = engine.route(Memory::kDevice, 1);
 
-  CHECK_THROWS_WITH(Timer(workload, {}).measure(lane, Pace::kOneAtATime), ContainsSubstring("relative error"));
-  CHECK(lane.sent > 100);
+  CHECK_THROWS_WITH(Timer(workload, {}).measure(route, Pace::kOneAtATime), ContainsSubstring("relative error"));
+  CHECK(route.sent > 100);
 }
 
 TEST_CASE("Bytes, FLOPs and layers follow from a case's shape") {

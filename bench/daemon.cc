@@ -39,13 +39,17 @@ pid_t spawn(std::vector<std::string> command, int output) {
 Daemon::Daemon(std::vector<std::string> flags) : log_(std::tmpfile(), std::fclose) {
   require(log_ != nullptr, "make a file for the daemon's log");
   const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("attnd");
-  flags.insert(flags.begin(), {program, "--listen=127.0.0.1:0"});
+  require(mkdtemp(folder_.data()) != nullptr, "make a folder for the daemon's socket");
+  flags.insert(flags.begin(), {program, "--listen=127.0.0.1:0", "--lane=" + lane_path()});
   pid_ = spawn(std::move(flags), fileno(log_.get()));
 
   const auto deadline = std::chrono::steady_clock::now() + kStartTimeout;
   std::string line;
   while ((line = last_log_line()).find(kListening) == std::string::npos) {
-    if (waitpid(pid_, nullptr, WNOHANG) == pid_) throw std::runtime_error("attnd did not start: " + last_log_line());
+    if (waitpid(pid_, nullptr, WNOHANG) == pid_) {
+      rmdir(folder_.c_str());
+      throw std::runtime_error("attnd did not start: " + last_log_line());
+    }
     if (std::chrono::steady_clock::now() > deadline) {
       stop();
       throw std::runtime_error("attnd is not listening: " + line);
@@ -77,6 +81,7 @@ std::string Daemon::last_log_line() const {
 void Daemon::stop() const {
   kill(pid_, SIGTERM);
   waitpid(pid_, nullptr, 0);
+  rmdir(folder_.c_str());
 }
 
 }  // namespace attnd::bench

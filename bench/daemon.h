@@ -20,12 +20,14 @@ class Daemon {
   ~Daemon() { stop(); }
 
   const std::string& address() const { return address_; }
+  std::string lane_path() const { return folder_ + "/lane"; }
   uint64_t peak_resident_bytes() const;
 
  private:
   std::string last_log_line() const;
   void stop() const;
 
+  std::string folder_ = "/tmp/attnd-bench.XXXXXX";  // TMPDIR may be too long for a socket's path
   std::string address_;
   std::unique_ptr<FILE, int (*)(FILE*)> log_;
   pid_t pid_ = 0;

@@ -59,12 +59,12 @@ def microseconds(run: Callable[[], Any], calls: int, device: str, samples: int =
 
 
 @contextlib.contextmanager
-def daemon(program: Path, listen: str, backend: str, *flags: str) -> Iterator[attnd.Cache]:
-    command = [str(program), f"--listen={listen}", f"--backend={backend}", *flags]
+def daemon(program: Path, listen: str, backend: str, *flags: str, lane: str | None = None) -> Iterator[attnd.Cache]:
+    command = [str(program), f"--listen={listen}", f"--backend={backend}", *flags, *[f"--lane={lane}"] * bool(lane)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(line for line in process.stderr or () if "listening on" in line)
-            with attnd.connect(line.split("listening on")[1].strip(), name="bench") as cache:
+            with attnd.connect(line.split("listening on")[1].strip(), name="bench", lane=lane) as cache:
                 yield cache
         finally:
             process.terminate()
@@ -113,6 +113,7 @@ def calls(program: Path, backend: str) -> None:
             routes["`Engine`, CUDA tensors"] = engine, "cuda"
             routes["`Engine(park_after=0.05)`, host tensors"] = partial(engine, park_after=0.05), "cpu"
             routes["`Engine(park_after=0.05)`, CUDA tensors"] = partial(engine, park_after=0.05), "cuda"
+        routes["Daemon, lane"] = partial(served, f"unix:{folder}/socket", *flags, lane=f"{folder}/lane"), "cpu"
         routes["Daemon, Unix socket"] = partial(served, f"unix:{folder}/socket", *flags), "cpu"
         routes["Daemon, loopback"] = partial(served, "127.0.0.1:0", *flags), "cpu"
         print("| Route, µs a step | 1 row | pipelined | 32 rows | pipelined |\n|---|---|---|---|---|")

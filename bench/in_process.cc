@@ -28,9 +28,9 @@ void relocate(Tensor& tensor, const Buffer& buffer, size_t offset = 0) {
   tensor.memory = buffer.memory();
 }
 
-class EngineLane : public Lane {
+class EngineRoute : public Route {
  public:
-  EngineLane(const Workload& workload, Engine& engine, Handle handle, Memory memory, uint32_t depth)
+  EngineRoute(const Workload& workload, Engine& engine, Handle handle, Memory memory, uint32_t depth)
       : workload_(workload), engine_(engine), handle_(handle), memory_(memory), slots_(depth) {
     for (Slot& slot : slots_) slot.results = allocate();
     if (memory == Memory::kMapped) {
@@ -120,8 +120,8 @@ InProcess::InProcess(const Workload& workload, BackendChoice backend)
   });
 }
 
-std::unique_ptr<Lane> InProcess::lane(Memory memory, uint32_t depth) {
-  return std::make_unique<EngineLane>(workload_, engine_, handle_, memory, depth);
+std::unique_ptr<Route> InProcess::route(Memory memory, uint32_t depth) {
+  return std::make_unique<EngineRoute>(workload_, engine_, handle_, memory, depth);
 }
 
 }  // namespace attnd::bench

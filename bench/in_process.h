@@ -14,7 +14,7 @@ class InProcess {
   InProcess(const Workload& workload, BackendChoice backend);
 
   // Device tensors are written once. Mapped ones are rewritten for each step, and so allow only a depth of 1.
-  std::unique_ptr<Lane> lane(Memory memory, uint32_t depth);
+  std::unique_ptr<Route> route(Memory memory, uint32_t depth);
 
  private:
   const Workload& workload_;

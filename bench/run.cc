@@ -1,7 +1,7 @@
 #include "attnd/bench/run.h"
 
 #include "attnd/bench/in_process.h"
-#include "attnd/bench/over_grpc.h"
+#include "attnd/bench/over_daemon.h"
 
 namespace attnd::bench {
 namespace {
@@ -16,14 +16,14 @@ class Run {
 
   Measurement in_process(Memory memory, Pace pace) {
     if (!in_process_) in_process_.emplace(workload(), backend_);
-    return timer_->measure(*in_process_->lane(memory, depth_of(pace, workload())), pace);
+    return timer_->measure(*in_process_->route(memory, depth_of(pace, workload())), pace);
   }
 
-  Measurement over_grpc(bool streaming, Pace pace) {
+  Measurement over_daemon(Way way, Pace pace) {
     in_process_.reset();  // two engines would take turns on the GPU
-    if (!over_grpc_) over_grpc_.emplace(workload(), settings_.engine.backend);
-    Measurement measurement = timer_->measure(*over_grpc_->lane(streaming), pace);
-    measurement.daemon_peak_bytes = over_grpc_->daemon().peak_resident_bytes();
+    if (!over_daemon_) over_daemon_.emplace(workload(), settings_.engine.backend);
+    Measurement measurement = timer_->measure(*over_daemon_->route(way), pace);
+    measurement.daemon_peak_bytes = over_daemon_->daemon().peak_resident_bytes();
     return measurement;
   }
 
@@ -42,7 +42,7 @@ class Run {
   std::optional<Workload> workload_;
   std::optional<Timer> timer_;
   std::optional<InProcess> in_process_;
-  std::optional<OverGrpc> over_grpc_;
+  std::optional<OverDaemon> over_daemon_;
 };
 
 }  // namespace
@@ -69,9 +69,13 @@ std::vector<Measurement> run_case(const Case& shape, const Settings& settings) {
     attempt("round-trip", [&] { return run.in_process(Memory::kMapped, Pace::kOneAtATime); });
   }
   if (settings.grpc && !shape.compute_bound) {
-    attempt("grpc-call", [&] { return run.over_grpc(/*streaming=*/false, Pace::kOneAtATime); });
-    attempt("grpc-stream", [&] { return run.over_grpc(/*streaming=*/true, Pace::kOneAtATime); });
-    attempt("grpc-pipelined", [&] { return run.over_grpc(/*streaming=*/true, Pace::kPipelined); });
+    attempt("grpc-call", [&] { return run.over_daemon(Way::kCall, Pace::kOneAtATime); });
+    attempt("grpc-stream", [&] { return run.over_daemon(Way::kStream, Pace::kOneAtATime); });
+    attempt("grpc-pipelined", [&] { return run.over_daemon(Way::kStream, Pace::kPipelined); });
+  }
+  if (settings.lane && !shape.compute_bound) {
+    attempt("lane", [&] { return run.over_daemon(Way::kLane, Pace::kOneAtATime); });
+    attempt("lane-pipelined", [&] { return run.over_daemon(Way::kLane, Pace::kPipelined); });
   }
   return measurements;
 }

@@ -11,9 +11,9 @@
 namespace attnd::bench {
 
 // A way to get steps to an engine. All of its calls throw on a refusal or a failure.
-class Lane {
+class Route {
  public:
-  virtual ~Lane() = default;
+  virtual ~Route() = default;
 
   // What a model does to make a step's inputs. It comes before each `send`, and a round trip's time leaves it out.
   virtual void prepare(Turn /*turn*/) {}
@@ -43,25 +43,25 @@ struct Measurement {
   std::optional<uint64_t> daemon_peak_bytes;
 };
 
-// Times the steps of one workload, over one lane after another.
+// Times the steps of one workload, over one route after another.
 class Timer {
  public:
   // Each measurement lasts `duration`, or longer if it takes that to get enough samples.
   Timer(const Workload& workload, std::chrono::nanoseconds duration);
 
-  // Checks a step's results, times the lane, and checks the last step timed. Throws if a check fails.
-  Measurement measure(Lane& lane, Pace pace);
+  // Checks a step's results, times the route, and checks the last step timed. Throws if a check fails.
+  Measurement measure(Route& route, Pace pace);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  void send(Lane& lane);
-  Clock::duration run_round(Lane& lane, uint32_t depth);
+  void send(Route& route);
+  Clock::duration run_round(Route& route, uint32_t depth);
   bool enough(size_t samples, size_t least, Clock::time_point start) const;
-  std::vector<Clock::duration> time_one_at_a_time(Lane& lane);
-  std::vector<Clock::duration> time_pipelined(Lane& lane);
-  std::vector<Clock::duration> time_bursts(Lane& lane);
-  double check_last(Lane& lane);
+  std::vector<Clock::duration> time_one_at_a_time(Route& route);
+  std::vector<Clock::duration> time_pipelined(Route& route);
+  std::vector<Clock::duration> time_bursts(Route& route);
+  double check_last(Route& route);
 
   const Workload& workload_;
   const uint32_t layers_;

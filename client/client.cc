@@ -98,6 +98,8 @@ Reply Session::step(Step& step) const {
 
 Stream Session::stream() const { return {connection_, handle()}; }
 
+Lane Session::lane(const std::string& path) const { return {*connection_, path, handle()}; }
+
 void Session::fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length) const {
   auto request = request_from<v1::ForkRequest>(*this);
   request.set_source(source);

@@ -80,6 +80,28 @@ class Stream {
   std::unique_ptr<Call> call_;
 };
 
+// Pipelined steps through shared memory, for a daemon on this host that has --lane. For one thread at a time.
+// Unlike a stream it outlasts a refusal: steps run again that are sent once `receive` has thrown it.
+class Lane {
+ public:
+  Lane(Lane&& other) noexcept;
+  Lane& operator=(Lane&& other) noexcept;
+  ~Lane();
+
+  // These are as Stream's. `send` throws Refused for a step that is too large for the lane.
+  void send(Step& step);
+  Reply receive();
+  size_t in_flight() const;
+
+ private:
+  friend class Session;
+  class Call;
+
+  Lane(const Connection& connection, const std::string& path, uint64_t handle);
+
+  std::unique_ptr<Call> call_;
+};
+
 // A name's handle. Any thread may use it. Destroying it closes nothing, since sequences outlive handles.
 class Session {
  public:
@@ -90,6 +112,8 @@ class Session {
   // Sets the step's handle, and waits for its reply.
   Reply step(Step& step) const;
   Stream stream() const;
+  // `path` is the daemon's --lane. Throws Refused if it has no lane to spare.
+  Lane lane(const std::string& path) const;
 
   void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {}) const;
   // Returns the number of free pages.

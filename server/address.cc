@@ -19,6 +19,8 @@
 namespace attnd::server {
 namespace {
 
+using lane::FileDescriptor;
+
 constexpr std::string_view kUnix = "unix:";
 
 [[noreturn]] void fail_with(int error) { throw std::runtime_error(std::strerror(error)); }

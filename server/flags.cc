@@ -114,6 +114,11 @@ void add_daemon_flags(Group group, Flags& flags) {
   namespace level = spdlog::level;
   group.text("--listen", "ADDRESS", "HOST:PORT or unix:PATH (default " + flags.listen + ")",
              [&](const std::string& value) { flags.listen = value; });
+  group.text("--lane", "PATH", "A Unix socket at which clients on this host get shared-memory lanes",
+             [&](const std::string& value) { flags.lanes.path = value; });
+  group.limit("--max-lanes", flags.lanes.most, "Lanes open at once", 1024);
+  group.number("--lane-size", flags.lanes.bytes, "Each lane's memory, from 64KiB to 1GiB (default 32MiB)", 1U << 16,
+               1U << 30, kSize);
   group.time("--drain-timeout", flags.drain_timeout, "How long calls may go on after SIGTERM (default 5s)");
   group.choice("--log-level", flags.log_level,
                {{"debug", level::debug}, {"info", level::info}, {"warn", level::warn}, {"error", level::err}},

@@ -10,8 +10,15 @@
 
 namespace attnd::server {
 
+struct LaneFlags {
+  std::optional<std::string> path;
+  uint32_t most = 16;
+  uint64_t bytes = 32U << 20;
+};
+
 struct Flags {
   std::string listen = "127.0.0.1:50051";
+  LaneFlags lanes;
   EngineConfig engine;
   std::chrono::milliseconds drain_timeout = std::chrono::seconds(5);
   spdlog::level::level_enum log_level = spdlog::level::info;

@@ -19,6 +19,7 @@
 
 #include "attnd/server/address.h"
 #include "attnd/server/flags.h"
+#include "attnd/server/lanes.h"
 #include "attnd/server/service.h"
 
 namespace attnd::server {
@@ -100,10 +101,14 @@ std::unique_ptr<grpc::Server> listen(const Address& address, Service& service, c
 void serve(Flags flags) {
   start_logging(flags.log_level);
   const Address address(flags.listen);
+  std::optional<Address> lane_address;
+  if (flags.lanes.path) lane_address.emplace("unix:" + *flags.lanes.path);
   const sigset_t stop_signals = block_stop_signals();
   flags.engine.on_failure = stop_for_failure;
   Engine engine(std::move(flags.engine));
   Service service(engine);
+  std::optional<Lanes> lanes;
+  if (flags.lanes.path) lanes.emplace(engine, flags.lanes);
   const std::unique_ptr<grpc::Server> server = listen(address, service, engine.describe());
 
   int signal = 0;

@@ -58,7 +58,7 @@ void Service::add_unary(const char* method, ByteBuffer (Service::*handler)(const
     const uint64_t size = bytes.Length();
     Request request;
     parse(bytes, request);
-    require_fits("the request", size);
+    require_fits("the request", size, description_.limits);
     return (this->*handler)(request);
   });
 }
@@ -67,28 +67,12 @@ const char* Service::path_of(const char* method) {
   return paths_.emplace_back(fmt::format("/{}/{}", kServiceName, method)).c_str();
 }
 
-void Service::require_fits(const char* what, uint64_t bytes) const {
-  const uint64_t limit = description_.limits.message_bytes;
-  if (bytes <= limit) return;
-  throw Refused(
-      refuse(Reason::kOverLimit, "{} takes {} bytes, but limits.message_bytes allows {}", what, bytes, limit));
-}
-
 SubmittedStep Service::submit(ByteBuffer& bytes) {
   const uint64_t request_size = bytes.Length();
   v1::AppendAttendRequest request;
   parse(bytes, request);
   std::vector<Row> rows;
-  const Step step = to_step(request, rows);
-
-  // The engine limits the tensors alone, so a message that its other fields push over the limit is refused here.
-  const uint64_t reply_size = step.q || step.k ? reply_bytes(outputs_of(step)) : 0;
-  if (std::max(request_size, reply_size) > description_.limits.message_bytes) {
-    if (const Objection earlier = validate(step, description_.cache, description_.limits)) throw Refused(*earlier);
-    require_fits("the request", request_size);
-    require_fits("the reply", reply_size);
-  }
-  return {accepted(engine_.submit(Handle{request.handle()}, step)), request_size + reply_size};
+  return submit_step(engine_, description_, Handle{request.handle()}, to_step(request, rows), request_size);
 }
 
 ByteBuffer Service::describe(const v1::DescribeRequest& /*request*/) { return serialize(to_reply(engine_.describe())); }
@@ -121,14 +105,14 @@ ByteBuffer Service::release(const v1::ReleaseRequest& request) {
 ByteBuffer Service::read_cache(const v1::ReadCacheRequest& request) {
   const CacheRead read = to_cache_read(request);
   if (const Objection earlier = validate(read, description_.cache, description_.limits)) throw Refused(*earlier);
-  require_fits("the reply", reply_bytes(outputs_of(read, description_.cache)));
+  require_fits("the reply", reply_bytes(outputs_of(read, description_.cache)), description_.limits);
   Pending pending = accepted(engine_.read_cache(Handle{request.handle()}, read));
   return serialize_read_reply(pending.wait());
 }
 
 ByteBuffer Service::list_sequences(const v1::ListSequencesRequest& request) {
   ByteBuffer reply = serialize(to_reply(accepted(engine_.list_sequences(Handle{request.handle()}))));
-  require_fits("the reply", reply.Length());
+  require_fits("the reply", reply.Length(), description_.limits);
   return reply;
 }
 

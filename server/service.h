@@ -40,8 +40,6 @@ class Service : public grpc::Service {
   grpc::ByteBuffer read_cache(const v1::ReadCacheRequest& request);
   grpc::ByteBuffer list_sequences(const v1::ListSequencesRequest& request);
 
-  void require_fits(const char* what, uint64_t bytes) const;
-
   Engine& engine_;
   const Description description_;
   std::deque<std::string> paths_;  // gRPC keeps pointers to them

@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 namespace attnd::server {
-namespace {
 
 grpc::StatusCode code_of(Reason reason) {
   switch (reason) {
@@ -19,8 +18,6 @@ grpc::StatusCode code_of(Reason reason) {
   }
   return grpc::UNKNOWN;
 }
-
-}  // namespace
 
 grpc::Status run_call(grpc::ServerContext& context, const std::function<void()>& handler) {
   try {

@@ -22,6 +22,8 @@ T accepted(Result<T> result) {
   return std::move(result).value();
 }
 
+grpc::StatusCode code_of(Reason reason);
+
 // Refused becomes the contract's code and trailer. Any other exception is INTERNAL, with no trailer: outcome unknown.
 grpc::Status run_call(grpc::ServerContext& context, const std::function<void()>& handler);
 

@@ -8,18 +8,13 @@
 #include <cstdint>
 #include <functional>
 
-#include "attnd/runtime/engine.h"
+#include "attnd/server/steps.h"
 
 namespace attnd::server {
 
 // A stream is not read while it has this much submitted and not yet written.
 constexpr size_t kStreamSteps = 64;
 constexpr uint64_t kStreamBytes = 64U << 20;
-
-struct SubmittedStep {
-  Pending pending;
-  uint64_t bytes;  // of its request and its reply
-};
 
 using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 using Submit = std::function<SubmittedStep(grpc::ByteBuffer& request)>;

@@ -4,9 +4,11 @@
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
+#include "attnd/proto/lane/layout.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/validate.h"
 #include "attnd/server/status.h"
@@ -46,13 +48,15 @@ std::optional<std::string> find_unknown(const pb::Message& message) {
   return std::nullopt;
 }
 
-Tensor to_tensor(const char* name, const v1::Tensor& tensor) {
+Tensor to_tensor(const char* name, const v1::Tensor& tensor, std::optional<std::span<std::byte>> lane_inputs) {
   if (tensor.shape_size() != 3) {
     throw Refused(malformed("{}.shape has {} dimensions, but must have 3", name, tensor.shape_size()));
   }
+  if (tensor.has_in_lane() && !lane_inputs) throw Refused(malformed("{}.in_lane is set, but this is no lane", name));
   return {.dtype = static_cast<DType>(tensor.dtype()),
           .shape = {tensor.shape(0), tensor.shape(1), tensor.shape(2)},
-          .data = std::as_bytes(std::span(tensor.data()))};
+          .data = tensor.has_in_lane() ? locate(name, *lane_inputs, tensor.in_lane().offset(), tensor.in_lane().bytes())
+                                       : std::as_bytes(std::span(tensor.data()))};
 }
 
 Row to_row(const v1::Row& from) {
@@ -91,12 +95,23 @@ std::string field_prefix(int number, uint64_t length) {
   return prefix;
 }
 
+void describe(v1::Tensor& header, const Tensor& tensor, int rank) {
+  header.set_dtype(static_cast<v1::DType>(tensor.dtype));
+  header.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.begin() + rank);
+}
+
+void check_parsed(bool parsed, size_t bytes, const pb::Message& request) {
+  if (!parsed) throw Refused(malformed("the request's {} bytes do not parse as {}", bytes, request.GetTypeName()));
+  if (const auto found = find_unknown(request)) {
+    throw Refused(malformed("{}.{}", request.GetDescriptor()->name(), *found));
+  }
+}
+
 // A message is its fields one after the other, so a tensor's data can be a slice of its own behind the rest.
 void add_tensor(std::vector<grpc::Slice>& slices, int number, const std::optional<Tensor>& tensor, int rank = 3) {
   if (!tensor) return;
   v1::Tensor header;
-  header.set_dtype(static_cast<v1::DType>(tensor->dtype));
-  header.mutable_shape()->Assign(tensor->shape.begin(), tensor->shape.begin() + rank);
+  describe(header, *tensor, rank);
   const std::string head = header.SerializeAsString() + field_prefix(v1::Tensor::kDataFieldNumber, tensor->data.size());
   slices.emplace_back(field_prefix(number, head.size() + tensor->data.size()) + head);
   if (!tensor->data.empty()) slices.emplace_back(tensor->data.data(), tensor->data.size());
@@ -105,16 +120,27 @@ void add_tensor(std::vector<grpc::Slice>& slices, int number, const std::optiona
 }  // namespace
 
 void parse(grpc::ByteBuffer& bytes, pb::Message& request) {
-  if (grpc::ProtoBufferReader reader(&bytes); !reader.status().ok() || !request.ParseFromZeroCopyStream(&reader)) {
-    throw Refused(malformed("the request's {} bytes do not parse as {}", bytes.Length(), request.GetTypeName()));
+  {
+    grpc::ProtoBufferReader reader(&bytes);
+    check_parsed(reader.status().ok() && request.ParseFromZeroCopyStream(&reader), bytes.Length(), request);
   }
   bytes.Clear();
-  if (const auto found = find_unknown(request)) {
-    throw Refused(malformed("{}.{}", request.GetDescriptor()->name(), *found));
-  }
 }
 
-Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows) {
+void parse(const std::string& bytes, pb::Message& request) {
+  check_parsed(request.ParseFromString(bytes), bytes.size(), request);
+}
+
+std::span<std::byte> locate(const char* name, std::span<std::byte> space, uint64_t offset, uint64_t bytes) {
+  if (offset % lane::kAlignment == 0 && offset <= space.size() && bytes <= space.size() - offset) {
+    return space.subspan(offset, bytes);
+  }
+  throw Refused(malformed("{} has {} bytes at offset {} in the lane, but must be aligned to {} and end by {}", name,
+                          bytes, offset, lane::kAlignment, space.size()));
+}
+
+Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows,
+             std::optional<std::span<std::byte>> lane_inputs) {
   rows.reserve(request.rows_size());
   for (const v1::Row& row : request.rows()) rows.push_back(to_row(row));
   Step step{.layer = request.layer(),
@@ -124,9 +150,9 @@ Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows) {
             .output_dtype = static_cast<DType>(request.output_dtype()),
             .skip_read_back = request.skip_read_back(),
             .return_lse = request.return_lse()};
-  if (request.has_q()) step.q = to_tensor("q", request.q());
-  if (request.has_k()) step.k = to_tensor("k", request.k());
-  if (request.has_v()) step.v = to_tensor("v", request.v());
+  if (request.has_q()) step.q = to_tensor("q", request.q(), lane_inputs);
+  if (request.has_k()) step.k = to_tensor("k", request.k(), lane_inputs);
+  if (request.has_v()) step.v = to_tensor("v", request.v(), lane_inputs);
   return step;
 }
 
@@ -200,6 +226,24 @@ grpc::ByteBuffer serialize_read_reply(const Outputs& outputs) {
   add_tensor(slices, v1::ReadCacheResponse::kKFieldNumber, outputs.k_rd);
   add_tensor(slices, v1::ReadCacheResponse::kVFieldNumber, outputs.v_rd);
   return {slices.data(), slices.size()};
+}
+
+v1::AppendAttendResponse write_step_reply(const Outputs& outputs, std::span<std::byte> lane_results) {
+  v1::AppendAttendResponse reply;
+  uint64_t offset = 0;
+  const auto write = [&](v1::Tensor& header, const Tensor& tensor, int rank = 3) {
+    describe(header, tensor, rank);
+    header.mutable_in_lane()->set_offset(offset);
+    header.mutable_in_lane()->set_bytes(tensor.data.size());
+    std::ranges::copy(tensor.data, lane_results.subspan(offset).begin());
+    offset += lane::aligned(tensor.data.size());
+  };
+  if (outputs.out) write(*reply.mutable_out(), *outputs.out);
+  if (outputs.k_rd) write(*reply.mutable_k_rd(), *outputs.k_rd);
+  if (outputs.v_rd) write(*reply.mutable_v_rd(), *outputs.v_rd);
+  if (outputs.lse) write(*reply.mutable_lse(), *outputs.lse, 2);
+  reply.set_free_pages(outputs.free_pages);
+  return reply;
 }
 
 uint64_t reply_bytes(const Outputs& outputs) {

@@ -14,14 +14,19 @@ namespace attnd::server {
 
 // Consumes the bytes. Refuses as malformed ones that do not parse, and unknown fields and enum values at any depth.
 void parse(grpc::ByteBuffer& bytes, google::protobuf::Message& request);
+void parse(const std::string& bytes, google::protobuf::Message& request);
+
+// The bytes of a lane that a client has named. Refuses as malformed ones that are misaligned, or not all in `space`.
+std::span<std::byte> locate(const char* name, std::span<std::byte> space, uint64_t offset, uint64_t bytes);
 
 template <typename T>
 std::span<const T> span_of(const google::protobuf::RepeatedField<T>& values) {
   return {values.data(), static_cast<size_t>(values.size())};
 }
 
-// The step points into `request` and `rows`, which it fills. Refuses a tensor whose rank is not 3.
-Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows);
+// The step points into the arguments, and it fills `rows`. Refuses a tensor whose rank is not 3.
+Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows,
+             std::optional<std::span<std::byte>> lane_inputs = std::nullopt);
 CacheRead to_cache_read(const v1::ReadCacheRequest& request);
 
 grpc::ByteBuffer serialize(const google::protobuf::Message& reply);
@@ -31,7 +36,9 @@ v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences);
 // An AppendAttendResponse and a ReadCacheResponse, with each tensor copied once, from the engine's memory to gRPC's.
 grpc::ByteBuffer serialize_step_reply(const Outputs& outputs);
 grpc::ByteBuffer serialize_read_reply(const Outputs& outputs);
-// At least the size of either, from the outputs' shapes alone, and at most 128 bytes more.
+// The first for a lane: the tensors go one after another, each aligned, and must fit.
+v1::AppendAttendResponse write_step_reply(const Outputs& outputs, std::span<std::byte> lane_results);
+// At least the size of either on the wire, from the outputs' shapes alone, and at most 128 bytes more.
 uint64_t reply_bytes(const Outputs& outputs);
 
 }  // namespace attnd::server

@@ -5,8 +5,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS native.cc)
-target_link_libraries(_native PRIVATE attnd_runtime spdlog::spdlog)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/engine.cc native/lane.cc native/module.cc)
+attnd_folder(_native)
+target_link_libraries(_native PRIVATE attnd_lane_link attnd_runtime spdlog::spdlog)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL) # our CUDA runtime must not stand in for PyTorch's
 
 # The contract as data, which any version of protobuf can load, unlike generated code.

@@ -22,16 +22,18 @@ def shared_daemon():
         yield get
 
 
-@pytest.fixture(params=["engine", "client"])
+@pytest.fixture(params=["engine", "client", "lane"])
 def make_cache(request, shared_daemon):
-    """Makes caches of one kind, so that a case runs on both."""
+    """Makes caches of one kind, so that a case runs on each."""
     names = (f"{request.node.name[:100]}-{i}" for i in itertools.count())
     with contextlib.ExitStack() as stack:
 
         def make(**settings):
             if request.param == "engine":
                 return stack.enter_context(attnd.Engine(backend=BACKEND, **SHAPE | settings))
-            return stack.enter_context(attnd.connect(shared_daemon(**settings).address, name=next(names)))
+            daemon = shared_daemon(**settings)
+            lane = daemon.lane if request.param == "lane" else None
+            return stack.enter_context(attnd.connect(daemon.address, name=next(names), lane=lane))
 
         yield make
 

@@ -21,7 +21,8 @@ class Daemon:
     def __init__(self, listen=None, **settings):
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # TMPDIR may be too long for a socket's path
         self.address = listen or f"unix:{self._folder.name}/socket"
-        flags = (SHAPE | settings).items()
+        self.lane = f"{self._folder.name}/lane"
+        flags = (SHAPE | {"lane": self.lane, "lane_size": "1MiB"} | settings).items()
         self._flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags]
         self.start()
 

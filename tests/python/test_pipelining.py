@@ -101,14 +101,14 @@ def test_a_refusal_that_nobody_asks_about_costs_one_more(daemon):
         cache.append_attend([1], *draw(1, 1))
 
 
-@pytest.fixture(params=["engine", "client"])
+@pytest.fixture(params=["engine", "client", "lane"])
 def slow(request, daemon):
     """A cache, a step that takes long, and what lets it end."""
     if request.param == "engine":
         with attnd.Engine(**SHAPE | {"pages": 1024}, backend="cpu", cpu_threads=1) as cache:
             yield cache, ([attnd.Row(1, tokens=6000)], *draw(0, 6000, q_heads=16)), lambda: None
     else:
-        with attnd.connect(daemon.address, name="a") as cache:
+        with attnd.connect(daemon.address, name="a", lane=daemon.lane if request.param == "lane" else None) as cache:
             daemon.process.send_signal(signal.SIGSTOP)
             os.waitpid(daemon.process.pid, os.WUNTRACED)
             yield cache, ([attnd.Row(1, tokens=3)], *draw(0, 3)), lambda: daemon.process.send_signal(signal.SIGCONT)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from typing import Any
 
 from attnd import _wire
 from attnd._cache import Cache, Pending
 from attnd._calls import Read, Step, real, whole
-from attnd._errors import Draining, Malformed, StaleHandle
+from attnd._errors import Draining, Lost, Malformed, StaleHandle
 from attnd._lengths import Lengths
-from attnd._link import Link, Lost
+from attnd._link import Link
 from attnd._pipeline import Pipeline
 from attnd._types import Description, SequenceInfo
 from attnd._wire import REQUESTS
@@ -24,12 +25,14 @@ def connect(
     address: str = "127.0.0.1:50051",
     *,
     name: str,
+    lane: str | os.PathLike[str] | None = None,
     lease: int = 0,
     timeout: float = 60.0,
     reconnect_timeout: float = 30.0,
 ) -> Client:
     """Opens a name on the daemon at HOST:PORT or unix:PATH, taking over its sequences if it has any.
 
+    With `lane`, which is the daemon's --lane, steps go through shared memory unless they are too large for it.
     All times are in seconds. The daemon closes the name after a `lease` without a call, unless that is 0. A call with
     no answer after `timeout` is sent again, and `Unreachable` is raised after `reconnect_timeout` with no daemon.
     """
@@ -39,17 +42,19 @@ def connect(
         raise Malformed(f"timeout is {timeout}, but must be positive, and at most a year")
     if not real("reconnect_timeout", reconnect_timeout) >= 0:
         raise Malformed(f"reconnect_timeout is {reconnect_timeout}, but must not be negative")
-    link = Link(address, name, whole("lease", lease), float(timeout), float(reconnect_timeout))
+    lane_path = None if lane is None else os.fspath(lane)
+    link = Link(address, lane_path, name, whole("lease", lease), float(timeout), float(reconnect_timeout))
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(link.close)
         try:
             description = _wire.description(link.attempt("Describe", REQUESTS["Describe"]()))
+            lane_bytes = 0 if lane is None else link.lane().space_bytes
             resumed = link.open()
         except Lost as lost:
             raise link.unreachable(lost) from None
         held = _wire.sequences(link.call("ListSequences", REQUESTS["ListSequences"]())) if resumed else []
         on_failure.pop_all()
-    return Client(link, description, held, resumed)
+    return Client(link, description, held, resumed, lane_bytes)
 
 
 class Client(Cache):
@@ -58,11 +63,13 @@ class Client(Cache):
     resumed: bool
     """Whether the daemon knew the name already."""
 
-    def __init__(self, link: Link, description: Description, held: list[SequenceInfo], resumed: bool) -> None:
+    def __init__(
+        self, link: Link, description: Description, held: list[SequenceInfo], resumed: bool, lane_bytes: int
+    ) -> None:
         super().__init__(description.cache, Lengths(description.cache.layers, held), takes_cuda=False)
         self.resumed = resumed
         self._link = link
-        self._pipeline = Pipeline(link, self._lengths, description.limits.message_bytes)
+        self._pipeline = Pipeline(link, self._lengths, description.limits.message_bytes, lane_bytes)
         self._most_ids = max(description.limits.message_bytes // 10 - 2, 1)  # in a request: each has up to 10 bytes
         self._last_stepper: int | None = None
 

@@ -77,6 +77,10 @@ class UnsupportedModel(AttndError, ValueError):
     """The model, or this call of it, needs attention that attnd does not compute."""
 
 
+class Lost(Exception):
+    """A call's outcome is unknown. The client recovers, so this never leaves the package."""
+
+
 _REFUSALS = {kind.reason: kind for kind in Refused.__subclasses__()}
 
 

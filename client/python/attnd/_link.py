@@ -9,7 +9,8 @@ from urllib.parse import quote
 
 import grpc
 
-from attnd._errors import Draining, Malformed, Refused, StaleHandle, Unreachable, refusal
+from attnd._errors import Draining, Lost, Malformed, Refused, StaleHandle, Unreachable, refusal
+from attnd._lane import Lane, Parcel
 from attnd._wire import REPLIES, REQUESTS, SERVICE
 
 # How often a call is sent to a daemon that answers everything else. One that outlasts its timeout always will.
@@ -21,10 +22,6 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),  # a new channel makes a new connection, with no back-off to sit out
 ]
-
-
-class Lost(Exception):
-    """A call's outcome is unknown."""
 
 
 def _target(address: str) -> str:
@@ -39,9 +36,13 @@ def _target(address: str) -> str:
 class Link:
     """One thread at a time uses it."""
 
-    def __init__(self, address: str, name: str, lease: int, timeout: float, reconnect_timeout: float) -> None:
+    def __init__(
+        self, address: str, lane_path: str | None, name: str, lease: int, timeout: float, reconnect_timeout: float
+    ) -> None:
         self._address = address
         self._target = _target(address)
+        self._lane_path = lane_path
+        self._lane: Lane | None = None
         self._open_request = REQUESTS["Open"](name=name, lease_seconds=lease)
         self._timeout = timeout
         self._reconnect_timeout = reconnect_timeout
@@ -74,6 +75,27 @@ class Link:
             self._reconnect()
             raise
         self.is_broken, self.is_gone = was_broken, False
+        return reply
+
+    def lane(self) -> Lane:
+        """Opens one if there is none. Raises `NoSlots` or `Lost`."""
+        if (lane := self._lane) is None:
+            assert self._lane_path is not None
+            lane = self._lane = Lane(self._lane_path, self._timeout)
+        return lane
+
+    def attempt_in_lane(self, request: Any, parcel: Parcel) -> tuple[Any, bytearray]:
+        """Like `attempt`, for a step."""
+        request.handle = self.handle
+        self.is_broken = True
+        try:
+            lane = self.lane()
+            lane.send(request, parcel)
+            reply = lane.receive()
+        except Refused as refused:
+            self.is_broken, self.is_gone = False, isinstance(refused, Draining)
+            raise
+        self.is_broken = self.is_gone = False
         return reply
 
     def call(self, method: str, request: Any, undo: list[int] | None = None) -> Any:
@@ -120,7 +142,7 @@ class Link:
         return Unreachable(f"attnd at {self._address!r} does not answer ({cause})")
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed, self._lane = True, None
         self._channel.close()
 
     def _explain(self, error: Any) -> Refused | Lost:
@@ -140,7 +162,7 @@ class Link:
         return channel, stubs
 
     def _reconnect(self) -> None:
-        old = self._channel
+        old, self._lane = self._channel, None
         self._channel, self._stubs = self._connect()
         old.close()
 

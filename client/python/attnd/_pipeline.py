@@ -16,10 +16,11 @@ from typing import Any
 from attnd import _wire
 from attnd._cache import Pending
 from attnd._calls import Step
-from attnd._errors import BadPosition, OverLimit, Refused
+from attnd._errors import BadPosition, Lost, OverLimit, Refused
+from attnd._lane import Parcel, pack
 from attnd._ledger import Ledger, spoils
 from attnd._lengths import Lengths, place_rows
-from attnd._link import ATTEMPTS, Link, Lost
+from attnd._link import ATTEMPTS, Link
 from attnd._types import Outputs
 
 _MOST_SENT = 32
@@ -30,12 +31,13 @@ _STREAM_SECONDS = 1.0
 class _Flight(Pending):
     """Not a Future: Ctrl-C can leave that locked, as it can whatever takes a lock in Python code."""
 
-    def __init__(self, pipeline: Pipeline, step: Step, request: Any, uses_tables: bool) -> None:
+    def __init__(self, pipeline: Pipeline, step: Step, request: Any, parcel: Parcel | None, uses_tables: bool) -> None:
         self.step = step
         self.request = request
+        self.parcel = parcel  # if it goes by lane
         self.uses_tables = uses_tables
         self.losses = 0
-        self._outcome: Any = None  # a reply or an exception
+        self._outcome: Any = None  # a reply with its results in a lane, or an exception
         self._wakers: list[Callable[[], object]] = []
         self._pipeline = pipeline
         self._outputs: Outputs | None = None
@@ -49,7 +51,7 @@ class _Flight(Pending):
             self._pipeline.retract(self.step)
             raise self._outcome
         if self._outputs is None:
-            self._outputs = _wire.outputs(self.step, self._outcome)
+            self._outputs = _wire.outputs(self.step, *self._outcome)
         return self._outputs
 
     def __await__(self) -> Generator[Any, None, Outputs]:
@@ -70,7 +72,7 @@ class _Flight(Pending):
             raise TimeoutError(f"the step is not over after {timeout} s")
 
     def end(self, outcome: Any) -> None:
-        self._outcome, self.request = outcome, None
+        self._outcome, self.request, self.parcel = outcome, None, None
         for wake in self._wakers.copy():
             with contextlib.suppress(RuntimeError):  # an event loop has closed
                 wake()
@@ -93,11 +95,12 @@ class _Stream:
 class Pipeline:
     """While steps are queued, the link belongs to a thread that lives only that long."""
 
-    def __init__(self, link: Link, lengths: Lengths, message_bytes: int) -> None:
+    def __init__(self, link: Link, lengths: Lengths, message_bytes: int, lane_bytes: int) -> None:
+        self._lane_bytes = lane_bytes
         self._link = link
         self._message_bytes = message_bytes
         self._lock = threading.RLock()  # guards the rest
-        self._changed = threading.Condition(self._lock)  # only the feed waits: it is safe from Ctrl-C
+        self._changed = threading.Condition(self._lock)  # only other threads wait, which Ctrl-C does not reach
         self._ledger = Ledger(lengths)
         self._queue: deque[_Flight] = deque()  # unanswered
         self._sent = 0  # of those, how many are in the stream
@@ -112,10 +115,13 @@ class Pipeline:
                 raise BadPosition("the step follows one that the daemon never answered: repeat that one first")
             uses_tables = self._ledger.uses_tables(step) or (bool(self._queue) and self._queue[-1].uses_tables)
             is_alone = may_block and not self._queue
-        flight = _Flight(self, step, _wire.step_request(step), uses_tables)
         # Far over its limit, the daemon drops a request with no refusal, and that would be repeated in vain.
         if (size := sum(dense.data.nbytes for dense in (step.q, step.k, step.v) if dense)) > self._message_bytes:
             raise OverLimit(f"the tensors have {size} bytes, but limits.message_bytes allows {self._message_bytes}")
+        request = _wire.step_request(step)
+        if not (parcel := pack(step, request, self._lane_bytes) if self._lane_bytes else None):
+            _wire.add_data(step, request)
+        flight = _Flight(self, step, request, parcel, uses_tables)
         if is_alone:
             self._call(flight)
         else:
@@ -157,7 +163,10 @@ class Pipeline:
         reply = None
         try:
             self._ledger.set_rewinds(flight.step, flight.request)
-            reply = self._link.attempt("AppendAttend", flight.request)
+            if flight.parcel:
+                reply = self._link.attempt_in_lane(flight.request, flight.parcel)
+            else:
+                reply = self._link.attempt("AppendAttend", flight.request), None
             with self._lock:
                 self._answer(flight, reply)
         except Refused:
@@ -197,25 +206,38 @@ class Pipeline:
             with self._lock:
                 if self._carrier is not threading.current_thread():  # Ctrl-C came while it was being started
                     return
-                if not self._queue:
+                # A stream lingers by itself. Without one, this saves the next step a new thread.
+                if not self._changed.wait_for(lambda: self._queue, _STREAM_SECONDS if self._lane_bytes else 0):
                     self._carrier = None
                     return
+                run = self._run_lane if self._queue[0].parcel else self._run_stream
             try:
                 self._link.mend()
-                self._run_stream()
+                run()
             except Exception as error:
                 self.abandon(error)
+
+    def _run_lane(self) -> None:
+        try:
+            lane = self._link.lane()
+            while True:
+                with self._lock:
+                    while self._can_send() and (parcel := self._queue[self._sent].parcel):
+                        if not lane.send(self._next_request(), parcel):
+                            break
+                        self._sent += 1
+                    if self._sent == 0:
+                        return
+                self._answer_oldest(lane.receive())
+        except (Refused, Lost) as failure:
+            self._fail_oldest(failure)
 
     def _run_stream(self) -> None:
         stream = _Stream(time.monotonic() + _STREAM_SECONDS)
         failure: Refused | Lost = Lost("the stream ended early")
         try:
             for reply in self._link.stream(self._feed(stream), _STREAM_SECONDS):
-                with self._lock:
-                    self._answer(self._queue[0], reply)
-                    self._queue.popleft()
-                    self._sent -= 1
-                    self._changed.notify_all()
+                self._answer_oldest((reply, None))
         except (Refused, Lost) as error:
             failure = error
         finally:
@@ -223,17 +245,27 @@ class Pipeline:
                 stream.is_over = True
                 self._changed.notify_all()
         with self._lock:
-            if self._sent == 0 and not self._queue:
-                return
+            if self._sent > 0 or (self._queue and time.monotonic() < stream.ends_at):
+                self._fail_oldest(failure)
+
+    def _answer_oldest(self, reply: Any) -> None:
+        with self._lock:
+            self._answer(self._queue[0], reply)
+            self._queue.popleft()
+            self._sent -= 1
+            self._changed.notify_all()
+
+    def _fail_oldest(self, failure: Refused | Lost) -> None:
+        with self._lock:
             if isinstance(failure, Refused):  # the steps behind it did not run, and go again
                 self._sent = 0
                 self._queue.popleft().end(failure)
-            elif self._sent > 0 or time.monotonic() < stream.ends_at:
-                self._link.is_broken = True
-                self._lose_sent()
-                self._queue[0].losses += 1
-                if self._queue[0].losses >= ATTEMPTS:
-                    raise self._link.unreachable(failure)
+                return
+            self._link.is_broken = True
+            self._lose_sent()
+            self._queue[0].losses += 1
+            if self._queue[0].losses >= ATTEMPTS:
+                raise self._link.unreachable(failure)
 
     def _lose_sent(self) -> None:
         for flight in itertools.islice(self._queue, self._sent):
@@ -250,12 +282,18 @@ class Pipeline:
                     return
                 if stream.is_over or self._link.is_broken:  # a plain call was lost, and is not fenced yet
                     return
-                flight = self._queue[self._sent]
+                if self._queue[self._sent].parcel:  # the lane takes over once the stream has been answered
+                    stream.ends_at = 0
+                    return
+                request = self._next_request()
                 self._sent += 1
-                request = flight.request
-                request.handle = self._link.handle
-                self._ledger.set_rewinds(flight.step, request)
             yield request
+
+    def _next_request(self) -> Any:
+        flight = self._queue[self._sent]
+        flight.request.handle = self._link.handle
+        self._ledger.set_rewinds(flight.step, flight.request)
+        return flight.request
 
     def _can_send(self) -> bool:
         if self._sent >= min(len(self._queue), _MOST_SENT):

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from attnd._calls import Read, Step
-from attnd._tensors import DType, from_bytes
+from attnd._tensors import Dense, DType, from_bytes
 from attnd._types import CacheInfo, Description, Limits, Outputs, SequenceInfo
 
 # A pool of our own, so that a program may also have code generated from the contract.
@@ -25,7 +25,15 @@ def _scales(scales: tuple[float, ...] | None) -> dict[str, float] | None:
     return None if scales is None else {"k": scales[0], "v": scales[1]}
 
 
+def tensors(step: Step, request: Any) -> list[tuple[Any, Dense]]:
+    """Those that the step has, each with its place in the request."""
+    return [
+        (tensor, dense) for tensor, dense in [(request.q, step.q), (request.k, step.k), (request.v, step.v)] if dense
+    ]
+
+
 def step_request(step: Step) -> Any:
+    """It lacks the tensors' storage."""
     request = REQUESTS["AppendAttend"](
         layer=step.layer,
         cache_scales=_scales(step.cache_scales),
@@ -49,16 +57,23 @@ def step_request(step: Step) -> Any:
             page_table=table and table._asdict(),
             rope_position=rope_position,
         )
-    for tensor, dense in (request.q, step.q), (request.k, step.k), (request.v, step.v):
-        if dense:
-            tensor.dtype, tensor.data = dense.dtype, dense.data.tobytes()
-            tensor.shape.extend(dense.data.shape)
+    for tensor, dense in tensors(step, request):
+        tensor.dtype = dense.dtype
+        tensor.shape.extend(dense.data.shape)
     return request
 
 
-def outputs(step: Step, reply: Any) -> Outputs:
+def add_data(step: Step, request: Any) -> None:
+    for tensor, dense in tensors(step, request):
+        tensor.data = dense.data.tobytes()
+
+
+def outputs(step: Step, reply: Any, lane_results: bytearray | None) -> Outputs:
+    def data_of(tensor: Any) -> Any:
+        return bytearray(tensor.data) if lane_results is None else memoryview(lane_results)[tensor.in_lane.offset :]
+
     out, k_rd, v_rd, lse = (
-        result and from_bytes(bytearray(tensor.data), *result, step.device)
+        result and from_bytes(data_of(tensor), *result, step.device)
         for tensor, result in zip((reply.out, reply.k_rd, reply.v_rd, reply.lse), step.results(), strict=True)
     )
     return Outputs(out, k_rd, v_rd, lse, reply.free_pages)

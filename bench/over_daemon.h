@@ -13,14 +13,16 @@ class Session;
 
 namespace attnd::bench {
 
-// A daemon that holds a workload's histories.
-class OverGrpc {
- public:
-  OverGrpc(const Workload& workload, const std::string& backend);
-  ~OverGrpc();
+enum class Way : uint8_t { kCall, kStream, kLane };
 
-  // Steps as messages on one stream, or as unary calls, which allow only a depth of 1.
-  std::unique_ptr<Lane> lane(bool streaming);
+// A daemon that holds a workload's histories.
+class OverDaemon {
+ public:
+  OverDaemon(const Workload& workload, const std::string& backend);
+  ~OverDaemon();
+
+  // Unary calls allow only a depth of 1.
+  std::unique_ptr<Route> route(Way way);
   const Daemon& daemon() const { return daemon_; }
 
  private:

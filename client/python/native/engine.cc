@@ -1,4 +1,4 @@
-// attnd._native: the engine's calls for Python. Only the package calls it, with arguments that it has made plain.
+// The engine's calls, for Python.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
@@ -10,17 +10,16 @@
 #include <nanobind/stl/vector.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
 
+#include "attnd/client/python/native/module.h"
 #include "attnd/runtime/engine.h"
 
 namespace attnd::python {
 namespace {
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 using Array = nb::ndarray<nb::ro, nb::c_contig>;
@@ -31,36 +30,12 @@ using Scales = std::optional<std::pair<float, float>>;
 using Table = std::optional<std::pair<std::vector<PageId>, uint32_t>>;
 using RowFields = std::tuple<SequenceId, uint32_t, uint32_t, bool, Table, std::optional<uint32_t>>;
 
-nb::object from_errors(const char* name) { return nb::module_::import_("attnd._errors").attr(name); }
-
-// Python ends a daemon thread that wants the GIL back during its exit by unwinding the stack, which from here would
-// abort the process. So the thread sleeps instead, as it does from Python 3.14 on.
-struct ReleasedGil {
-  PyThreadState* thread = PyEval_SaveThread();
-
-  ~ReleasedGil() {
-    try {
-      PyEval_RestoreThread(thread);
-    } catch (...) {
-      while (true) pause();
-    }
-  }
-};
-
-template <typename Call>
-auto without_gil(Call call) {
-  const ReleasedGil released;
-  return call();
-}
-
 // Makes the call without the GIL, and raises its refusal.
 template <typename Call>
 auto accept(Call call) {
   auto result = without_gil(call);
   if (result.ok()) return std::move(result).value();
-  const nb::object error = from_errors("refusal")(name_of(result.refusal().reason), result.refusal().message);
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  throw nb::python_error();
+  raise(from_errors("refusal")(name_of(result.refusal().reason), result.refusal().message));
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -69,10 +44,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const EngineError& error) {
     PyErr_SetString(from_errors("EngineError").ptr(), error.what());
   }
-}
-
-std::chrono::nanoseconds from_seconds(double seconds) {
-  return std::chrono::ceil<std::chrono::nanoseconds>(std::chrono::duration<double>(seconds));
 }
 
 std::optional<Tensor> to_tensor(const Input& input) {
@@ -236,11 +207,12 @@ class Session {
   Handle handle_;
 };
 
-void define(nb::module_& module) {
+}  // namespace
+
+void define_engine(nb::module_& module) {
   // The program's own output stays clean.
   spdlog::set_default_logger(
       std::make_shared<spdlog::logger>("attnd", std::make_shared<spdlog::sinks::stderr_sink_mt>()));
-  nb::set_leak_warnings(false);  // an engine in a global is still there when the interpreter ends
   nb::register_exception_translator(translate);
   module.attr("__version__") = version();
 
@@ -262,7 +234,4 @@ void define(nb::module_& module) {
       .def("describe", &Session::describe);
 }
 
-}  // namespace
 }  // namespace attnd::python
-
-NB_MODULE(_native, module) { attnd::python::define(module); }

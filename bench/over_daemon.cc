@@ -1,4 +1,4 @@
-#include "attnd/bench/over_grpc.h"
+#include "attnd/bench/over_daemon.h"
 
 #include "attnd/client/client.h"
 
@@ -32,27 +32,29 @@ client::Step to_wire(const Step& step) {
   return wire;
 }
 
-class GrpcLane : public Lane {
+// Steps go through a client::Stream or client::Lane, or else as unary calls.
+template <typename Pipe>
+class DaemonRoute : public Route {
  public:
-  GrpcLane(const Workload& workload, const client::Session& session, bool streaming) : session_(session) {
+  DaemonRoute(const Workload& workload, const client::Session& session, std::optional<Pipe> pipe)
+      : session_(session), pipe_(std::move(pipe)) {
     for (uint32_t input = 0; input < workload.inputs().size(); ++input) {
       requests_.push_back(to_wire(workload.step({0, input})));
     }
-    if (streaming) stream_ = session.stream();
   }
 
   void send(Turn turn) override {
     client::Step& request = requests_[turn.input];
     request.set_layer(turn.layer);
-    if (stream_) {
-      stream_->send(request);
+    if (pipe_) {
+      pipe_->send(request);
     } else {
       reply_ = session_.step(request);
     }
   }
 
   void receive() override {
-    if (stream_) reply_ = stream_->receive();
+    if (pipe_) reply_ = pipe_->receive();
   }
 
   void read_results(Qkv<Bytes>& results) override {
@@ -66,7 +68,7 @@ class GrpcLane : public Lane {
  private:
   const client::Session& session_;
   std::vector<client::Step> requests_;  // by input
-  std::optional<client::Stream> stream_;
+  std::optional<Pipe> pipe_;
   client::Reply reply_;
 };
 
@@ -86,7 +88,7 @@ std::vector<std::string> flags_for(const Workload& workload, const std::string& 
 
 }  // namespace
 
-OverGrpc::OverGrpc(const Workload& workload, const std::string& backend)
+OverDaemon::OverDaemon(const Workload& workload, const std::string& backend)
     : workload_(workload),
       daemon_(flags_for(workload, backend)),
       session_(std::make_unique<client::Session>(client::Client(daemon_.address()).open("bench"))) {
@@ -101,10 +103,14 @@ OverGrpc::OverGrpc(const Workload& workload, const std::string& backend)
   stream.finish();
 }
 
-OverGrpc::~OverGrpc() = default;
+OverDaemon::~OverDaemon() = default;
 
-std::unique_ptr<Lane> OverGrpc::lane(bool streaming) {
-  return std::make_unique<GrpcLane>(workload_, *session_, streaming);
+std::unique_ptr<Route> OverDaemon::route(Way way) {
+  if (way == Way::kLane) {
+    return std::make_unique<DaemonRoute<client::Lane>>(workload_, *session_, session_->lane(daemon_.lane_path()));
+  }
+  auto stream = way == Way::kStream ? std::optional(session_->stream()) : std::nullopt;
+  return std::make_unique<DaemonRoute<client::Stream>>(workload_, *session_, std::move(stream));
 }
 
 }  // namespace attnd::bench

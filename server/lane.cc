@@ -1,0 +1,128 @@
+#include "attnd/server/lane.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "attnd/runtime/refuse.h"
+#include "attnd/runtime/validate.h"
+#include "attnd/server/status.h"
+#include "attnd/server/wire.h"
+
+namespace attnd::server {
+namespace {
+
+// The fence keeps the compiler from reading the client's memory again in place of the copy.
+void copy_once(void* to, const void* from, size_t bytes) {
+  std::memcpy(to, from, bytes);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+void set_note(lane::Answer& answer, lane::Outcome outcome, std::string_view note) {
+  answer.outcome = outcome;
+  answer.note_bytes = note.copy(answer.note, sizeof answer.note);
+}
+
+uint64_t room_for(const Outputs& outputs) {
+  return lane::aligned(bytes_of(outputs.out)) + lane::aligned(bytes_of(outputs.k_rd)) +
+         lane::aligned(bytes_of(outputs.v_rd)) + lane::aligned(bytes_of(outputs.lse));
+}
+
+}  // namespace
+
+// Sealed, since a client that could shrink the memory would kill the daemon with SIGBUS.
+Lane::Lane(Engine& engine, const Description& description, lane::FileDescriptor socket, uint64_t bytes)
+    : engine_(engine), description_(description), socket_(std::move(socket)) {
+  const lane::FileDescriptor memory(memfd_create("attnd-lane", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  lane::require(memory.get() >= 0 && ftruncate(memory.get(), static_cast<off_t>(bytes)) == 0 &&
+                    fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
+                "make a lane's memory");
+  mapping_.emplace(memory, bytes);
+  lane::send_welcome(socket_, bytes, memory);
+}
+
+void Lane::serve(const std::stop_token& stop) {
+  const std::stop_callback wake(stop, [this] { shutdown(socket_.get(), SHUT_RD); });
+  lane::Bell& requested = mapping_->header().requested;
+  while (!(stop.stop_requested() && taken_.empty())) {
+    const uint64_t unanswered = requested.count - answered_;
+    if (unanswered > lane::kSlots || unanswered < taken_.size()) {
+      return spdlog::debug("closing a lane whose count of steps is out of order");
+    }
+    // Steps may all name the same bytes, so the lane's size does not by itself bound what they are copied to.
+    const bool takes = unanswered > taken_.size() && taken_bytes_ < mapping_->space().size();
+    if (takes) take();
+    if (taken_.empty()) {
+      if (requested.listen(answered_, socket_.get(), std::chrono::hours(1)) == lane::Heard::kHangUp) return;
+    } else if (auto& oldest = taken_.front().step;
+               !takes || !oldest || (taken_.size() > 1 && oldest->pending.wait_for({}))) {
+      answer_oldest();
+    }
+  }
+}
+
+void Lane::take() {
+  lane::Request request;
+  copy_once(&request, &mapping_->header().requests[(answered_ + taken_.size()) % lane::kSlots], sizeof request);
+  Taken& taken = taken_.emplace_back();
+  if (request.refusals != refusals_) return set_note(taken.answer, lane::Outcome::kSkipped, "");
+  try {
+    taken.step = submit(request, taken.results);
+    taken_bytes_ += taken.step->bytes;
+  } catch (const Refused& refused) {
+    spdlog::debug("refused a lane's step as {}: {}", name_of(refused.reason), refused.what());
+    ++refusals_;
+    set_note(taken.answer, lane::Outcome::kRefused, refused.what());
+    taken.answer.status = code_of(refused.reason);
+    std::string_view(name_of(refused.reason)).copy(taken.answer.reason, sizeof taken.answer.reason);
+  } catch (const std::exception& error) {
+    ++refusals_;
+    set_note(taken.answer, lane::Outcome::kUnknown, error.what());
+  }
+}
+
+std::span<std::byte> Lane::find(const char* name, lane::Extent extent) const {
+  return locate(name, mapping_->space(), extent.offset, extent.bytes);
+}
+
+SubmittedStep Lane::submit(const lane::Request& request, std::span<std::byte>& results) {
+  const std::span<const std::byte> message = find("the message", request.message);
+  const std::span<std::byte> inputs = find("the inputs", request.inputs);
+  results = find("the room for results", request.results);
+  message_.resize(message.size());
+  copy_once(message_.data(), message.data(), message.size());
+
+  v1::AppendAttendRequest parsed;
+  parse(message_, parsed);
+  std::vector<Row> rows;
+  const Step step = to_step(parsed, rows, inputs);
+  if (const uint64_t needed = step.q || step.k ? room_for(outputs_of(step)) : 0; needed > results.size()) {
+    if (const Objection earlier = validate(step, description_.cache, description_.limits)) throw Refused(*earlier);
+    throw Refused(
+        refuse(Reason::kOverLimit, "the results take {} bytes, but have room for {}", needed, results.size()));
+  }
+  const uint64_t request_bytes = message.size() + bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
+  return submit_step(engine_, description_, Handle{parsed.handle()}, step, request_bytes);
+}
+
+void Lane::answer_oldest() {
+  auto& [step, results, answer] = taken_.front();
+  if (step) {
+    taken_bytes_ -= step->bytes;
+    try {
+      set_note(answer, lane::Outcome::kDone, write_step_reply(step->pending.wait(), results).SerializeAsString());
+    } catch (const std::exception& error) {
+      set_note(answer, lane::Outcome::kUnknown, error.what());
+    }
+  }
+  lane::Header& header = mapping_->header();
+  std::memcpy(&header.answers[answered_ % lane::kSlots], &answer, offsetof(lane::Answer, note) + answer.note_bytes);
+  header.answered.ring(++answered_, socket_.get());
+  taken_.pop_front();
+}
+
+}  // namespace attnd::server

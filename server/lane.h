@@ -1,0 +1,45 @@
+// The daemon's end of one lane. The client may rewrite its memory at any time, so each word of it is read once.
+#pragma once
+
+#include <deque>
+#include <stop_token>
+#include <string>
+
+#include "attnd/proto/lane/posix.h"
+#include "attnd/server/steps.h"
+
+namespace attnd::server {
+
+class Lane {
+ public:
+  // Makes the memory, and hands it to the client at the socket's other end. Throws std::system_error.
+  Lane(Engine& engine, const Description& description, lane::FileDescriptor socket, uint64_t bytes);
+
+  // Returns when the client has gone or has broken the protocol, or on a stop, once its accepted steps are over.
+  void serve(const std::stop_token& stop);
+
+ private:
+  struct Taken {
+    std::optional<SubmittedStep> step;
+    std::span<std::byte> results;
+    lane::Answer answer = {};  // as far as it is known
+  };
+
+  void take();
+  SubmittedStep submit(const lane::Request& request, std::span<std::byte>& results);
+  void answer_oldest();
+  std::span<std::byte> find(const char* name, lane::Extent extent) const;
+
+  Engine& engine_;
+  const Description& description_;
+  lane::FileDescriptor socket_;
+  std::optional<lane::Mapping> mapping_;
+
+  std::deque<Taken> taken_;
+  uint64_t taken_bytes_ = 0;
+  uint64_t answered_ = 0;
+  uint64_t refusals_ = 0;
+  std::string message_;
+};
+
+}  // namespace attnd::server

@@ -1,0 +1,217 @@
+// Shared-memory lanes: through the client's Lane, and by hand for what no client would send.
+#include <fcntl.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <cstring>
+#include <random>
+
+#include "attnd/proto/lane/posix.h"
+#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/support/testing.h"
+
+namespace attnd::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct WithLanes {
+  explicit WithLanes(const Words& flags = {}) : daemon(Words{"--lane", path, "--lane-size", "64KiB"} + flags) {}
+
+  TempFolder folder;
+  std::string path = folder.path("lane");
+  Daemon daemon;
+};
+
+WithLanes& shared_lanes() {
+  static WithLanes lanes;
+  return lanes;
+}
+
+Reply run(Scheduler& s, client::Lane& lane, Step step) {
+  lane.send(step);
+  Reply reply = lane.receive();
+  s.check(step, reply);
+  return reply;
+}
+
+struct RawLane {
+  explicit RawLane(const std::string& path) : socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+    const sockaddr_un address = lane::unix_address(path);
+    REQUIRE(connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0);
+    std::tie(memory, bytes) = lane::receive_welcome(socket);
+    mapping.emplace(memory, bytes);
+  }
+
+  // Returns the reason for the step's refusal, or else "accepted".
+  std::string call(
+      const Step& step, const std::function<void(lane::Request&)>& edit = [](lane::Request&) {}) {
+    step.SerializeToArray(mapping->space().data(), 1024);
+    lane::Header& header = mapping->header();
+    lane::Request& request = header.requests[sent % lane::kSlots];
+    request = {{0, step.ByteSizeLong()}, {1024, 8192}, {16384, 8192}, refusals};
+    edit(request);
+    header.requested.ring(sent + 1, socket.get());
+    REQUIRE(header.answered.listen(sent, socket.get(), 30s) == lane::Heard::kRing);
+    const lane::Answer& answer = header.answers[sent++ % lane::kSlots];
+    refusals += answer.outcome == lane::Outcome::kRefused;
+    return answer.outcome == lane::Outcome::kDone ? "accepted" : answer.reason;
+  }
+
+  lane::FileDescriptor socket;
+  lane::FileDescriptor memory;
+  uint64_t bytes = 0;
+  std::optional<lane::Mapping> mapping;
+  uint64_t sent = 0;
+  uint64_t refusals = 0;
+};
+
+// Its tensors all start where the inputs do.
+Step in_lane(Step step) {
+  for (v1::Tensor* tensor : {step.mutable_q(), step.mutable_k(), step.mutable_v()}) {
+    const size_t bytes = tensor->data().size();
+    tensor->mutable_in_lane()->set_bytes(bytes);
+  }
+  return step;
+}
+
+TEST_CASE("Dependent steps in a lane are answered in order, at any depth and of any size that fits", "[lane]") {
+  const size_t depth = GENERATE(1, 3, 200);
+  Scheduler s(shared_lanes().daemon);
+  std::vector<Step> steps;
+  std::mt19937 random(depth);
+  for (uint32_t i = 0, position = 0; i < 200; ++i) {
+    const uint32_t tokens = i % 10 == 0 ? 1 + random() % 12 : 1;
+    steps.push_back(s.make_step({row(1, position, tokens)}));
+    position += tokens;
+  }
+  client::Lane lane = s.session.lane(shared_lanes().path);
+  for (size_t sent = 0, received = 0; received < steps.size(); ++received) {
+    while (sent < steps.size() && lane.in_flight() < depth) lane.send(steps[sent++]);
+    s.check(steps[received], lane.receive());
+  }
+}
+
+TEST_CASE("A lane's replies are those of a gRPC call", "[lane]") {
+  Scheduler s(shared_lanes().daemon);
+  client::Lane lane = s.session.lane(shared_lanes().path);
+  Step step = s.make_step({rewinding(row(1, 0, 5)), row(2, 0, 0)}, 0, GENERATE(v1::DTYPE_F16, v1::DTYPE_F32));
+  step.set_output_dtype(GENERATE(v1::DTYPE_UNSPECIFIED, v1::DTYPE_F32, v1::DTYPE_BF16));
+  step.set_skip_read_back(GENERATE(false, true));
+  step.set_return_lse(GENERATE(false, true));
+  if (GENERATE(false, true)) step.clear_q();
+  lane.send(step);
+  const Reply by_lane = lane.receive();
+  CHECK(by_lane.SerializeAsString() == s.session.step(step).SerializeAsString());
+}
+
+TEST_CASE("Nothing behind a refused step runs, and the lane goes on", "[lane]") {
+  Scheduler s(shared_lanes().daemon);
+  client::Lane lane = s.session.lane(shared_lanes().path);
+  Step wrong = s.make_step({row(1, 7)});
+  Step behind = s.make_step({rewinding(row(1, 1))});
+  run(s, lane, s.make_step({row(1, 0)}));
+  lane.send(wrong);
+  for (int i = 0; i < 50; ++i) lane.send(behind);  // more than the lane holds, so the refusal arrives meanwhile
+  for (int i = 0; i < 51; ++i) CHECK(outcome_of([&] { lane.receive(); }) == "bad-position");
+  CHECK(s.length_of(1) == 1);
+
+  Step large = s.make_step({row(1, 1, 100)});
+  CHECK(outcome_of([&] { lane.send(large); }) == "over-limit");
+  s.run(large);
+  run(s, lane, s.make_step({row(1, 101)}));
+
+  s.session = s.client.open(s.name);
+  lane.send(behind);
+  CHECK(outcome_of([&] { lane.receive(); }) == "stale-handle");
+}
+
+TEST_CASE("Every offset and size in a lane is checked", "[lane]") {
+  Scheduler s(shared_lanes().daemon);
+  RawLane raw(shared_lanes().path);
+  const Step step = in_lane(s.make_step({row(1, 0)}));
+  const uint64_t space = raw.mapping->space().size();
+  const lane::Extent bad =
+      GENERATE_COPY(lane::Extent{space, 256}, lane::Extent{128, UINT64_MAX - 127}, lane::Extent{UINT64_MAX - 127, 256},
+                    lane::Extent{0, space + 1}, lane::Extent{8, 256});
+  for (const auto extent : {&lane::Request::message, &lane::Request::inputs, &lane::Request::results}) {
+    CHECK(raw.call(step, [&](lane::Request& request) { request.*extent = bad; }) == "malformed");
+  }
+  Step misplaced = step;
+  misplaced.mutable_k()->mutable_in_lane()->set_offset(bad.offset);
+  misplaced.mutable_k()->mutable_in_lane()->set_bytes(bad.bytes);
+  CHECK(raw.call(misplaced) == "malformed");
+  CHECK(raw.call(step, [](lane::Request& request) { --request.message.bytes; }) == "malformed");
+  CHECK(raw.call(step, [](lane::Request& request) { request.results.bytes = 512; }) == "over-limit");
+  Step over_grpc = step;
+  CHECK(outcome_of([&] { s.session.step(over_grpc); }) == "malformed");
+  CHECK(s.length_of(1) == 0);
+  CHECK(raw.call(step) == "accepted");
+}
+
+TEST_CASE("A client that scribbles on its lane harms only itself", "[lane]") {
+  Scheduler bystander(shared_lanes().daemon);
+  client::Lane lane = bystander.session.lane(shared_lanes().path);
+  Scheduler s(shared_lanes().daemon);
+  RawLane raw(shared_lanes().path);
+  CHECK(ftruncate(raw.memory.get(), 0) != 0);
+
+  // A good step in every slot, with bytes changed here and there while the daemon reads them.
+  const Step step = in_lane(s.make_step({rewinding(row(1, 0))}));
+  lane::Header& header = raw.mapping->header();
+  std::mt19937 random(1);
+  for (uint32_t round = 0; round < 100; ++round) {
+    step.SerializeToArray(raw.mapping->space().data(), 1024);
+    std::ranges::fill(header.requests,
+                      lane::Request{{0, step.ByteSizeLong()}, {1024, 8192}, {16384, 8192}, raw.refusals});
+    header.requested.ring(raw.sent += lane::kSlots, raw.socket.get());
+    reinterpret_cast<char*>(header.requests)[random() % sizeof header.requests] ^= static_cast<char>(random());
+    raw.mapping->space()[random() % step.ByteSizeLong()] ^= static_cast<std::byte>(random());
+    run(bystander, lane, bystander.make_step({row(1, round)}));
+    for (uint64_t seen = 0; (seen = header.answered.count) != raw.sent;) {
+      REQUIRE(header.answered.listen(seen, raw.socket.get(), 30s) == lane::Heard::kRing);
+    }
+    raw.refusals += std::ranges::count(header.answers, lane::Outcome::kRefused, &lane::Answer::outcome);
+  }
+  CHECK(raw.refusals > 10);
+
+  header.requested.ring(GENERATE(0, 1'000'000), raw.socket.get());
+  CHECK(header.answered.listen(raw.sent, raw.socket.get(), 30s) == lane::Heard::kHangUp);
+  run(bystander, lane, bystander.make_step({row(1, 100)}));
+}
+
+TEST_CASE("Lanes are limited in number, sleep when idle, and are freed when their client goes", "[lane]") {
+  const WithLanes lanes({"--max-lanes", "1"});
+  Scheduler s(lanes.daemon);
+  const auto open = [&] { return outcome_of([&] { s.session.lane(lanes.path); }); };
+  {
+    RawLane raw(lanes.path);
+    CHECK(open() == "no-slots");
+    CHECK(eventually([&] { return raw.mapping->header().requested.listener_sleeps == 1; }));
+    CHECK(raw.call(in_lane(s.make_step({row(1, 0)}))) == "accepted");
+    raw.mapping->header().requested.ring(lane::kSlots, raw.socket.get());  // it leaves with steps unanswered
+  }
+  CHECK(eventually([&] { return open() == "accepted"; }));
+}
+
+TEST_CASE("A lane does not hold up a stop, and its client hears of the daemon's end", "[lane]") {
+  WithLanes lanes;
+  const int signal = GENERATE(SIGTERM, SIGKILL);
+  client::Session session = client::Client(lanes.daemon.address()).open("a");
+  client::Lane lane = session.lane(lanes.path);
+  lanes.daemon.signal(signal);
+  const Finished finished = lanes.daemon.wait();
+  CHECK(finished.code == (signal == SIGTERM ? 0 : -SIGKILL));
+  CHECK(finished.err.find("still busy") == std::string::npos);
+  CHECK(std::filesystem::exists(lanes.path) == (signal == SIGKILL));
+
+  Step step;
+  lane.send(step);
+  CHECK(outcome_of([&] { lane.receive(); }) == "outcome unknown");
+  CHECK(outcome_of([&] { session.lane(lanes.path); }) == "outcome unknown");
+  const Daemon successor({"--lane", lanes.path});
+  check_fails(Process("attnd", daemon_flags() + Words{"--lane", lanes.path}).wait(), 1, "in use");
+}
+
+}  // namespace
+}  // namespace attnd::testing
