@@ -12,6 +12,10 @@ add_executable(attnd-bench daemon.cc main.cc over_daemon.cc report.cc run.cc)
 target_link_libraries(attnd-bench PRIVATE
   attnd_bench attnd_client CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog)
 
+add_executable(attnd-echo echo.cc)
+target_link_libraries(attnd-echo PRIVATE attnd_proto)
+add_dependencies(attnd-bench attnd-echo)
+
 if(ATTND_WITH_CUDA)
   add_executable(attnd-plain-read plain_read.cu)
 endif()
@@ -20,5 +24,6 @@ add_executable(attnd_bench_tests check_test.cc)
 target_link_libraries(attnd_bench_tests PRIVATE attnd_bench attnd_test_support)
 
 add_test(NAME bench.check COMMAND attnd_bench_tests)
-add_test(NAME bench.tiny COMMAND attnd-bench tiny --backend cpu --mode back-to-back,round-trip,grpc,lane --duration 0)
+add_test(NAME bench.tiny
+  COMMAND attnd-bench tiny --backend cpu --mode back-to-back,round-trip,grpc,echo,lane --duration 0)
 set_tests_properties(bench.check bench.tiny PROPERTIES LABELS cpu RESOURCE_LOCK cpu TIMEOUT 300)

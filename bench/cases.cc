@@ -62,7 +62,9 @@ std::vector<Case> gpu_cases() {
   token_pages.page_size = 1;
 
   cases.insert(cases.end(),
-               {{.name = "heads-64-8", .groups = {"layout"}, .rows = rows(32, 4096), .q_heads = 64},
+               {{.name = "forks-1", .groups = {"forks"}, .rows = rows(1, 65536 + 64), .shared = 65536},
+                {.name = "forks-8", .groups = {"forks"}, .rows = rows(8, 65536 + 64), .shared = 65536},
+                {.name = "heads-64-8", .groups = {"layout"}, .rows = rows(32, 4096), .q_heads = 64},
                 {.name = "heads-32-1", .groups = {"layout"}, .rows = rows(1, 131072), .kv_heads = 1},
                 {.name = "dim-64", .groups = {"layout"}, .rows = rows(8, 32768), .head_dim = 64},
                 {.name = "dim-256", .groups = {"layout"}, .rows = rows(8, 8192), .head_dim = 256},
@@ -87,7 +89,8 @@ std::vector<Case> tiny_cases() {
       {.name = "tiny-decode", .rows = {{4200}, {17}, {2}}},
       {.name = "tiny-f16", .rows = rows(2, 70, 4), .kv_heads = 1, .head_dim = 64, .dtype = DType::kF16},
       {.name = "tiny-fp8", .rows = rows(2, 130), .fp8 = true},
-      {.name = "tiny-forks", .rows = rows(3, 70), .shared = 64, .batch_invariant = true},
+      {.name = "tiny-forks", .rows = rows(3, 270), .shared = 256},
+      {.name = "tiny-invariant", .rows = rows(3, 70), .shared = 64, .batch_invariant = true},
       {.name = "tiny-window", .rows = rows(2, 600, 2), .window = 50},
       {.name = "tiny-extend", .rows = random_rows(3, 90), .page_size = 1, .compute_bound = true}};
   for (Case& shape : cases) {

@@ -36,9 +36,9 @@ pid_t spawn(std::vector<std::string> command, int output) {
 
 }  // namespace
 
-Daemon::Daemon(std::vector<std::string> flags) : log_(std::tmpfile(), std::fclose) {
+Daemon::Daemon(const std::string& name, std::vector<std::string> flags) : log_(std::tmpfile(), std::fclose) {
   require(log_ != nullptr, "make a file for the daemon's log");
-  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("attnd");
+  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
   require(mkdtemp(folder_.data()) != nullptr, "make a folder for the daemon's socket");
   flags.insert(flags.begin(), {program, "--listen=127.0.0.1:0", "--lane=" + lane_path()});
   pid_ = spawn(std::move(flags), fileno(log_.get()));
@@ -48,11 +48,11 @@ Daemon::Daemon(std::vector<std::string> flags) : log_(std::tmpfile(), std::fclos
   while ((line = last_log_line()).find(kListening) == std::string::npos) {
     if (waitpid(pid_, nullptr, WNOHANG) == pid_) {
       rmdir(folder_.c_str());
-      throw std::runtime_error("attnd did not start: " + last_log_line());
+      throw std::runtime_error(name + " did not start: " + last_log_line());
     }
     if (std::chrono::steady_clock::now() > deadline) {
       stop();
-      throw std::runtime_error("attnd is not listening: " + line);
+      throw std::runtime_error(name + " is not listening: " + line);
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }

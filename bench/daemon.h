@@ -10,11 +10,12 @@
 
 namespace attnd::bench {
 
-// The attnd that lies beside this program, on a free loopback port. It ends with this object, or with this process.
+// The attnd or attnd-echo that lies beside this program, on a free loopback port. It ends with this object, or with
+// this process.
 class Daemon {
  public:
   // Returns once the daemon listens. Throws std::runtime_error, with the daemon's own words, if it does not start.
-  explicit Daemon(std::vector<std::string> flags);
+  Daemon(const std::string& name, std::vector<std::string> flags);
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
   ~Daemon() { stop(); }

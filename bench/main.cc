@@ -38,6 +38,7 @@ ExitCode run(Flags flags) {
                              .back_to_back = has_mode("back-to-back"),
                              .round_trip = has_mode("round-trip"),
                              .grpc = has_mode("grpc"),
+                             .echo = has_mode("echo"),
                              .lane = has_mode("lane"),
                              .duration = std::chrono::milliseconds(flags.duration_ms)};
   if (flags.patterns.empty()) flags.patterns = {settings.engine.backend == "cuda" ? "gpu" : "cpu"};
@@ -72,7 +73,7 @@ int main(int argc, char** argv) try {
   app.add_option("--mode", flags.modes, "One or more, with commas between")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->check(CLI::IsMember({"back-to-back", "round-trip", "grpc", "lane"}));
+      ->check(CLI::IsMember({"back-to-back", "round-trip", "grpc", "echo", "lane"}));
   app.add_option("--backend", flags.backend)->check(CLI::IsMember({"auto", "cuda", "cpu"}));
   app.add_option("--duration", flags.duration_ms, "The least time a measurement takes, in milliseconds")
       ->check(CLI::Range(0, 600'000));

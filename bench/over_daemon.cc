@@ -36,8 +36,8 @@ client::Step to_wire(const Step& step) {
 template <typename Pipe>
 class DaemonRoute : public Route {
  public:
-  DaemonRoute(const Workload& workload, const client::Session& session, std::optional<Pipe> pipe)
-      : session_(session), pipe_(std::move(pipe)) {
+  DaemonRoute(const Workload& workload, const client::Session& session, std::optional<Pipe> pipe, bool echoes = false)
+      : echoes_(echoes), session_(session), pipe_(std::move(pipe)) {
     for (uint32_t input = 0; input < workload.inputs().size(); ++input) {
       requests_.push_back(to_wire(workload.step({0, input})));
     }
@@ -65,7 +65,10 @@ class DaemonRoute : public Route {
     }
   }
 
+  bool echoes() const override { return echoes_; }
+
  private:
+  bool echoes_;
   const client::Session& session_;
   std::vector<client::Step> requests_;  // by input
   std::optional<Pipe> pipe_;
@@ -90,7 +93,7 @@ std::vector<std::string> flags_for(const Workload& workload, const std::string& 
 
 OverDaemon::OverDaemon(const Workload& workload, const std::string& backend)
     : workload_(workload),
-      daemon_(flags_for(workload, backend)),
+      daemon_("attnd", flags_for(workload, backend)),
       session_(std::make_unique<client::Session>(client::Client(daemon_.address()).open("bench"))) {
   // Enough to overlap sending with appending, and too few for the loading to set the daemon's peak memory.
   constexpr size_t kInFlight = 2;
@@ -103,6 +106,12 @@ OverDaemon::OverDaemon(const Workload& workload, const std::string& backend)
   stream.finish();
 }
 
+OverDaemon::OverDaemon(const Workload& workload)
+    : workload_(workload),
+      echoes_(true),
+      daemon_("attnd-echo", {}),
+      session_(std::make_unique<client::Session>(client::Client(daemon_.address()).open("bench"))) {}
+
 OverDaemon::~OverDaemon() = default;
 
 std::unique_ptr<Route> OverDaemon::route(Way way) {
@@ -110,7 +119,7 @@ std::unique_ptr<Route> OverDaemon::route(Way way) {
     return std::make_unique<DaemonRoute<client::Lane>>(workload_, *session_, session_->lane(daemon_.lane_path()));
   }
   auto stream = way == Way::kStream ? std::optional(session_->stream()) : std::nullopt;
-  return std::make_unique<DaemonRoute<client::Stream>>(workload_, *session_, std::move(stream));
+  return std::make_unique<DaemonRoute<client::Stream>>(workload_, *session_, std::move(stream), echoes_);
 }
 
 }  // namespace attnd::bench

@@ -15,10 +15,11 @@ namespace attnd::bench {
 
 enum class Way : uint8_t { kCall, kStream, kLane };
 
-// A daemon that holds a workload's histories.
+// A daemon that holds a workload's histories, or one that only echoes.
 class OverDaemon {
  public:
   OverDaemon(const Workload& workload, const std::string& backend);
+  explicit OverDaemon(const Workload& workload);  // the echo
   ~OverDaemon();
 
   // Unary calls allow only a depth of 1.
@@ -27,6 +28,7 @@ class OverDaemon {
 
  private:
   const Workload& workload_;
+  bool echoes_ = false;
   Daemon daemon_;
   std::unique_ptr<client::Session> session_;
 };

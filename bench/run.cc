@@ -27,6 +27,11 @@ class Run {
     return measurement;
   }
 
+  Measurement over_echo(Way way, Pace pace) {
+    OverDaemon echo(workload());
+    return timer_->measure(*echo.route(way), pace);
+  }
+
  private:
   const Workload& workload() {
     if (!workload_) {
@@ -72,6 +77,11 @@ std::vector<Measurement> run_case(const Case& shape, const Settings& settings) {
     attempt("grpc-call", [&] { return run.over_daemon(Way::kCall, Pace::kOneAtATime); });
     attempt("grpc-stream", [&] { return run.over_daemon(Way::kStream, Pace::kOneAtATime); });
     attempt("grpc-pipelined", [&] { return run.over_daemon(Way::kStream, Pace::kPipelined); });
+  }
+  if (settings.echo && !shape.compute_bound) {
+    attempt("echo-call", [&] { return run.over_echo(Way::kCall, Pace::kOneAtATime); });
+    attempt("echo-stream", [&] { return run.over_echo(Way::kStream, Pace::kOneAtATime); });
+    attempt("echo-pipelined", [&] { return run.over_echo(Way::kStream, Pace::kPipelined); });
   }
   if (settings.lane && !shape.compute_bound) {
     attempt("lane", [&] { return run.over_daemon(Way::kLane, Pace::kOneAtATime); });

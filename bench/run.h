@@ -13,6 +13,7 @@ struct Settings {
   bool back_to_back = false;
   bool round_trip = false;
   bool grpc = false;
+  bool echo = false;
   bool lane = false;
   std::chrono::nanoseconds duration = {};
 };

@@ -1,6 +1,7 @@
 #include "attnd/bench/timing.h"
 
 #include <algorithm>
+#include <stdexcept>
 #include <thread>
 
 namespace attnd::bench {
@@ -108,7 +109,10 @@ std::vector<Timer::Clock::duration> Timer::time_bursts(Route& route) {
 
 double Timer::check_last(Route& route) {
   route.read_results(results_);
-  return checker_.check(workload_.turn(sent_ - 1), results_);
+  const Turn turn = workload_.turn(sent_ - 1);
+  if (!route.echoes()) return checker_.check(turn, results_);
+  if (results_ != workload_.inputs()[turn.input]) throw std::runtime_error("the echo is not what was sent");
+  return 0;
 }
 
 }  // namespace attnd::bench

@@ -22,6 +22,8 @@ class Route {
   virtual void receive() = 0;
   // Those of the step last received.
   virtual void read_results(Qkv<Bytes>& results) = 0;
+  // Whether they are just the step's inputs.
+  virtual bool echoes() const { return false; }
 };
 
 enum class Pace : uint8_t {

@@ -24,7 +24,7 @@ uint32_t Arena::place(std::span<const std::byte> bytes) {
 uint32_t Arena::place(Plan& plan) {
   if (holds(plan)) return plan.arena_offset;
   std::byte* items_end = std::ranges::copy(std::as_bytes(std::span(plan.items)), memory_ + used_).out;
-  std::ranges::copy(std::as_bytes(std::span(plan.pages)), items_end);
+  std::ranges::copy(std::as_bytes(std::span(plan.tables)), items_end);
   plan.arena_generation = generation_;
   plan.arena_offset = std::exchange(used_, used_ + round_up(plan.bytes(), abi::kArenaAlignment));
   return plan.arena_offset;

@@ -4,14 +4,13 @@
 #include <vector>
 
 #include "attnd/kernels/abi/plan.h"
-#include "attnd/runtime/step.h"
 
 namespace attnd {
 
-// The host's form of one command's work list. In the arena, the pages follow the items.
+// The host's form of one command's work list. In the arena, the tables follow the items.
 struct Plan {
   std::vector<abi::Item> items;
-  std::vector<PageId> pages;
+  std::vector<uint32_t> tables;
   uint64_t tiles = 0;  // a rough measure of the work, for the watchdog
   bool touches_every_layer = false;
 
@@ -19,7 +18,7 @@ struct Plan {
   uint64_t arena_generation = 0;
   uint32_t arena_offset = 0;
 
-  size_t bytes() const { return items.size() * sizeof(abi::Item) + pages.size() * sizeof(PageId); }
+  size_t bytes() const { return items.size() * sizeof(abi::Item) + tables.size() * sizeof(uint32_t); }
 };
 
 }  // namespace attnd

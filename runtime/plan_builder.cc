@@ -1,6 +1,7 @@
 #include "attnd/runtime/plan_builder.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
@@ -12,7 +13,7 @@ namespace attnd {
 using abi::Item;
 using abi::Op;
 
-// Leaves room in the arena for one more row's pages, which may take half of it.
+// Leaves room in the arena for one more row's or family's pages, which may take half of it.
 constexpr size_t kPlanBytes = abi::kArenaBytes / 4;
 // From this many blocks that start on the same q at once, staging it beats each reading it across PCIe.
 constexpr ptrdiff_t kReadersToStage = 2;
@@ -30,13 +31,14 @@ void PlanBuilder::start() {
   merges_.clear();
   partials_ = 0;
   staged_queries_ = 0;
-  last_pages_ = nullptr;
+  last_pages_ = {};
 }
 
 Item PlanBuilder::in_row(Item item, const RowShape& row) {
-  if (std::exchange(last_pages_, row.pages.data()) != row.pages.data()) {
-    last_table_ = plan_.pages.size() - row.first_entry;
-    plan_.pages.insert(plan_.pages.end(), row.pages.begin(), row.pages.end());
+  if (last_pages_.data() != row.pages.data() || last_pages_.size() != row.pages.size()) {
+    last_pages_ = row.pages;
+    last_table_ = plan_.tables.size() - row.first_entry;
+    plan_.tables.insert(plan_.tables.end(), row.pages.begin(), row.pages.end());
   }
   item.table = last_table_;
   item.position = row.position;
@@ -47,8 +49,17 @@ Item PlanBuilder::in_row(Item item, const RowShape& row) {
 
 uint32_t PlanBuilder::table_for(PageCopy copy) {
   plan_.touches_every_layer = true;
-  plan_.pages.insert(plan_.pages.end(), {copy.from, copy.to});
-  return plan_.pages.size() - 2;
+  plan_.tables.insert(plan_.tables.end(), {copy.from, copy.to});
+  return plan_.tables.size() - 2;
+}
+
+uint32_t PlanBuilder::table_for(std::span<const RowShape* const> rows) {
+  const uint32_t first = plan_.tables.size();
+  for (const RowShape* row : rows) {
+    for (uint32_t i = 0; i < row->tokens; ++i)
+      plan_.tables.insert(plan_.tables.end(), {row->token + i, row->rope_position + i});
+  }
+  return first;
 }
 
 void PlanBuilder::add(uint32_t block, const Item& item) {
@@ -62,18 +73,36 @@ void PlanBuilder::add(uint32_t block, const Item& item) {
   plan_.items.push_back(item);
 }
 
-void PlanBuilder::add_split(Item whole, std::span<const Piece> pieces) {
-  if (pieces.size() == 1) return add(pieces[0].block, whole);
+// Their scratch is a table, with a column for each query and a line for each of its pieces.
+void PlanBuilder::join(std::span<Part> parts) {
+  if (parts.size() == 1 && parts[0].pieces.size() == 1) return;
+  const Item& all = parts[0].item;
+  std::array<uint32_t, abi::kWideQueries> counts = {};
+  const auto lines = std::span(counts).first(all.queries);
+  for (Part& part : parts) {
+    part.item.stride = all.queries;
+    part.item.partial = partials_ + lines[part.column] * all.queries + part.column;
+    for (uint32_t& count : lines.subspan(part.column, part.item.queries)) count += part.pieces.size();
+  }
 
-  Item merge = whole;
-  merge.op = Op::kMerge;
-  merge.appends = false;
-  merge.begin = merge.end = 0;
-  merge.partial = partials_;
-  merge.pieces = pieces.size();
-  merge.stride = whole.queries;
-  merges_.push_back(merge);
+  for (uint32_t column = 0; column < all.queries; ++column) {
+    if (column == 0 || lines[column] != lines[column - 1]) {
+      Item& merge = merges_.emplace_back(all);
+      merge.op = Op::kMerge;
+      merge.appends = false;
+      merge.begin = merge.end = merge.queries = 0;
+      merge.first_query += column;
+      merge.partial += column;
+      merge.pieces = lines[column];
+    }
+    ++merges_.back().queries;
+  }
+  partials_ += std::ranges::max(lines) * all.queries;
+}
 
+void PlanBuilder::add(const Part& part) {
+  Item whole = part.item;
+  const std::span<const Piece> pieces = part.pieces;
   // The piece that stages q comes first in its block, so the others never wait for it behind other work.
   const auto starts_a_block = [&](const Piece& piece) { return is_idle(piece.block); };
   const Piece* stager = nullptr;
@@ -87,17 +116,13 @@ void PlanBuilder::add_split(Item whole, std::span<const Piece> pieces) {
     item.end = piece.end;
     item.appends = whole.appends && piece.end > whole.position;
     item.stages_q = &piece == stager;
-    item.partial = std::exchange(partials_, partials_ + whole.queries);
     add(piece.block, item);
+    whole.partial += whole.stride;
   }
 }
 
 bool PlanBuilder::is_full(size_t items_to_come) const {
   return plan_.bytes() + items_to_come * sizeof(Item) >= kPlanBytes;
-}
-
-bool PlanBuilder::has_scratch_for(const Item& whole, size_t pieces) const {
-  return pieces == 1 || partials_ + pieces * whole.queries <= geometry_.partials();
 }
 
 // Merging is spread over all blocks, starting from the last, which tend to have had the least to do.
@@ -108,15 +133,12 @@ void PlanBuilder::add_merges() {
 
   uint32_t dealt = 0;
   for (const Item& whole : merges_) {
-    for (uint32_t first = 0; first < whole.queries;) {
-      const uint32_t flagged = first / abi::kNarrowQueries * abi::kNarrowQueries;
+    for (uint32_t first = 0; first < whole.queries; first += share) {
       Item merge = whole;
       merge.first_query += first;
-      merge.queries = std::min({share, whole.queries - first, flagged + abi::kNarrowQueries - first});
+      merge.queries = std::min(share, whole.queries - first);
       merge.partial += first;
-      merge.ready = whole.partial + flagged;
       add(geometry_.blocks - 1 - dealt++ % geometry_.blocks, merge);
-      first += merge.queries;
     }
   }
 }
@@ -124,7 +146,11 @@ void PlanBuilder::add_merges() {
 void PlanBuilder::finish() {
   if (plan_.tiles == 0) return;
   add_merges();
-  for (Item& item : plan_.items) item.table += plan_.items.size() * sizeof(Item) / sizeof(PageId);
+  const uint32_t item_words = plan_.items.size() * sizeof(Item) / sizeof(uint32_t);
+  for (Item& item : plan_.items) {
+    item.table += item_words;
+    if (item.is_shared()) item.members += item_words;
+  }
   finished_.push_back(std::move(plan_));
   start();
 }

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "attnd/runtime/dealing.h"
 #include "attnd/runtime/plan.h"
 #include "attnd/runtime/shape.h"
 
@@ -11,27 +12,24 @@ namespace attnd {
 
 class PlanBuilder {
  public:
-  // A share of an attend item's positions, and who takes it.
-  struct Piece {
-    uint32_t block;
-    uint32_t begin;
-    uint32_t end;
-  };
-
   PlanBuilder(abi::Geometry geometry, std::vector<Plan>& finished);
 
   // Puts the row's pages in the plan, unless they were the last to go in, and returns the item with the row's fields.
   abi::Item in_row(abi::Item item, const RowShape& row);
   // Returns the `table` of an item that needs these two pages.
   uint32_t table_for(PageCopy copy);
+  // Returns the `members` of an item that these rows share.
+  uint32_t table_for(std::span<const RowShape* const> rows);
 
   void add(uint32_t block, const abi::Item& item);
-  // Adds an attend item in pieces, which leave partial results, and later the merges that join them.
-  void add_split(abi::Item whole, std::span<const Piece> pieces);
+  // Gives scratch to the dealt parts that make up some queries' results, and later adds the merges that join them.
+  // The first part has all the queries, and each query's parts are in the order of their positions.
+  void join(std::span<Part> parts);
+  // Adds the pieces of a part that has been joined.
+  void add(const Part& part);
 
   // Whether the plan should end here, so that it fits the arena with the items that are yet to be added.
   bool is_full(size_t items_to_come = 0) const;
-  bool has_scratch_for(const abi::Item& whole, size_t pieces) const;
 
   // Ends the plan, if it has any item, and starts the next.
   void finish();
@@ -46,10 +44,10 @@ class PlanBuilder {
 
   Plan plan_;
   std::vector<uint32_t> last_items_;  // by block
-  std::vector<abi::Item> merges_;     // one for each split item
+  std::vector<abi::Item> merges_;     // one for each run of queries with as many pieces
   uint32_t partials_ = 0;
   uint32_t staged_queries_ = 0;
-  const PageId* last_pages_ = nullptr;
+  std::span<const PageId> last_pages_;
   uint32_t last_table_ = 0;
 };
 

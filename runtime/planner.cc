@@ -1,8 +1,9 @@
 #include "attnd/runtime/planner.h"
 
 #include <algorithm>
-#include <queue>
 
+#include "attnd/runtime/dealing.h"
+#include "attnd/runtime/families.h"
 #include "attnd/runtime/plan_builder.h"
 #include "attnd/runtime/rounding.h"
 
@@ -11,155 +12,136 @@ namespace {
 
 using abi::Item;
 using abi::Op;
-using Piece = PlanBuilder::Piece;
 
-// An attend item costs its tiles, and a little for its q and its output.
-constexpr uint64_t kTileCost = 8;
-constexpr uint64_t kItemCost = 1;
-// A block may go this far over its share to keep an item whole, since a merge would take as long.
-constexpr uint64_t kCutCost = 2 * kTileCost + kItemCost;
-// With batch invariance, rows are cut whether or not the step needs it, so pieces are long enough to hide their merges.
-constexpr uint32_t kInvariantPieceTiles = 8;
 // An append, a read or a page copy is cut no finer than this.
 constexpr uint64_t kLeastTransferBytes = 4096;
 constexpr uint64_t kMostTransferBytes = 1 << 20;
 
-// The tiles that an item's positions touch.
-struct Tiles {
-  Tiles(const Item& item, const abi::Geometry& geometry)
-      : item(item), size(geometry.tile_tokens), first(item.begin / size), count(divide_up(item.end, size) - first) {}
-
-  uint64_t cost() const { return count * kTileCost + kItemCost; }
-
-  Piece piece(uint32_t block, uint32_t from, uint32_t to) const {
-    return {block, std::max(item.begin, (first + from) * size), std::min(item.end, (first + to) * size)};
-  }
-
-  const Item& item;
-  uint32_t size;
-  uint32_t first;
-  uint32_t count;
-};
-
-// How much each block has been given, for finding the one with the least.
-class Loads {
+// Gathers attend items until a command can take no more, and then deals them.
+class AttentionPlanner {
  public:
-  explicit Loads(uint32_t blocks) : by_block_(blocks) {
-    for (uint32_t block = 0; block < blocks; ++block) heap_.emplace(0, block);
+  AttentionPlanner(const PlannerConfig& config, PlanBuilder& builder) : config_(config), builder_(builder) {}
+
+  void add(const StepShape& step, uint8_t number) {
+    const Item blank{.op = Op::kAttend, .appends = step.appends_inline, .step = number};
+    std::vector<bool> in_family(step.rows.size());
+    for (const Family& family : find_families(step, config_)) {
+      add_family(blank, step.work, family);
+      for (const RowShape* row : family.rows) in_family[row - step.rows.data()] = true;
+    }
+    for (size_t i = 0; i < step.rows.size(); ++i) {
+      if (!in_family[i]) add_row(blank, step.work, step.rows[i]);
+    }
   }
 
-  uint64_t least() const { return heap_.top().first; }
-  const std::vector<uint64_t>& by_block() const { return by_block_; }
-
-  // Returns the block.
-  uint32_t give_to_least(uint64_t cost) {
-    const uint32_t block = heap_.top().second;
-    heap_.pop();
-    heap_.emplace(by_block_[block] += cost, block);
-    return block;
+  void finish() {
+    const auto pieces = (config_.batch_invariant ? deal_every_piece : deal_evenly)(parts_, config_.geometry);
+    for (size_t i = 0; i < parts_.size(); i += parts_[i].kin)
+      builder_.join(std::span(parts_).subspan(i, parts_[i].kin));
+    // Only a piece that starts its block can stage q, and shared items have the most. Other cut ones go last.
+    const auto turn_of = [&](const Part& part) {
+      if (config_.batch_invariant || part.pieces.size() == 1) return 1;
+      return part.item.is_shared() ? 0 : 2;
+    };
+    for (const int turn : {0, 1, 2}) {
+      for (const Part& part : parts_) {
+        if (turn_of(part) == turn) builder_.add(part);
+      }
+    }
+    builder_.finish();
+    parts_.clear();
+    needs_ = {};
   }
 
  private:
-  using Load = std::pair<uint64_t, uint32_t>;
-  std::vector<uint64_t> by_block_;
-  std::priority_queue<Load, std::vector<Load>, std::greater<>> heap_;
-};
+  struct Needs {
+    size_t items = 0;
+    size_t partials = 0;
+    size_t partials_a_cut = 0;  // the most that one more cut may add
 
-// Gives every block the same share. Items are dealt whole, in order, while they fit: that needs no merge, and blocks
-// that read the same head do so at the same time, out of L2. The rest are poured into what room is left.
-void balance(std::span<const Item> items, const abi::Geometry& geometry, PlanBuilder& builder) {
-  uint64_t total = geometry.blocks * kItemCost;  // each cut makes one more item
-  for (const Item& item : items) total += Tiles(item, geometry).cost();
-  const uint64_t share = divide_up(total, geometry.blocks);
-
-  Loads dealt(geometry.blocks);
-  std::vector<Tiles> rest;
-  for (const Item& item : items) {
-    const Tiles tiles(item, geometry);
-    if (dealt.least() + tiles.cost() <= share + kCutCost) {
-      builder.add(dealt.give_to_least(tiles.cost()), item);
-    } else {
-      rest.push_back(tiles);
+    Needs operator+(const Needs& other) const {
+      return {items + other.items, partials + other.partials, std::max(partials_a_cut, other.partials_a_cut)};
     }
+  };
+
+  // Of queries whose results are made of `parts` parts, of which each query has at most `depth`.
+  Needs needs_of(size_t queries, const Cuts& cuts, size_t parts, size_t depth) const {
+    if (config_.batch_invariant) return {parts * cuts.pieces(), cuts.pieces() == 1 ? 0 : queries * cuts.pieces()};
+    return depth == 1 ? Needs{1, 0, 2 * queries} : Needs{parts, queries * depth, queries};
   }
 
-  std::vector<uint64_t> loads = dealt.by_block();
-  std::vector<Piece> pieces;
-  uint32_t block = 0;
-  for (const Tiles& tiles : rest) {
-    pieces.clear();
-    for (uint32_t from = 0; from < tiles.count;) {
-      while (block + 1 < geometry.blocks && loads[block] + kItemCost >= share) ++block;
-      const bool is_last = block + 1 == geometry.blocks;
-      const uint64_t room = is_last ? tiles.count : divide_up(share - loads[block] - kItemCost, kTileCost);
-      const uint32_t taken = std::min<uint64_t>(room, tiles.count - from);
-      pieces.push_back(tiles.piece(block, from, from + taken));
-      loads[block] += taken * kTileCost + kItemCost;
-      from += taken;
-    }
-    builder.add_split(tiles.item, pieces);
+  // Returns whether that took a new plan.
+  bool make_room(const Needs& more) {
+    const Needs all = needs_ + more;
+    const size_t partials = all.partials + all.partials_a_cut * (config_.geometry.blocks - 1);
+    const bool is_full = builder_.is_full(needs_.items) || partials > config_.geometry.partials();
+    if (is_full) finish();
+    needs_ = needs_ + more;
+    return is_full;
   }
-}
 
-// Calls `visit` with each attend item, uncut, its row, and how many items that row has.
-template <typename Visit>
-void for_each_attend_item(std::span<const StepShape* const> steps, uint32_t kv_heads, Visit visit) {
-  for (size_t step = 0; step < steps.size(); ++step) {
-    const Work& work = steps[step]->work;
-    for (const RowShape& row : steps[step]->rows) {
-      const uint32_t queries = row.tokens * work.group;
-      const uint32_t slices = divide_up(queries, abi::kWideQueries);
-      for (uint32_t head = 0; head < kv_heads; ++head) {
-        for (uint32_t slice = slices; slice-- > 0;) {  // the longest first
-          Item item{.op = Op::kAttend, .appends = steps[step]->appends_inline, .step = static_cast<uint8_t>(step)};
-          item.head = head;
-          item.first_query = slice * abi::kWideQueries;
-          item.queries = std::min(abi::kWideQueries, queries - item.first_query);
-          item.begin = work.first_seen(row.position + item.first_query / work.group);
-          item.end = row.position + divide_up(item.first_query + item.queries, work.group);
-          visit(item, row, slices * kv_heads);
-        }
+  void add_row(Item item, const Work& work, const RowShape& row) {
+    const uint32_t queries = row.tokens * work.group;
+    const uint32_t slices = divide_up(queries, abi::kWideQueries);
+    for (item.head = 0; item.head < config_.layout.kv_heads; ++item.head) {
+      for (uint32_t slice = slices; slice-- > 0;) {  // the longest first
+        item.first_query = slice * abi::kWideQueries;
+        item.queries = std::min(abi::kWideQueries, queries - item.first_query);
+        item.begin = work.first_seen(row.position + item.first_query / work.group);
+        item.end = row.position + divide_up(item.first_query + item.queries, work.group);
+        const Cuts cuts = config_.cuts_of(item.begin, item.end, slices);
+        make_room(needs_of(item.queries, cuts, 1, 1));
+        parts_.push_back({builder_.in_row(item, row), cuts});
       }
     }
   }
-}
 
-void plan_balanced(std::span<const StepShape* const> steps, const PlannerConfig& config, PlanBuilder& builder) {
-  std::vector<Item> items;
-  const auto finish = [&] {
-    if (!items.empty()) balance(items, config.geometry, builder);
-    builder.finish();
-    items.clear();
-  };
-  for_each_attend_item(steps, config.layout.kv_heads, [&](const Item& item, const RowShape& row, uint32_t /*items*/) {
-    if (builder.is_full(items.size())) finish();
-    items.push_back(builder.in_row(item, row));
-  });
-  finish();
-}
+  void add_family(const Item& blank, const Work& work, const Family& family) {
+    std::vector<uint32_t> columns = {0};  // by row, and then the end
+    for (const RowShape* row : family.rows) columns.push_back(columns.back() + row->tokens * work.group);
+    const Needs needs = needs_of(columns.back(), cuts_of(work, *family.rows[0]), family.branches.size(), family.depth);
 
-// Cuts that depend on the row alone, and merges in a fixed order, give a row the same bits in any company.
-void plan_invariant(std::span<const StepShape* const> steps, const PlannerConfig& config, PlanBuilder& builder) {
-  const uint32_t blocks = config.geometry.blocks;
-  Loads loads(blocks);
-  std::vector<Piece> pieces;
-  for_each_attend_item(steps, config.layout.kv_heads, [&](const Item& item, const RowShape& row, uint32_t row_items) {
-    const Tiles tiles(item, config.geometry);
-    const uint64_t count = std::max(1U, std::min(blocks / row_items, tiles.count / kInvariantPieceTiles));
-    if (builder.is_full() || !builder.has_scratch_for(item, count)) {
-      builder.finish();
-      loads = Loads(blocks);
+    std::vector<Part> parts;  // their tables serve every head that is in the same plan
+    for (uint32_t head = 0; head < config_.layout.kv_heads; ++head) {
+      if (make_room(needs) || parts.empty()) parts = parts_of(blank, work, family, columns);
+      for (Part& part : parts) part.item.head = head;
+      parts_.insert(parts_.end(), parts.begin(), parts.end());
     }
-    pieces.clear();
-    for (uint64_t i = 0; i < count; ++i) {
-      const uint32_t from = tiles.count * i / count;
-      const uint32_t to = tiles.count * (i + 1) / count;
-      pieces.push_back(tiles.piece(loads.give_to_least((to - from) * kTileCost + kItemCost), from, to));
+  }
+
+  std::vector<Part> parts_of(const Item& blank, const Work& work, const Family& family,
+                             std::span<const uint32_t> columns) {
+    const uint32_t members = builder_.table_for(family.rows);
+    std::vector<Part> parts;
+    for (const Family::Branch& branch : family.branches) {
+      const RowShape& row = *family.rows[branch.first_row];
+      const uint32_t column = columns[branch.first_row];
+      Item item = builder_.in_row(blank, row.within(branch.begin, branch.end, config_.layout.page_size()));
+      item.begin = branch.begin;
+      item.end = branch.end;
+      item.queries = columns[branch.first_row + branch.rows] - column;
+      if (branch.rows > 1) {
+        item.appends = false;
+        item.position = branch.end;
+        item.rope_position = item.token = 0;
+        item.members = members;
+        item.first_query = column;
+      }
+      parts.push_back({item, cuts_of(work, row), column, 0});
     }
-    builder.add_split(builder.in_row(item, row), pieces);
-  });
-  builder.finish();
-}
+    parts[0].kin = parts.size();
+    return parts;
+  }
+
+  Cuts cuts_of(const Work& work, const RowShape& row) const {
+    return config_.cuts_of(work.first_seen(row.position), row.position + row.tokens);
+  }
+
+  const PlannerConfig& config_;
+  PlanBuilder& builder_;
+  std::vector<Part> parts_;
+  Needs needs_;
+};
 
 // How many things of `bytes` each go in one item, so that `count` of them give a block's two warpgroups one each.
 uint32_t transfer_share(uint64_t count, uint64_t bytes, const abi::Geometry& geometry) {
@@ -196,7 +178,11 @@ std::vector<Plan> plan_steps(std::span<const StepShape* const> steps, const Plan
   std::vector<Plan> plans;
   PlanBuilder builder(config.geometry, plans);
   plan_transfers(steps, config, builder);
-  (config.batch_invariant ? plan_invariant : plan_balanced)(steps, config, builder);
+  AttentionPlanner attention(config, builder);
+  for (size_t step = 0; step < steps.size(); ++step) {
+    if (steps[step]->work.group > 0) attention.add(*steps[step], step);
+  }
+  attention.finish();
   return plans;
 }
 

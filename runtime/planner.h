@@ -4,18 +4,12 @@
 #include <span>
 #include <vector>
 
-#include "attnd/kernels/abi/pool.h"
 #include "attnd/runtime/pages.h"
 #include "attnd/runtime/plan.h"
+#include "attnd/runtime/planner_config.h"
 #include "attnd/runtime/shape.h"
 
 namespace attnd {
-
-struct PlannerConfig {
-  abi::Geometry geometry;
-  abi::PoolLayout layout;
-  bool batch_invariant;
-};
 
 // No step may write a page that another touches.
 std::vector<Plan> plan_steps(std::span<const StepShape* const> steps, const PlannerConfig& config);

@@ -42,6 +42,13 @@ struct RowShape {
     const uint32_t entry = work.is_late ? first_entry : position / page_size;
     return {position, tokens, rope_position, token, entry, pages.subspan(entry - first_entry)};
   }
+
+  // The row with only the pages under positions [begin, end).
+  RowShape within(uint32_t begin, uint32_t end, uint32_t page_size) const {
+    const uint32_t entry = begin / page_size;
+    return {position, tokens, rope_position,
+            token,    entry,  pages.subspan(entry - first_entry, (end - 1) / page_size + 1 - entry)};
+  }
 };
 
 struct StepShape {

@@ -1,4 +1,4 @@
-// A plan is the work list of one command: an array of items, then the page ids that they refer to.
+// A plan is the work list of one command: an array of items, then the tables of pages and members that they refer to.
 //
 // Block b starts at item b and follows `next`. A plan names no layer and no tensor, so a token's layers share one.
 #pragma once
@@ -31,6 +31,12 @@ enum class Op : uint8_t {
   kUpload,
 };
 
+// A token whose row shares an item with other rows.
+struct Member {
+  uint32_t token;  // in the step's tensors
+  uint32_t rope_position;
+};
+
 struct alignas(16) Item {
   Op op = Op::kNothing;
   bool appends = false;
@@ -43,6 +49,9 @@ struct alignas(16) Item {
   uint32_t position = 0;       // of its first token
   uint32_t rope_position = 0;  // likewise
   uint32_t token = 0;          // its first token's index in the step's tensors
+  // Rows that share pages read them as one row, whose token i is Member i from this word of the plan on. All its
+  // queries see all the item's positions. Its `position` is past them, and `rope_position` and `token` are 0.
+  uint32_t members = kNone;
 
   uint32_t begin = 0;
   uint32_t end = 0;
@@ -52,24 +61,25 @@ struct alignas(16) Item {
   uint32_t queries = 0;
 
   // Scratch is an array of partial results, one a query. kAttend writes its own from `partial` on or, given kNone,
-  // the step's outputs. kMerge finds piece p of its query i at partial + p * stride + i.
+  // the step's outputs. kMerge finds piece p of its query i at partial + p * stride + i. It waits for a flag beside
+  // each, which kAttend sets to the command's number plus one.
   uint32_t partial = kNone;
-  // Beside each partial result is a flag. For every kNarrowQueries results, kAttend sets the first one's flag to the
-  // command's number plus one. kMerge waits for the flags at ready + p * stride.
-  uint32_t ready = 0;
   uint32_t pieces = 0;
   uint32_t stride = 0;
 
   // Where among the staged queries one piece leaves q for the others, so that it crosses PCIe once.
   // A backend may ignore it.
   uint32_t staged_q = kNone;
+
+  constexpr bool is_shared() const { return members != kNone; }
 };
 static_assert(sizeof(Item) == 64);
 
 // What the planner needs to know of a backend.
 struct Geometry {
-  uint32_t blocks;       // thread blocks, or worker threads
-  uint32_t tile_tokens;  // rows are cut at multiples of this
+  uint32_t blocks;                         // thread blocks, or worker threads
+  uint32_t tile_tokens;                    // rows are cut at multiples of this
+  uint32_t hidden_queries = kWideQueries;  // as many attend to a tile in the time that it takes to arrive
 
   // Partial results that a command may use: each cut between two blocks makes at most two pieces.
   constexpr uint32_t partials() const { return 2 * blocks * kWideQueries; }

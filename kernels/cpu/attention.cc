@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "attnd/kernels/abi/query.h"
 #include "attnd/kernels/cpu/cache.h"
 #include "attnd/kernels/cpu/formats.h"
 #include "attnd/kernels/cpu/rope.h"
@@ -9,32 +10,23 @@
 namespace attnd::cpu {
 namespace {
 
-struct Query {
-  uint32_t token;  // of the row
-  uint32_t head;   // query head
-  size_t index;    // in q, out and lse, which are [token][query head]
-};
-
-Query locate(const Task& task, uint32_t query_of_item) {
-  const uint32_t group = task.step.group;
-  const uint32_t query = task.item.first_query + query_of_item;
-  const uint32_t token = query / group;
-  const uint32_t head = task.item.head * group + query % group;
-  return {token, head, size_t{task.item.token + token} * task.layout.kv_heads * group + head};
+abi::Query locate(const Task& task, uint32_t query_of_item) {
+  return abi::locate(task.item, query_of_item, task.step.group, task.layout.kv_heads,
+                     [&](uint32_t word) { return task.plan[word]; });
 }
 
 void load_queries(const Task& task, Workspace& work) {
   const uint32_t head_dim = task.layout.head_dim;
-  const uint32_t window = task.step.window;
+  const uint32_t window = abi::window_of(task.item, task.step);
   work.width = (size_t{head_dim} + 63) / 64 * 64;
   std::fill_n(work.queries.begin(), task.item.queries * work.width, 0.0F);
   std::fill_n(work.means.begin(), task.item.queries * work.width, 0.0F);
   Rope rope(task);
   for (uint32_t i = 0; i < task.item.queries; ++i) {
-    const Query query = locate(task, i);
-    load(task.step.input_dtype, task.step.q, query.index * head_dim, {work.query(i), head_dim});
-    rope.rotate(query.token, {work.query(i), head_dim});
-    const uint32_t end = task.item.position + query.token + 1;
+    const abi::Query query = locate(task, i);
+    load(task.step.input_dtype, task.step.q, size_t{query.index} * head_dim, {work.query(i), head_dim});
+    rope.rotate(query.rope_offset, {work.query(i), head_dim});
+    const uint32_t end = task.item.position + (task.item.first_query + i) / task.step.group + 1;
     work.visible[i] = {window != 0 && end > window ? end - window : 0, end};
     work.softmaxes[i] = {};
   }
@@ -42,7 +34,7 @@ void load_queries(const Task& task, Workspace& work) {
 
 void write_output(const Task& task, uint32_t query_of_item, Softmax softmax, std::span<float> mean) {
   const abi::StepArgs& step = task.step;
-  const Query query = locate(task, query_of_item);
+  const abi::Query query = locate(task, query_of_item);
   double factor = step.v_scale;
   if (step.has_sinks) factor *= softmax.join({task.sink(query.head), 1}).own;
   if (factor != 1) {

@@ -16,7 +16,9 @@ constexpr std::align_val_t kAlignment{128};
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const BackendConfig& config)
-      : geometry_{.blocks = config.threads != 0 ? config.threads : usable_cores(), .tile_tokens = kTileTokens},
+      : geometry_{.blocks = config.threads != 0 ? config.threads : usable_cores(),
+                  .tile_tokens = kTileTokens,
+                  .hidden_queries = 4},
         pool_(config.layout.bytes()),
         workers_(config, geometry_, ring_, pool_.at(), arena_.at()) {
     pool_.prefer_huge_pages();

@@ -13,9 +13,9 @@ class Rope {
  public:
   explicit Rope(const Task& task) : task_(task) {}
 
-  // Rotates a vector of the row's token number `token`. Calls for the same token in a run share their sines.
-  void rotate(uint32_t token, std::span<float> vector) {
-    if (token != token_) turn_to(token);
+  // `offset` is from the item's rope_position. Calls with the same one in a run share their sines.
+  void rotate(uint32_t offset, std::span<float> vector) {
+    if (offset != offset_) turn_to(offset);
     const size_t pairs = task_.step.rope_pairs;
     const bool interleaved = task_.step.rope_interleaved;
     for (size_t i = 0; i < pairs; ++i) {
@@ -29,10 +29,10 @@ class Rope {
   }
 
  private:
-  void turn_to(uint32_t token) {
-    token_ = token;
+  void turn_to(uint32_t offset) {
+    offset_ = offset;
     // In F32, the angle at position 1,000,000 would be out by up to 0.03 radians.
-    const double position = static_cast<double>(task_.item.rope_position) + token;
+    const double position = static_cast<double>(task_.item.rope_position) + offset;
     for (size_t i = 0; i < task_.step.rope_pairs; ++i) {
       const double angle = position * task_.frequencies()[i];
       cosines_[i] = std::cos(angle) * task_.step.rope_magnitude;
@@ -41,7 +41,7 @@ class Rope {
   }
 
   const Task& task_;
-  uint32_t token_ = abi::kNone;
+  int64_t offset_ = -1;
   std::array<double, abi::kMaxHeadDim / 2> cosines_{};
   std::array<double, abi::kMaxHeadDim / 2> sines_{};
 };

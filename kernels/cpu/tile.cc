@@ -120,7 +120,8 @@ void attend_tile_of(const Task& task, Range positions, Range next, Workspace& wo
   const uint32_t tokens = positions.end - positions.begin;
   const Vectors<Stored> keys(task, positions, abi::kKey);
   const Vectors<Stored> values(task, positions, abi::kValue);
-  if (task.item.queries < kManyQueries) {
+  // The two ways round differently, so a shared item goes the way that one of its tokens would alone.
+  if ((task.item.is_shared() ? task.step.group : task.item.queries) < kManyQueries) {
     score_few(task, keys, tokens, next, work);
     accumulate(task, values, positions, work);
   } else {

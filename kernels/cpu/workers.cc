@@ -118,12 +118,13 @@ void Workers::run_item(const Task& task, uint64_t number, Workspace& work) {
     case abi::Op::kAttend:
       attend(task, partials, work);
       if (item.partial == abi::kNone) break;
-      for (uint32_t i = 0; i < item.queries; i += abi::kNarrowQueries) flag(item.partial + i) = number + 1;
+      for (uint32_t i = 0; i < item.queries; ++i) flag(item.partial + i) = number + 1;
       flagged_.ring();
       break;
     case abi::Op::kMerge:
-      for (uint32_t piece = 0; piece < item.pieces; ++piece) {
-        flagged_.wait([&] { return flag(item.ready + piece * item.stride) == number + 1 || aborted(); });
+      for (uint32_t i = 0; i < item.pieces * item.queries; ++i) {
+        const uint32_t partial = item.partial + i / item.queries * item.stride + i % item.queries;
+        flagged_.wait([&] { return flag(partial) == number + 1 || aborted(); });
       }
       if (!aborted()) merge(task, partials);
       break;

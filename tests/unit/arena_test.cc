@@ -12,7 +12,7 @@ TEST_CASE("The arena takes a plan or a set of constants once, until it is cleare
   std::vector<std::byte> memory(abi::kArenaBytes);
   Arena arena(memory.data());
   const std::vector<float> constants = {1, 2, 3};
-  Plan plan{.items = {{.op = abi::Op::kRead, .end = 9}}, .pages = {5, 6, 7}};
+  Plan plan{.items = {{.op = abi::Op::kRead, .end = 9}}, .tables = {5, 6, 7}};
   CHECK(!arena.holds(plan));
 
   const uint32_t constants_at = arena.place(constants);
@@ -20,7 +20,7 @@ TEST_CASE("The arena takes a plan or a set of constants once, until it is cleare
   CHECK(plan_at % abi::kArenaAlignment == 0);
   CHECK(std::memcmp(&memory[constants_at], std::as_bytes(std::span(constants)).data(), 12) == 0);
   CHECK(reinterpret_cast<const abi::Item*>(&memory[plan_at])->end == 9);
-  CHECK(std::memcmp(&memory[plan_at + sizeof(abi::Item)], plan.pages.data(), 12) == 0);
+  CHECK(std::memcmp(&memory[plan_at + sizeof(abi::Item)], plan.tables.data(), 12) == 0);
   const Arena::Range sent = arena.take_unsent();
   CHECK(sent.offset == constants_at);
   CHECK(sent.offset + sent.bytes >= plan_at + plan.bytes());

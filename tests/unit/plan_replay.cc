@@ -18,6 +18,12 @@ void require(bool holds, const char* rule) {
   if (!holds) throw std::logic_error(rule);
 }
 
+uint32_t word_at(const Plan& plan, uint32_t word) {
+  const uint32_t index = word - static_cast<uint32_t>(plan.items.size() * sizeof(Item) / sizeof(uint32_t));
+  require(index < plan.tables.size(), "a table's entry lies among the plan's tables");
+  return plan.tables[index];
+}
+
 // Each block's items, last first.
 std::vector<std::vector<const Item*>> chains_of(const Plan& plan, uint32_t blocks) {
   require(plan.items.size() >= blocks, "every block has a first item");
@@ -74,9 +80,17 @@ class Replay {
   }
 
  private:
+  struct Query {
+    const RowShape* row = nullptr;
+    uint32_t token = 0;  // of the row
+    size_t output = 0;   // in its step's `out`
+
+    bool operator==(const Query&) const = default;
+  };
+
   struct Partial {
     const Item* writer = nullptr;
-    uint32_t flag = kNone;  // the one that announces this result
+    Query query;
     bool awaits_merge = false;
   };
 
@@ -94,6 +108,25 @@ class Replay {
     return *row;
   }
 
+  Query query_of(const Item& item, uint32_t i) const {
+    const uint32_t group = work_of(item).group;
+    uint32_t token = (item.first_query + i) / group;
+    const RowShape* row = nullptr;
+    if (item.is_shared()) {
+      const abi::Member member{word_at(*plan_, item.members + 2 * token),
+                               word_at(*plan_, item.members + 2 * token + 1)};
+      row = &*std::prev(std::ranges::upper_bound(steps_[item.step]->rows, member.token, {}, &RowShape::token));
+      token = member.token - row->token;
+      require(item.rope_position + member.rope_position == row->rope_position + token,
+              "a member has its rope position");
+    } else {
+      row = &row_of(item);
+    }
+    require(token < row->tokens, "an item's queries are its rows'");
+    const size_t head = size_t{row->token + token} * config_.layout.kv_heads + item.head;
+    return {row, token, head * group + (item.first_query + i) % group};
+  }
+
   Partial& partial_at(uint64_t index) {
     require(index < scratch_.size(), "scratch stays within Geometry::partials()");
     return scratch_[index];
@@ -107,24 +140,22 @@ class Replay {
   bool can_start(const Item& item) {
     if (item.op == Op::kAttend) return item.staged_q == kNone || item.stages_q || stagers_.contains(item.staged_q);
     for (uint64_t piece = 0; item.op == Op::kMerge && piece < item.pieces; ++piece) {
-      const uint64_t flag = item.ready + piece * item.stride;
-      if (partial_at(flag).flag != flag) return false;
+      for (uint32_t i = 0; i < item.queries; ++i) {
+        if (partial_at(item.partial + piece * item.stride + i).writer == nullptr) return false;
+      }
     }
     return true;
   }
 
   void run(const Item& item) {
     if (item.op == Op::kNothing) return;
-    const RowShape& row = row_of(item);
     if (item.op == Op::kAttend || item.op == Op::kMerge) {
-      require(item.head < config_.layout.kv_heads && item.queries > 0 && item.queries <= abi::kWideQueries &&
-                  item.first_query + item.queries <= row.tokens * work_of(item).group,
-              "an item's queries are its row's, and no more than kWideQueries");
+      require(item.head < config_.layout.kv_heads && item.queries > 0 && item.queries <= abi::kWideQueries,
+              "an item has queries of a head, and no more than kWideQueries");
+      return item.op == Op::kMerge ? merge(item) : attend(item);
     }
-    if (item.op == Op::kMerge) return merge(item);
-    check_pages(item, row);
-    if (item.op == Op::kAttend) return attend(item);
 
+    check_pages(item, row_of(item));
     require(item.op == (work_of(item).appends ? Op::kAppend : Op::kRead) && item.begin >= item.position,
             "a transfer is of its step's kind, and of the row's own tokens");
     for (uint32_t head = 0; head < config_.layout.kv_heads; ++head) {
@@ -150,7 +181,19 @@ class Replay {
     require(std::exchange(transferred_by(item, position, head), plan_) == nullptr, "no token is appended twice");
   }
 
+  void check_members(const Item& item) const {
+    require(!item.appends && item.position >= item.end && item.partial != kNone, "a shared item is only a prefix");
+    for (uint32_t i = 0; i < item.queries; i += work_of(item).group) {
+      const Query query = query_of(item, i);
+      check_pages(item, *query.row);
+      require(
+          item.begin >= work_of(item).first_seen(query.row->position + query.token) && item.end <= query.row->position,
+          "a member sees all of a shared item's positions, and none is new");
+    }
+  }
+
   void attend(const Item& item) {
+    item.is_shared() ? check_members(item) : check_pages(item, row_of(item));
     for (uint32_t position = std::max(item.begin, item.position); position < item.end; ++position) {
       if (item.appends) {
         transfer(item, position, item.head);
@@ -163,15 +206,11 @@ class Replay {
     if (item.staged_q != kNone) share_q(item);
     for (uint32_t i = 0; i < item.queries; ++i) {
       if (item.partial == kNone) {
-        write_output(item, item.first_query + i, {item.first_query, item.queries, {{item.begin, item.end}}});
+        write_output(item, query_of(item, i), {item.first_query, item.queries, {{item.begin, item.end}}});
       } else {
-        claim(uint64_t{item.partial} + i, {&item, item.partial + i / abi::kNarrowQueries * abi::kNarrowQueries, true});
+        claim(uint64_t{item.partial} + i, {&item, query_of(item, i), true});
       }
     }
-  }
-
-  static bool same_row_and_head(const Item& a, const Item& b) {
-    return a.step == b.step && a.token == b.token && a.head == b.head;
   }
 
   void share_q(const Item& item) {
@@ -183,33 +222,28 @@ class Replay {
       stagers_[item.staged_q] = &item;
     }
     const Item& stager = *stagers_.at(item.staged_q);
-    require(same_row_and_head(item, stager) && item.first_query == stager.first_query && item.queries == stager.queries,
-            "staged q is the item's own");
+    require(item.queries == stager.queries && query_of(item, 0) == query_of(stager, 0), "staged q is the item's own");
   }
 
   void merge(const Item& item) {
     for (uint32_t i = 0; i < item.queries; ++i) {
       Derivation derivation;
       for (uint64_t piece = 0; piece < item.pieces; ++piece) {
-        const uint64_t index = item.partial + piece * item.stride + i;
-        Partial& partial = partial_at(index);
-        require(partial.flag == item.ready + piece * item.stride, "a merge waits for each result that it reads");
+        Partial& partial = partial_at(item.partial + piece * item.stride + i);
         require(std::exchange(partial.awaits_merge, false), "no partial result is merged twice");
         const Item& writer = *partial.writer;
-        require(same_row_and_head(item, writer) && writer.first_query + index - writer.partial == item.first_query + i,
-                "a merge joins its own query's results");
+        require(partial.query == query_of(item, i), "a merge joins its own query's results");
         derivation.first_query = writer.first_query;
         derivation.queries = writer.queries;
         derivation.pieces.emplace_back(writer.begin, writer.end);
       }
-      write_output(item, item.first_query + i, std::move(derivation));
+      write_output(item, query_of(item, i), std::move(derivation));
     }
   }
 
-  void write_output(const Item& item, uint32_t query, Derivation derivation) {
+  void write_output(const Item& item, const Query& query, Derivation derivation) {
     const Work& work = work_of(item);
-    const uint32_t token = query / work.group;
-    const uint32_t end = item.position + token + 1;
+    const uint32_t end = query.row->position + query.token + 1;
     const uint32_t begin = work.window == 0 ? 0 : end - std::min(end, work.window);
     uint32_t covered = begin;
     for (const auto& piece : derivation.pieces) {
@@ -220,8 +254,7 @@ class Replay {
     }
     require(covered == end, "a query's pieces reach its own token");
 
-    const size_t head = size_t{item.token + token} * config_.layout.kv_heads + item.head;
-    Derivation& output = outputs_[item.step][head * work.group + query % work.group];
+    Derivation& output = outputs_[item.step][query.output];
     require(output.pieces.empty(), "no output is written twice");
     output = std::move(derivation);
   }
@@ -246,10 +279,6 @@ Derivations replay(std::span<const StepShape* const> steps, std::span<const Plan
   return replay.finish();
 }
 
-PageId page_at(const Plan& plan, const Item& item, uint32_t entry) {
-  const uint32_t index = item.table + entry - static_cast<uint32_t>(plan.items.size() * sizeof(Item) / sizeof(PageId));
-  require(index < plan.pages.size(), "a table's entry lies among the plan's pages");
-  return plan.pages[index];
-}
+PageId page_at(const Plan& plan, const Item& item, uint32_t entry) { return word_at(plan, item.table + entry); }
 
 }  // namespace attnd::testing

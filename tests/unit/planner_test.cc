@@ -17,26 +17,37 @@ using abi::Op;
 using reference::Random;
 
 constexpr uint32_t kPages = 1 << 24;
-const std::vector<Geometry> kGeometries = {{132, 128}, {132, 64}, {5, 64}, {1, 64}};
+const std::vector<Geometry> kGeometries = {{132, 128}, {132, 64}, {5, 64, 4}, {1, 64, 4}};
 
 PlannerConfig config_of(Geometry geometry, bool batch_invariant, uint32_t kv_heads, uint32_t page_size) {
   const uint32_t page_shift = std::countr_zero(page_size);
   return {geometry, {7, kPages, kv_heads, 128, page_shift, DType::kBF16}, batch_invariant};
 }
 
-// Steps to be planned together. Each row gets a sequence and pages of its own.
+// Steps to be planned together. Each row gets a sequence of its own.
 class Steps {
  public:
   explicit Steps(const PlannerConfig& config)
       : config_(config), shapes_({.page_size = config.layout.page_size(), .scheduler_pages = kPages}) {}
 
-  void add(Work work, std::vector<Row> rows) {
-    for (Row& row : rows) {
+  struct Ancestor {
+    size_t row;
+    uint32_t tokens;  // the pages that these fill are in both rows' tables, as far as both go
+  };
+
+  void add(Work work, std::vector<Row> rows, const std::map<size_t, Ancestor>& ancestors = {}) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      Row& row = rows[i];
       row.sequence = sequences_.size();
       Sequence& sequence = sequences_[row.sequence];
       sequence.table_version = row.sequence;
       sequence.table.resize(((row.position + row.tokens - 1) >> config_.layout.page_shift) + 1);
       for (PageId& page : sequence.table) page = pages_taken_++ * 40503 % kPages;  // odd, so none repeats
+      if (!ancestors.contains(i)) continue;
+      const Row& ancestor = rows[ancestors.at(i).row];
+      const uint32_t common = std::min({ancestors.at(i).tokens, ancestor.position, row.position});
+      std::copy_n(sequences_[ancestor.sequence].table.begin(), common >> config_.layout.page_shift,
+                  sequence.table.begin());
     }
     steps_.push_back(owned_.emplace_back(shapes_.shape_of(work, rows, sequences_)).get());
   }
@@ -75,6 +86,28 @@ std::vector<Row> any_rows(Random& random, uint32_t count_bits) {
     if (random.between(0, 3) == 0) row.rope_position = random.between(0, 1 << 20);
   }
   return rows;
+}
+
+using Ancestors = std::map<size_t, Steps::Ancestor>;
+
+// Makes most rows forks of an earlier one, and some of those as long as it is.
+Ancestors any_ancestors(Random& random, std::vector<Row>& rows) {
+  Ancestors ancestors;
+  for (uint32_t i = 1; i < rows.size(); ++i) {
+    if (random.between(0, 7) == 0) continue;
+    const uint32_t ancestor = random.between(0, i - 1);
+    if (random.between(0, 2) > 0) rows[i].position = rows[ancestor].position;
+    ancestors[i] = {ancestor, random.between(0, 1) == 0 ? ~0U : random.between(0, rows[i].position)};
+  }
+  return ancestors;
+}
+
+uint64_t positions_read(const std::vector<Plan>& plans) {
+  uint64_t positions = 0;
+  for (const Plan& plan : plans) {
+    for (const Item& item : plan.items) positions += item.op == Op::kAttend ? item.end - item.begin : 0;
+  }
+  return positions;
 }
 
 TEST_CASE("Plans do each part of random steps exactly once", "[planner]") {
@@ -147,6 +180,59 @@ TEST_CASE("Under batch invariance a row is cut the same way in any company", "[p
   if (geometry.blocks > 5) CHECK(split_rows > 0);
 }
 
+TEST_CASE("Plans of random families do each part once, and cut as if unshared when invariant", "[planner][sharing]") {
+  const Geometry geometry = GENERATE(from_range(kGeometries));
+  const bool batch_invariant = GENERATE(false, true);
+  size_t cheaper_steps = 0;
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    CAPTURE(geometry.blocks, geometry.tile_tokens, batch_invariant, seed);
+    Random random(seed);
+    const PlannerConfig config = any_config(random, geometry, batch_invariant);
+    const Work work = any_attention(random);
+    std::vector<Row> rows = any_rows(random, 7);
+    const Ancestors ancestors = any_ancestors(random, rows);
+    Steps shared(config);
+    shared.add(work, rows, ancestors);
+    Steps unshared(config);
+    unshared.add(work, rows);
+
+    const std::vector<Plan> plans = shared.plan();
+    Derivations derivations;
+    REQUIRE_NOTHROW(derivations = shared.replay(plans));
+    if (batch_invariant) REQUIRE((derivations == unshared.replay(unshared.plan())));
+    cheaper_steps += positions_read(plans) < positions_read(unshared.plan());
+  }
+  if (!batch_invariant || geometry.blocks > 1) CHECK(cheaper_steps > 0);
+}
+
+TEST_CASE("Nested prefixes are each read once", "[planner][sharing]") {
+  // A system prompt of 1,024 tokens, two questions of 2,048, and 8 answers of 100 to each, interleaved.
+  Ancestors ancestors = {{1, {0, 1024}}};
+  for (size_t row = 2; row < 16; ++row) ancestors[row] = {row % 2, 3072};
+  Steps steps(config_of(kGeometries[0], false, 8, GENERATE(1, 16, 256)));
+  steps.add({.appends = true, .group = 4}, std::vector<Row>(16, {.position = 3171}), ancestors);
+  CHECK_NOTHROW(steps.replay(steps.plan()));
+  CHECK(positions_read(steps.plan()) == 8 * (1024 + 2 * 2048 + 16 * 100));
+}
+
+TEST_CASE("Families hold at the limits of a step", "[planner][sharing]") {
+  const auto [rows, position, page_size, group] = GENERATE(table<size_t, uint32_t, uint32_t, uint32_t>(
+      {{1024, 4095, 16, 4}, {1024, 40000, 256, 1}, {12, (1 << 20) - 1, 1, 4}}));
+  const bool is_staircase = GENERATE(false, true);  // each row leaves the last one's pages later than that one did
+  Ancestors ancestors;
+  for (size_t row = 1; row < rows; ++row) {
+    ancestors[row] = {row - 1, is_staircase ? static_cast<uint32_t>(position / 8 + row % 128 * 256) : position};
+  }
+  for (const Geometry& geometry : {kGeometries[0], kGeometries[3]}) {
+    for (const bool batch_invariant : {false, true}) {
+      CAPTURE(rows, position, is_staircase, geometry.blocks, batch_invariant);
+      Steps steps(config_of(geometry, batch_invariant, 2, page_size));
+      steps.add({.appends = true, .group = group}, std::vector<Row>(rows, {.position = position}), ancestors);
+      CHECK_NOTHROW(steps.replay(steps.plan()));
+    }
+  }
+}
+
 TEST_CASE("Page copies reach every layer of every page once", "[planner]") {
   const Geometry geometry = GENERATE(from_range(kGeometries));
   const uint32_t count = GENERATE(1, 3, 1000);
@@ -188,7 +274,7 @@ TEST_CASE("The replay notices a plan that is wrong in one field", "[planner]") {
   CHECK_THROWS_AS(steps.replay(damaged(Op::kAttend, [](Item& item) { ++item.partial; })), std::logic_error);
   CHECK_THROWS_AS(steps.replay(damaged(Op::kAttend, [](Item& item) { item.next = 0; })), std::logic_error);
   CHECK_THROWS_AS(steps.replay(damaged(Op::kMerge, [](Item& item) { --item.pieces; })), std::logic_error);
-  CHECK_THROWS_AS(steps.replay(damaged(Op::kMerge, [](Item& item) { ++item.ready; })), std::logic_error);
+  CHECK_THROWS_AS(steps.replay(damaged(Op::kMerge, [](Item& item) { ++item.stride; })), std::logic_error);
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ struct Rig {
   Producer producer;
 };
 
-Plan plan_of(size_t pages) { return {.items = {{}}, .pages = std::vector<PageId>(pages)}; }
+Plan plan_of(size_t pages) { return {.items = {{}}, .tables = std::vector<uint32_t>(pages)}; }
 
 TEST_CASE("A token's layers share one upload, and do not wait for each other", "[producer]") {
   Rig rig;

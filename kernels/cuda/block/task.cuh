@@ -31,9 +31,11 @@ struct Task {
   Barrier done;      // every reader has finished with it
   Barrier vacant;    // and so has the retirer
 
-  ATTND_DEVICE uint32_t page(const Launch& launch, uint32_t entry) const {
-    return __ldcg(reinterpret_cast<const uint32_t*>(launch.arena + plan) + (item.table + entry));
+  ATTND_DEVICE uint32_t word(const Launch& launch, uint32_t index) const {
+    return __ldcg(reinterpret_cast<const uint32_t*>(launch.arena + plan) + index);
   }
+
+  ATTND_DEVICE uint32_t page(const Launch& launch, uint32_t entry) const { return word(launch, item.table + entry); }
 
   // The rotary frequencies, then the sinks.
   ATTND_DEVICE float constant(const Launch& launch, uint32_t index) const {

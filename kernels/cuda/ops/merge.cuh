@@ -1,4 +1,5 @@
-// Joins the partial results of an item that was cut into pieces. A warp takes a query, and the pieces in their order.
+// Joins the partial results of queries whose positions were cut into pieces. A warp takes a query, and the pieces in
+// their order.
 #pragma once
 
 #include "attnd/kernels/cuda/ops/results.cuh"
@@ -78,8 +79,9 @@ ATTND_DEVICE void merge_in_batches(const Launch& launch, const Task& task) {
 template <typename V>
 ATTND_DEVICE void merge(const Launch& launch, const Task& task) {
   const abi::Item& item = task.item;
-  for (uint32_t piece = lane(); piece < item.pieces; piece += kLanes) {
-    await_flag(launch, task, item.ready + piece * item.stride);
+  const uint32_t own_queries = (item.queries + kWarps - 1 - warp()) / kWarps;
+  for (uint32_t i = lane(); i < own_queries * item.pieces; i += kLanes) {
+    await_flag(launch, task, item.partial + i % item.pieces * item.stride + i / item.pieces * kWarps + warp());
   }
   __syncwarp();
 

@@ -1,6 +1,7 @@
 // A consumer's share of an attend item's queries, and how they get into shared memory.
 #pragma once
 
+#include "attnd/kernels/abi/query.h"
 #include "attnd/kernels/cuda/block/team.cuh"
 #include "attnd/kernels/cuda/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
@@ -9,18 +10,11 @@ namespace attnd::cuda {
 
 constexpr uint32_t kWarpQueries = abi::kNarrowQueries / kWarps;
 
-struct Query {
-  uint32_t token;  // of the row
-  uint32_t head;   // query head
-  uint32_t index;  // in q, out and lse, which are [token][query head]
-};
+using abi::Query;
 
 ATTND_DEVICE Query locate(const Launch& launch, const Task& task, uint32_t query_of_item) {
-  const uint32_t group = task.step.group;
-  const uint32_t query = task.item.first_query + query_of_item;
-  const uint32_t token = query / group;
-  const uint32_t head = task.item.head * group + (query - token * group);
-  return {token, head, (task.item.token + token) * launch.layout.kv_heads * group + head};
+  return abi::locate(task.item, query_of_item, task.step.group, launch.layout.kv_heads,
+                     [&](uint32_t index) { return task.word(launch, index); });
 }
 
 // The consumer has the item's queries [first, first + count), one a row of its products. The other rows are idle.
@@ -54,7 +48,7 @@ class QueryLoader {
   ATTND_DEVICE QueryLoader(const Launch& launch, const Task& task, Share share, std::byte* tile)
       : launch_(launch), task_(task), rows_(share.in_warp()), tile_(warp_rows<V>(tile)) {
     const Query query = locate(launch, task, share.query_at(lane() % kWarpQueries));
-    token_ = query.token;
+    rope_offset_ = query.rope_offset;
     source_ = static_cast<const std::byte*>(task.step.q) +
               size_t{query.index} * (launch.layout.head_dim * size_of(task.step.input_dtype));
   }
@@ -107,7 +101,8 @@ class QueryLoader {
       Vector<V::kDim> rows[kBatch];
       read_inputs(step.input_dtype, from, launch_.layout.head_dim, rows);
       if (step.rope_pairs != 0) {
-        rotate_all<V::kDim, kBatch>(launch_, task_, rows, [&](uint32_t i) { return from_lane(token_, first + i); });
+        rotate_all<V::kDim, kBatch>(launch_, task_, rows,
+                                    [&](uint32_t i) { return from_lane(rope_offset_, first + i); });
       }
 
 #pragma unroll
@@ -148,7 +143,7 @@ class QueryLoader {
   uint32_t rows_;
   std::byte* tile_;
   // Lane i has these for row i.
-  uint32_t token_;
+  uint32_t rope_offset_;
   const std::byte* source_;
 };
 

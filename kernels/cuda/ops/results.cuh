@@ -6,10 +6,11 @@
 
 namespace attnd::cuda {
 
-// Tells other blocks that what the consumer has written to scratch from `partial` on is there.
-ATTND_DEVICE void raise_flag(const Launch& launch, const Task& task, Team team, uint32_t partial) {
+// Tells other blocks that the consumer's partial results are in scratch.
+ATTND_DEVICE void raise_flags(const Launch& launch, const Task& task, Team team, Share share) {
   team.sync();
-  if (thread_in_warpgroup() != 0) return;
+  if (thread_in_warpgroup() >= share.count) return;
+  const uint32_t partial = task.item.partial + share.first + thread_in_warpgroup();
   store_release_gpu(launch.scratch.flags[task.in_scratch(launch, partial)], task.command + 1);
 }
 
@@ -86,7 +87,7 @@ ATTND_DEVICE void write_results(const Launch& launch, const Task& task, Team tea
     });
     __syncwarp();
   }
-  if (is_partial) raise_flag(launch, task, team, task.item.partial + share.first);
+  if (is_partial) raise_flags(launch, task, team, share);
 }
 
 }  // namespace attnd::cuda

@@ -18,13 +18,13 @@ ATTND_DEVICE float element(const Vector<kDim>& vector, uint32_t dim) {
   return value;
 }
 
-// Rotates a vector of the row's token number `token`.
+// `offset` is from the item's rope_position.
 template <uint32_t kDim>
-ATTND_DEVICE Vector<kDim> rotated(const Launch& launch, const Task& task, uint32_t token, const Vector<kDim>& vector) {
+ATTND_DEVICE Vector<kDim> rotated(const Launch& launch, const Task& task, uint32_t offset, const Vector<kDim>& vector) {
   const abi::StepArgs& step = task.step;
   const uint32_t pairs = step.rope_pairs;
   // In F32, the angle at position 1,000,000 would be out by up to 0.03 radians.
-  const double turns_at_1 = (static_cast<double>(task.item.rope_position) + token) * (0.5 * M_1_PI);
+  const double turns_at_1 = (static_cast<double>(task.item.rope_position) + offset) * (0.5 * M_1_PI);
 
   Vector<kDim> result;
 #pragma unroll
@@ -48,12 +48,12 @@ ATTND_DEVICE Vector<kDim> rotated(const Launch& launch, const Task& task, uint32
   return result;
 }
 
-// Rotates each of `vectors` by its token. It is a loop over one copy of the code above, which is long.
-template <uint32_t kDim, uint32_t kCount, typename TokenOf>
-ATTND_DEVICE void rotate_all(const Launch& launch, const Task& task, Vector<kDim>* vectors, TokenOf token_of) {
+// Rotates each of `vectors` by its offset. It is a loop over one copy of the code above, which is long.
+template <uint32_t kDim, uint32_t kCount, typename OffsetOf>
+ATTND_DEVICE void rotate_all(const Launch& launch, const Task& task, Vector<kDim>* vectors, OffsetOf offset_of) {
 #pragma unroll 1
   for (uint32_t turn = 0; turn < kCount; ++turn) {
-    const Vector<kDim> first = rotated(launch, task, token_of(turn), vectors[0]);
+    const Vector<kDim> first = rotated(launch, task, offset_of(turn), vectors[0]);
 #pragma unroll
     for (uint32_t i = 1; i < kCount; ++i) vectors[i - 1] = vectors[i];
     vectors[kCount - 1] = first;

@@ -93,12 +93,15 @@ class Softmax {
   template <uint32_t kHalves>
   ATTND_DEVICE void weigh_halves(float (&scores)[kScores], uint32_t start, float (&decay)[2]) {
     float factor[] = {factor_[0], factor_[1]};
-    const auto apply_factor = [&] {
-      for_each_score<kHalves>([&](uint32_t i) { scores[i] = __fmul_rn(scores[i], factor[half_of(i)]); });
-      factor[0] = factor[1] = 1;
+    // A row that is passed over is multiplied by 1, so its bits do not depend on its neighbours.
+    const auto apply_factor = [&](bool to_first, bool to_second) {
+      const float applied[] = {to_first ? factor[0] : 1, to_second ? factor[1] : 1};
+      for_each_score<kHalves>([&](uint32_t i) { scores[i] = __fmul_rn(scores[i], applied[half_of(i)]); });
+      if (to_first) factor[0] = 1;
+      if (to_second) factor[1] = 1;
     };
     if (task_.step.softcap != 0) {
-      apply_factor();
+      apply_factor(true, true);
       cap<kHalves>(scores);
     }
     if (is_edge(start)) mask<kHalves>(scores, start);
@@ -110,7 +113,9 @@ class Softmax {
       top[half] = fmaxf(denominator_[half].top, kHeadroom == 0 ? highest : __fadd_ru(highest, -kHeadroom));
       decay[half] = fast_exp2(denominator_[half].top - top[half]);
     }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kExactTop)) apply_factor();
+    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kExactTop)) {
+      apply_factor(fabsf(top[0]) > kExactTop, fabsf(top[1]) > kExactTop);
+    }
 
     float sums[2][2] = {};
     for_each_score<kHalves>([&](uint32_t i) {
@@ -136,7 +141,7 @@ class Softmax {
   }
 
   ATTND_DEVICE uint32_t first_seen_from(uint32_t position) const {
-    const uint32_t window = task_.step.window;
+    const uint32_t window = abi::window_of(task_.item, task_.step);
     return max(task_.item.begin, window != 0 && position >= window ? position + 1 - window : 0);
   }
 

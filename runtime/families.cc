@@ -1,0 +1,133 @@
+#include "attnd/runtime/families.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "attnd/kernels/abi/command.h"
+
+namespace attnd {
+namespace {
+
+// Sharing costs a merge, which a shorter run of tiles, or a smaller part of a row, does not pay for.
+constexpr uint32_t kLeastSharedTiles = 2;
+constexpr uint32_t kLeastSharedPart = 16;  // one in this many
+// A family's tables go in one plan.
+constexpr size_t kMostPages = abi::kArenaBytes / 2 / sizeof(PageId);
+
+struct Candidate {
+  const RowShape* row;
+  Cuts cuts;
+  uint32_t shared_end = 0;  // how far it can read with the candidate before it; 0 if that is not worth doing
+};
+
+class Finder {
+ public:
+  Finder(const StepShape& step, const PlannerConfig& config) : work_(step.work), config_(config) {
+    for (const RowShape& row : step.rows) {
+      if (!can_share(row)) continue;
+      candidates_.push_back({&row, config.cuts_of(work_.first_seen(row.position), row.position + row.tokens)});
+    }
+    // Any order of the pages' bytes puts the rows with a common prefix next to each other.
+    std::ranges::stable_sort(candidates_, {}, [this](const Candidate& candidate) {
+      const std::span<const PageId> pages = candidate.row->pages;
+      return std::pair(cut_alike(candidate),
+                       std::string_view(reinterpret_cast<const char*>(pages.data()), pages.size_bytes()));
+    });
+    for (size_t i = 1; i < candidates_.size(); ++i) {
+      candidates_[i].shared_end = shared_end(candidates_[i - 1], candidates_[i]);
+    }
+  }
+
+  std::vector<Family> families() const {
+    std::vector<Family> families;
+    for (std::span<const Candidate> rest = candidates_; !rest.empty();) {
+      const auto kin = rest.first(family_size(rest));
+      rest = rest.subspan(kin.size());
+      if (kin.size() == 1) continue;
+      Family& family = families.emplace_back();
+      grow(family, kin, kin[0].cuts.begin(), 1);
+    }
+    return families;
+  }
+
+ private:
+  // Under batch invariance, a longer row might be computed in another way alone.
+  bool can_share(const RowShape& row) const {
+    const uint32_t most_tokens = config_.batch_invariant ? 1 : abi::kNarrowQueries;
+    return !work_.is_late && work_.group > 0 && row.tokens <= most_tokens &&
+           row.tokens * work_.group <= abi::kNarrowQueries &&
+           work_.first_seen(row.position) == work_.first_seen(row.position + row.tokens - 1);
+  }
+
+  // Equal for rows whose cuts are the same, as far as the shorter goes.
+  std::pair<uint32_t, uint32_t> cut_alike(const Candidate& candidate) const {
+    return {candidate.cuts.begin(), config_.batch_invariant ? candidate.cuts.tiles() : 0};
+  }
+
+  bool is_worth_sharing(uint32_t begin, uint32_t end) const {
+    return end - begin >= kLeastSharedTiles * config_.geometry.tile_tokens;
+  }
+
+  uint32_t shared_end(const Candidate& a, const Candidate& b) const {
+    if (cut_alike(a) != cut_alike(b)) return 0;
+    const uint32_t pages = std::ranges::mismatch(a.row->pages, b.row->pages).in1 - a.row->pages.begin();
+    if (pages == 0) return 0;
+    const uint32_t shorter = std::min(a.row->position, b.row->position);
+    const uint32_t begin = a.cuts.begin();
+    const uint32_t end =
+        a.cuts.start_of(a.cuts.piece_at(std::min((a.row->first_entry + pages) << config_.layout.page_shift, shorter)));
+    return is_worth_sharing(begin, end) && end - begin >= (shorter - begin) / kLeastSharedPart ? end : 0;
+  }
+
+  // If the kin are too many, the family ends where they have least in common, but is at least half full.
+  size_t family_size(std::span<const Candidate> rest) const {
+    uint32_t queries = 0;
+    size_t pages = 0;
+    for (size_t i = 0; i < rest.size(); ++i) {
+      if (i > 0 && rest[i].shared_end == 0) return i;
+      queries += rest[i].row->tokens * work_.group;
+      pages += rest[i].row->pages.size();
+      if (i == 0 || (queries <= abi::kWideQueries && pages <= kMostPages)) continue;
+      size_t size = i;
+      for (size_t fewer = i; fewer > i / 2; --fewer) {
+        if (rest[fewer].shared_end < rest[size].shared_end) size = fewer;
+      }
+      return size;
+    }
+    return rest.size();
+  }
+
+  // Adds the rows, and their branches from `begin` on. Scratch holds a family that is one deeper than there are blocks.
+  void grow(Family& family, std::span<const Candidate> kin, uint32_t begin, uint32_t depth) const {
+    const auto add_branch = [&](uint32_t end) {
+      family.branches.push_back(
+          {static_cast<uint32_t>(family.rows.size()), static_cast<uint32_t>(kin.size()), begin, end});
+      family.depth = std::max(family.depth, depth++);
+      begin = end;
+    };
+    if (kin.size() == 1) {
+      add_branch(kin[0].cuts.end());
+      return family.rows.push_back(kin[0].row);
+    }
+    const uint32_t end = std::ranges::min(kin.subspan(1), {}, &Candidate::shared_end).shared_end;
+    if (is_worth_sharing(begin, end) && depth <= config_.geometry.blocks) add_branch(end);
+    for (auto first = kin.begin(); first != kin.end();) {
+      const auto last = std::ranges::find(first + 1, kin.end(), end, &Candidate::shared_end);
+      grow(family, {first, last}, begin, depth);
+      first = last;
+    }
+  }
+
+  const Work& work_;
+  const PlannerConfig& config_;
+  std::vector<Candidate> candidates_;
+};
+
+}  // namespace
+
+std::vector<Family> find_families(const StepShape& step, const PlannerConfig& config) {
+  return Finder(step, config).families();
+}
+
+}  // namespace attnd
