@@ -160,7 +160,7 @@ class Pipeline:
 
     def _call(self, flight: _Flight) -> None:
         self._link.mend()
-        reply = None
+        reply: tuple[Any, bytearray | None] | None = None
         try:
             self._ledger.set_rewinds(flight.step, flight.request)
             if flight.parcel:
