@@ -10,7 +10,7 @@ target_link_libraries(attnd_bench PUBLIC attnd_runtime attnd_reference Threads::
 
 add_executable(attnd-bench daemon.cc main.cc over_daemon.cc report.cc run.cc)
 target_link_libraries(attnd-bench PRIVATE
-  attnd_bench attnd_client CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog)
+  attnd_bench attnd_client attnd_lane CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog)
 
 add_executable(attnd-echo echo.cc)
 target_link_libraries(attnd-echo PRIVATE attnd_proto)

@@ -7,18 +7,18 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
-#include <system_error>
+#include <stdexcept>
 #include <thread>
+
+#include "attnd/proto/lane/posix.h"
 
 namespace attnd::bench {
 namespace {
 
+using lane::require;
+
 constexpr std::chrono::seconds kStartTimeout(30);
 constexpr std::string_view kListening = "listening on ";
-
-void require(bool succeeded, const std::string& action) {
-  if (!succeeded) throw std::system_error(errno, std::generic_category(), "cannot " + action);
-}
 
 pid_t spawn(std::vector<std::string> command, int output) {
   require(access(command[0].c_str(), X_OK) == 0, "run " + command[0]);

@@ -18,6 +18,8 @@ from attnd._types import CacheInfo, Description, DTypeLike, Outputs, Row, Sequen
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+SIGNAL_INTERVAL = 0.05  # seconds; Python runs its signal handlers only between native waits
+
 
 class Pending(ABC):
     """A step that has its place in the order. Await it, or call `result`. It runs whether or not anyone does."""

@@ -12,7 +12,7 @@ from collections.abc import Generator
 from typing import Any
 
 from attnd import _native
-from attnd._cache import Cache, Pending
+from attnd._cache import SIGNAL_INTERVAL, Cache, Pending
 from attnd._calls import Read, Step, real, whole
 from attnd._errors import EngineError, Malformed, Refused
 from attnd._lengths import Lengths, place_rows
@@ -20,13 +20,12 @@ from attnd._tensors import DType, from_bytes, torch_dtype
 from attnd._types import CacheInfo, Description, Limits, Outputs, SequenceInfo, Tensor
 
 _BACKENDS = ("auto", "cuda", "cpu")  # in the order of BackendChoice
-_SIGNAL_INTERVAL = 0.05  # seconds; Python runs its signal handlers only between native waits
 _DAY = 86400
 
 
 def _wait(work: _native.Work, timeout: float | None = None) -> None:
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    while not work.wait_for(min(max(deadline - time.monotonic(), 0), _SIGNAL_INTERVAL)):
+    while not work.wait_for(min(max(deadline - time.monotonic(), 0), SIGNAL_INTERVAL)):
         if time.monotonic() >= deadline:
             raise TimeoutError(f"the step is not over after {timeout} s")
 

@@ -7,12 +7,12 @@ import time
 from typing import Any, NamedTuple
 
 from attnd import _native, _wire
+from attnd._cache import SIGNAL_INTERVAL
 from attnd._calls import Step
 from attnd._errors import Lost, refusal
 from attnd._tensors import DType
 
 _DONE, _REFUSED = 0, 1  # of lane::Outcome
-_SIGNAL_INTERVAL = 0.05  # seconds; Python runs its signal handlers only between native waits
 _ALIGNMENT = 128
 
 
@@ -69,7 +69,7 @@ class Lane:
 
     def _next(self) -> tuple[int, str, bytes, bytearray]:
         deadline = time.monotonic() + self._timeout
-        while (reply := self._link.receive(_SIGNAL_INTERVAL)) is None:
+        while (reply := self._link.receive(SIGNAL_INTERVAL)) is None:
             if time.monotonic() > deadline:
                 raise Lost("the lane made no progress within the timeout")
         return reply
