@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -92,6 +93,20 @@ class Lane {
   void send(Step& step);
   Reply receive();
   size_t in_flight() const;
+
+  // The same with no copy of any tensor. The spans lie in the lane, and are empty for tensors that the step lacks.
+  struct Inputs {
+    std::span<std::byte> q, k, v;
+  };
+  struct Results {
+    std::span<const std::byte> out, k_rd, v_rd, lse;
+    uint32_t free_pages;
+  };
+  // Takes only the dtype and the shape of each of the step's tensors. Write their values to the spans, then `commit`.
+  Inputs prepare(Step& step);
+  void commit();
+  // They last until the next call that sends, prepares or receives.
+  Results receive_in_place();
 
  private:
   friend class Session;

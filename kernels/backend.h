@@ -5,10 +5,12 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "attnd/kernels/abi/pool.h"
 #include "attnd/kernels/abi/ring.h"
+#include "attnd/kernels/abi/timeline.h"
 #include "attnd/kernels/memory.h"
 
 namespace attnd {
@@ -20,6 +22,7 @@ struct BackendConfig {
   uint64_t first_command;
   uint32_t threads;                                    // CPU; 0 means one a core
   std::optional<std::chrono::nanoseconds> park_after;  // CUDA; none means never
+  bool keeps_timeline;                                 // CUDA
 };
 
 // Failures are thrown as std::runtime_error, with one line that names the cause. The destructor stops the consumer.
@@ -52,10 +55,15 @@ class Backend {
   virtual void synchronise(CudaStream stream) = 0;
   // How many times the consumer has been started.
   virtual uint64_t launches() const = 0;
+  // None unless the backend keeps one.
+  virtual std::optional<abi::Timeline> timeline() = 0;
 
   // Memory aligned to 128 bytes. Freeing mapped memory waits until the consumer is parked.
   virtual void* allocate(Memory memory, size_t bytes) = 0;
   virtual void free(Memory memory, void* data) = 0;
+  // Makes whole pages of the caller's into mapped memory, and back. The second waits as `free` does.
+  virtual void pin(std::span<std::byte> pages) = 0;
+  virtual void unpin(std::span<std::byte> pages) = 0;
   // Between any two kinds of memory; done when it returns.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
 };

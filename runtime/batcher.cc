@@ -10,12 +10,19 @@ namespace {
 
 constexpr size_t kMostMergedSteps = 64;
 constexpr size_t kIdleStagingBytes = 128 << 20;
+// Unpinning needs the backend off the device. Past this much, it is asked to leave.
+constexpr size_t kMostBytesToUnpin = 128 << 20;
 
 // Decode steps gain from company. Others fill the backend by themselves, or need commands of their own first.
 bool is_mergeable(const Job& job) {
   const StepShape& shape = *job.shape;
   if (!job.copies.empty() || job.stream || shape.work.is_late) return false;
   return shape.work.group > 0 && (shape.appends_inline || !shape.work.appends);
+}
+
+// Tiles that are fetched ahead last until the next command, so a step of several could not use them.
+bool is_worth_guessing(std::span<Job* const> jobs) {
+  return jobs.size() == 1 && jobs[0]->shape->work.group > 0 && jobs[0]->shape->plans.size() == 1;
 }
 
 }  // namespace
@@ -71,7 +78,12 @@ void Batcher::watch(std::chrono::nanoseconds interval) {
   pump();
   if (failed_) return;
   if (const auto fault = backend_.fault()) return fail("the backend died: " + *fault);
-  if (producer_.is_idle() && backend_.parked()) buffers_.trim(kIdleStagingBytes);
+  if (backend_.parked()) {
+    buffers_.unpin_unused();
+    if (producer_.is_idle()) buffers_.trim(kIdleStagingBytes);
+  } else if (buffers_.bytes_to_unpin() > kMostBytesToUnpin && abi::control(backend_.ring()) == abi::Control::kRun) {
+    abi::set_control(backend_.ring(), abi::Control::kLeave);
+  }
   if (producer_.is_idle() || held_ || backend_.is_delayed(producer_.oldest())) return;
   // Counted in intervals and not by the clock, so that a process that was suspended does not blame its backend.
   silence_ += interval;
@@ -94,7 +106,10 @@ void Batcher::pump() {
       if (batch_.jobs.front()->stream != stream_ && !producer_.is_idle()) break;
       stream_ = batch_.jobs.front()->stream;
       auto& unsent = batch_.unsent;
-      while (!unsent.empty() && producer_.try_send(*unsent.front(), batch_.jobs)) unsent.pop_front();
+      const bool looks_ahead = looks_ahead_ && is_worth_guessing(batch_.jobs);
+      while (!unsent.empty() && producer_.try_send(*unsent.front(), batch_.jobs, looks_ahead && unsent.size() == 1)) {
+        unsent.pop_front();
+      }
       if (!unsent.empty()) break;
       for (Job* job : batch_.jobs) {
         job->commands_end = producer_.next();
@@ -104,11 +119,20 @@ void Batcher::pump() {
       }
       batch_.jobs.clear();
     }
-    if (!producer_.is_idle() && !held_) backend_.wake(producer_.next(), stream_);
+    if (!held_) wake_backend();
     finish_jobs();
   } catch (const std::exception& error) {
     fail(error.what());
   }
+}
+
+void Batcher::wake_backend() {
+  if (abi::control(backend_.ring()) == abi::Control::kLeave) {
+    if (!backend_.parked()) return;
+    buffers_.unpin_unused();
+    abi::set_control(backend_.ring(), abi::Control::kRun);
+  }
+  if (!producer_.is_idle()) backend_.wake(producer_.next(), stream_);
 }
 
 void Batcher::retire() {
@@ -201,6 +225,9 @@ Statistics Batcher::statistics() const {
   Statistics statistics = statistics_;
   statistics.commands = producer_.next() - config_.test_hooks.first_command;
   statistics.launches = backend_.launches();
+  const abi::LookAhead look_ahead = abi::look_ahead(backend_.ring());
+  statistics.guessed_tiles = look_ahead.guessed_tiles;
+  statistics.used_tiles = look_ahead.used_tiles;
   return statistics;
 }
 

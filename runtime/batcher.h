@@ -20,6 +20,7 @@ struct BatcherConfig {
   PlannerConfig planner;
   std::chrono::nanoseconds stall_timeout;
   std::chrono::nanoseconds tile_allowance;  // more time, for each tile in flight
+  bool look_ahead;
   TestHooks test_hooks;
 };
 
@@ -43,6 +44,7 @@ class Batcher {
   const std::string* failure() const { return failed_ ? &failure_ : nullptr; }
   uint64_t finished_jobs() const { return finished_jobs_; }
   Statistics statistics() const;
+  void set_look_ahead(bool looks_ahead) { looks_ahead_ = looks_ahead; }
   void hold(bool held);
 
  private:
@@ -55,6 +57,7 @@ class Batcher {
 
   void pump();
   void retire();
+  void wake_backend();
   void finish_jobs();
   void take_jobs();
   bool try_merge(const Job& job);
@@ -65,6 +68,7 @@ class Batcher {
   Backend& backend_;
   BufferPool& buffers_;
   const BatcherConfig config_;
+  std::atomic<bool> looks_ahead_ = config_.look_ahead;
 
   mutable std::mutex mutex_;
   Producer producer_;

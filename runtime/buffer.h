@@ -10,8 +10,8 @@ namespace attnd {
 
 class BufferPool;
 
-// Mapped or device memory from `Engine::allocate`. It must not outlive its engine, nor be destroyed while a step uses
-// it. Unlike cudaFree and cudaFreeHost, destroying one never waits for the resident kernel.
+// Mapped or device memory from `Engine::allocate` or `pin`. It must not outlive its engine, nor be destroyed while a
+// step uses it. Unlike cudaFree and cudaFreeHost, destroying one never waits for the resident kernel.
 class Buffer {
  public:
   Buffer() = default;

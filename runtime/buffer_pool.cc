@@ -40,9 +40,37 @@ Buffer BufferPool::allocate(Memory memory, size_t bytes) {
   return buffer;
 }
 
+Buffer BufferPool::pin(std::span<std::byte> pages, std::shared_ptr<void> owner) {
+  try {
+    backend_.pin(pages);
+  } catch (const std::exception& error) {
+    throw EngineError(error.what());
+  }
+  const std::scoped_lock lock(mutex_);
+  owners_[pages.data()] = std::move(owner);
+  Buffer buffer;
+  buffer.pool_ = this;
+  buffer.bytes_ = pages;
+  return buffer;
+}
+
+void BufferPool::unpin_unused() {
+  const std::scoped_lock lock(mutex_);
+  for (const Pinned& pinned : to_unpin_) backend_.unpin(pinned.pages);
+  to_unpin_.clear();
+}
+
+size_t BufferPool::bytes_to_unpin() {
+  const std::scoped_lock lock(mutex_);
+  size_t bytes = 0;
+  for (const Pinned& pinned : to_unpin_) bytes += pinned.pages.size();
+  return bytes;
+}
+
 void BufferPool::take_back(Memory memory, std::span<std::byte> bytes) {
   if (memory == Memory::kDevice) return backend_.free(memory, bytes.data());
   const std::scoped_lock lock(mutex_);
+  if (auto owner = owners_.extract(bytes.data())) return to_unpin_.push_back({bytes, std::move(owner.mapped())});
   idle_[block_size(bytes.size())].push_back(bytes.data());
   idle_bytes_ += block_size(bytes.size());
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -16,16 +17,28 @@ class BufferPool {
   BufferPool(const BufferPool&) = delete;
   BufferPool& operator=(const BufferPool&) = delete;
   // The backend must have been told to leave.
-  ~BufferPool() { trim(0); }
+  ~BufferPool() {
+    unpin_unused();
+    trim(0);
+  }
 
   // Throws EngineError if there is too little memory.
   Buffer allocate(Memory memory, size_t bytes);
+  Buffer pin(std::span<std::byte> pages, std::shared_ptr<void> owner);
 
   // Frees idle blocks, the largest first, until at most `idle_bytes` are left. The backend must be parked.
   void trim(size_t idle_bytes);
+  // Gives back the pinned pages whose Buffers are gone. The backend must be parked.
+  void unpin_unused();
+  size_t bytes_to_unpin();
 
  private:
   friend class Buffer;
+
+  struct Pinned {
+    std::span<std::byte> pages;
+    std::shared_ptr<void> owner;
+  };
 
   void take_back(Memory memory, std::span<std::byte> bytes);
 
@@ -33,6 +46,8 @@ class BufferPool {
   std::mutex mutex_;
   std::map<size_t, std::vector<void*>, std::greater<>> idle_;  // by size
   size_t idle_bytes_ = 0;
+  std::map<std::byte*, std::shared_ptr<void>> owners_;  // of the pinned pages in use
+  std::vector<Pinned> to_unpin_;
 };
 
 }  // namespace attnd

@@ -36,11 +36,12 @@ struct Limits {
   uint64_t message_bytes = 256U << 20;  // a call's input tensors, or its results
 };
 
-// Ways to reach rare states. They are for attnd's own tests, and may change.
+// Ways to reach rare states, and to look inside. They are for attnd's own tests and benchmark, and may change.
 struct TestHooks {
   uint64_t first_command = 0;          // where the ring's counters start
   bool poison = false;                 // the engine's pages and scratch start as NaN
   std::optional<uint64_t> hang_after;  // the backend stops answering after this many steps
+  bool keeps_timeline = false;         // the kernel notes when a command passes each stage
 };
 
 struct EngineConfig {
@@ -50,6 +51,8 @@ struct EngineConfig {
   bool batch_invariant = false;
   // The kernel leaves the GPU after this much silence, and the next step brings it back. None means never.
   std::optional<std::chrono::nanoseconds> park_after = std::chrono::milliseconds(50);
+  // Between steps, a resident kernel fetches the first K and V of the likely next one. It changes no result.
+  bool look_ahead = true;
   uint32_t cpu_threads = 0;  // 0 means one a core
   // The backend has failed if it answers nothing for this long, beyond a generous allowance for the work it was given.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(10);
@@ -75,6 +78,9 @@ struct Statistics {
   uint64_t commands = 0;
   uint64_t plans = 0;     // built, as against reused
   uint64_t launches = 0;  // of the kernel: one, and one more after each time it parked
+  // Looking ahead, as of when the GPU was last idle. The second over the first is the hit rate.
+  uint64_t guessed_tiles = 0;
+  uint64_t used_tiles = 0;
 };
 
 }  // namespace attnd

@@ -22,6 +22,7 @@ BatcherConfig batcher_config(const EngineConfig& config, const Backend& backend)
   return {.planner = {backend.geometry(), layout_of(config.cache), config.batch_invariant},
           .stall_timeout = config.stall_timeout,
           .tile_allowance = config.backend == BackendChoice::kCuda ? 1us : 5ms,
+          .look_ahead = config.look_ahead,
           .test_hooks = config.test_hooks};
 }
 
@@ -228,7 +229,16 @@ Buffer Engine::allocate(Memory memory, size_t bytes) {
   return state_->buffers.allocate(memory, bytes);
 }
 
+Buffer Engine::pin(std::span<std::byte> pages, std::shared_ptr<void> owner) {
+  state_->throw_if_failed();
+  return state_->buffers.pin(pages, std::move(owner));
+}
+
+void Engine::set_look_ahead(bool looks_ahead) { state_->batcher.set_look_ahead(looks_ahead); }
+
 void Engine::hold_for_test(bool held) { state_->batcher.hold(held); }
+
+std::optional<abi::Timeline> Engine::timeline_for_test() { return state_->backend->timeline(); }
 
 Pending::Pending(Batcher& batcher, std::unique_ptr<Job> job) : batcher_(&batcher), job_(std::move(job)) {}
 

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "attnd/kernels/abi/timeline.h"
 #include "attnd/runtime/buffer.h"
 #include "attnd/runtime/config.h"
 #include "attnd/runtime/result.h"
@@ -73,9 +74,17 @@ class Engine {
 
   // Mapped or device memory, for tensors that are read and written in place. Throws EngineError if there is too little.
   Buffer allocate(Memory memory, size_t bytes);
+  // Makes whole pages of the caller's into mapped memory. The engine holds `owner` until it has unpinned them, which
+  // is some time after the Buffer is destroyed. Throws EngineError if they cannot be pinned.
+  Buffer pin(std::span<std::byte> pages, std::shared_ptr<void> owner);
+
+  // Overrides the config's, from the next step on.
+  void set_look_ahead(bool looks_ahead);
 
   // For attnd's own tests: while held, the backend takes no command, so the ring fills and steps queue behind it.
   void hold_for_test(bool held);
+  // Likewise, with the hook that keeps it, on a GPU.
+  std::optional<abi::Timeline> timeline_for_test();
 
  private:
   struct State;

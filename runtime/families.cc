@@ -54,9 +54,8 @@ class Finder {
  private:
   // Under batch invariance, a longer row might be computed in another way alone.
   bool can_share(const RowShape& row) const {
-    const uint32_t most_tokens = config_.batch_invariant ? 1 : abi::kNarrowQueries;
-    return !work_.is_late && work_.group > 0 && row.tokens <= most_tokens &&
-           row.tokens * work_.group <= abi::kNarrowQueries &&
+    if (work_.is_late || (config_.batch_invariant && row.tokens > 1)) return false;
+    return row.tokens * work_.group <= abi::kNarrowQueries &&
            work_.first_seen(row.position) == work_.first_seen(row.position + row.tokens - 1);
   }
 
@@ -108,6 +107,7 @@ class Finder {
     };
     if (kin.size() == 1) {
       add_branch(kin[0].cuts.end());
+      family.cuts.push_back(kin[0].cuts);
       return family.rows.push_back(kin[0].row);
     }
     const uint32_t end = std::ranges::min(kin.subspan(1), {}, &Candidate::shared_end).shared_end;

@@ -19,6 +19,7 @@ struct Family {
   };
 
   std::vector<const RowShape*> rows;
+  std::vector<Cuts> cuts;        // by row
   std::vector<Branch> branches;  // the first is of all the rows, and each row's are in the order of their positions
   uint32_t depth = 0;            // the most branches that a row has
 };

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "attnd/runtime/rounding.h"
+#include "attnd/runtime/stream_copy.h"
 #include "attnd/runtime/validate.h"
 
 namespace attnd {
@@ -26,7 +27,7 @@ class Stager {
   const void* input(const std::optional<Tensor>& tensor) {
     if (!tensor) return nullptr;
     if (tensor->memory != Memory::kHost) return tensor->data.data();
-    std::ranges::copy(tensor->data, next_);
+    stream_copy(tensor->data, next_);
     return std::exchange(next_, next_ + staged_bytes(tensor));
   }
 
@@ -42,6 +43,14 @@ class Stager {
  private:
   std::byte* next_;
 };
+
+bool is_worth_staging(const Step& step) {
+  const auto on_device = [](const std::optional<Tensor>& tensor) {
+    return tensor && tensor->memory == Memory::kDevice;
+  };
+  return step.q && !on_device(step.q) && !on_device(step.k) && !on_device(step.v) && step.q->shape[0] <= UINT16_MAX &&
+         bytes_of(step.q) <= abi::kMostStagedQBytes && bytes_of(step.k) <= abi::kMostStagedKBytes;
+}
 
 void set_options(Job& job, const Step& step, const CacheConfig& cache) {
   const AttentionOptions& options = step.options;
@@ -84,7 +93,7 @@ std::unique_ptr<Job> make_job(const Step& step, const CacheConfig& cache, Buffer
   Stager stager(*job, staged_bytes(step.q) + staged_bytes(step.k) + staged_bytes(step.v), buffers);
   abi::StepArgs& args = job->args;
   args.input_dtype = (step.q ? step.q : step.k)->dtype;
-  args.q_on_host = step.q && step.q->memory != Memory::kDevice;
+  if (is_worth_staging(step)) args.staged_tokens = step.q->shape[0];
   if (step.late_positions) args.positions = reinterpret_cast<const uint32_t*>(step.late_positions->values.data());
   args.q = stager.input(step.q);
   args.k = stager.input(step.k);

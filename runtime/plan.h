@@ -12,6 +12,8 @@ struct Plan {
   std::vector<abi::Item> items;
   std::vector<uint32_t> tables;
   uint64_t tiles = 0;  // a rough measure of the work, for the watchdog
+  bool attends = false;
+  bool appends = false;
   bool touches_every_layer = false;
 
   // Where the arena last put it.

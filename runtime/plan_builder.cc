@@ -15,8 +15,6 @@ using abi::Op;
 
 // Leaves room in the arena for one more row's or family's pages, which may take half of it.
 constexpr size_t kPlanBytes = abi::kArenaBytes / 4;
-// From this many blocks that start on the same q at once, staging it beats each reading it across PCIe.
-constexpr ptrdiff_t kReadersToStage = 2;
 // A merge item has a query for each of a warpgroup's warps, or more.
 constexpr uint32_t kMergeQueries = 4;
 
@@ -30,7 +28,6 @@ void PlanBuilder::start() {
   std::iota(last_items_.begin(), last_items_.end(), 0);
   merges_.clear();
   partials_ = 0;
-  staged_queries_ = 0;
   last_pages_ = {};
 }
 
@@ -64,6 +61,8 @@ uint32_t PlanBuilder::table_for(std::span<const RowShape* const> rows) {
 
 void PlanBuilder::add(uint32_t block, const Item& item) {
   plan_.tiles += 1 + (item.end - item.begin) / geometry_.tile_tokens;
+  plan_.attends |= item.op == Op::kAttend;
+  plan_.appends |= item.op == Op::kAppend || item.appends;
   if (is_idle(block)) {
     plan_.items[block] = item;
     return;
@@ -102,20 +101,11 @@ void PlanBuilder::join(std::span<Part> parts) {
 
 void PlanBuilder::add(const Part& part) {
   Item whole = part.item;
-  const std::span<const Piece> pieces = part.pieces;
-  // The piece that stages q comes first in its block, so the others never wait for it behind other work.
-  const auto starts_a_block = [&](const Piece& piece) { return is_idle(piece.block); };
-  const Piece* stager = nullptr;
-  if (std::ranges::count_if(pieces, starts_a_block) >= kReadersToStage) {
-    stager = &*std::ranges::find_if(pieces, starts_a_block);
-    whole.staged_q = std::exchange(staged_queries_, staged_queries_ + whole.queries);
-  }
-  for (const Piece& piece : pieces) {
+  for (const Piece& piece : part.pieces) {
     Item item = whole;
     item.begin = piece.begin;
     item.end = piece.end;
     item.appends = whole.appends && piece.end > whole.position;
-    item.stages_q = &piece == stager;
     add(piece.block, item);
     whole.partial += whole.stride;
   }

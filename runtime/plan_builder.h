@@ -46,7 +46,6 @@ class PlanBuilder {
   std::vector<uint32_t> last_items_;  // by block
   std::vector<abi::Item> merges_;     // one for each run of queries with as many pieces
   uint32_t partials_ = 0;
-  uint32_t staged_queries_ = 0;
   std::span<const PageId> last_pages_;
   uint32_t last_table_ = 0;
 };

@@ -38,7 +38,7 @@ class AttentionPlanner {
     const auto pieces = (config_.batch_invariant ? deal_every_piece : deal_evenly)(parts_, config_.geometry);
     for (size_t i = 0; i < parts_.size(); i += parts_[i].kin)
       builder_.join(std::span(parts_).subspan(i, parts_[i].kin));
-    // Only a piece that starts its block can stage q, and shared items have the most. Other cut ones go last.
+    // Shared items go first, and other cut ones last.
     const auto turn_of = [&](const Part& part) {
       if (config_.batch_invariant || part.pieces.size() == 1) return 1;
       return part.item.is_shared() ? 0 : 2;
@@ -99,18 +99,17 @@ class AttentionPlanner {
   void add_family(const Item& blank, const Work& work, const Family& family) {
     std::vector<uint32_t> columns = {0};  // by row, and then the end
     for (const RowShape* row : family.rows) columns.push_back(columns.back() + row->tokens * work.group);
-    const Needs needs = needs_of(columns.back(), cuts_of(work, *family.rows[0]), family.branches.size(), family.depth);
+    const Needs needs = needs_of(columns.back(), family.cuts[0], family.branches.size(), family.depth);
 
     std::vector<Part> parts;  // their tables serve every head that is in the same plan
     for (uint32_t head = 0; head < config_.layout.kv_heads; ++head) {
-      if (make_room(needs) || parts.empty()) parts = parts_of(blank, work, family, columns);
+      if (make_room(needs) || parts.empty()) parts = parts_of(blank, family, columns);
       for (Part& part : parts) part.item.head = head;
       parts_.insert(parts_.end(), parts.begin(), parts.end());
     }
   }
 
-  std::vector<Part> parts_of(const Item& blank, const Work& work, const Family& family,
-                             std::span<const uint32_t> columns) {
+  std::vector<Part> parts_of(const Item& blank, const Family& family, std::span<const uint32_t> columns) {
     const uint32_t members = builder_.table_for(family.rows);
     std::vector<Part> parts;
     for (const Family::Branch& branch : family.branches) {
@@ -127,14 +126,10 @@ class AttentionPlanner {
         item.members = members;
         item.first_query = column;
       }
-      parts.push_back({item, cuts_of(work, row), column, 0});
+      parts.push_back({item, family.cuts[branch.first_row], column, 0});
     }
     parts[0].kin = parts.size();
     return parts;
-  }
-
-  Cuts cuts_of(const Work& work, const RowShape& row) const {
-    return config_.cuts_of(work.first_seen(row.position), row.position + row.tokens);
   }
 
   const PlannerConfig& config_;

@@ -7,7 +7,12 @@
 namespace attnd {
 
 Producer::Producer(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command)
-    : ring_(ring), arena_(arena), oldest_(first_command), next_(first_command), last_on_layer_(layers) {}
+    : ring_(ring),
+      arena_(arena),
+      forecast_(layers),
+      oldest_(first_command),
+      next_(first_command),
+      last_on_layer_(layers) {}
 
 uint64_t Producer::tiles_in_flight() const {
   uint64_t tiles = 0;
@@ -19,7 +24,7 @@ void Producer::retire() {
   while (!is_idle() && abi::is_complete(ring_, oldest_)) ++oldest_;
 }
 
-bool Producer::try_send(Plan& plan, std::span<Job* const> jobs) {
+bool Producer::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahead) {
   if (!has_room()) return false;
   size_t most_bytes = (arena_.holds(plan) ? 0 : plan.bytes()) + 2 * size_t{abi::kArenaAlignment};
   for (const Job* job : jobs) {
@@ -27,19 +32,22 @@ bool Producer::try_send(Plan& plan, std::span<Job* const> jobs) {
   }
   if (!arena_.has_room(most_bytes)) {
     if (!is_idle()) return false;
-    arena_.clear();
+    clear_arena();
   }
 
   abi::Command command = {.plan = arena_.place(plan)};
+  if (looks_ahead) command.guess = forecast_.after(jobs.front()->args.layer, command.plan);
   std::vector<abi::StepArgs> more_steps;
   for (const Job* job : jobs) {
     abi::StepArgs& args = job == jobs.front() ? command.step : more_steps.emplace_back();
     args = job->args;
+    if (!plan.appends) args.k = args.v = nullptr;
+    if (!plan.attends || job != jobs.front()) args.staged_tokens = 0;
     args.constants = arena_.place(job->constants);
   }
   command.more_steps = arena_.place(std::as_bytes(std::span(more_steps)));
   if (const Arena::Range unsent = arena_.take_unsent(); unsent.bytes > 0) {
-    publish({.plan = unsent.offset, .upload_bytes = unsent.bytes}, 0, 0);
+    publish({.plan = unsent.offset, .upload_bytes = unsent.bytes}, last_clearing_, 0);
     last_for_all_ = next_;
   }
 
@@ -49,6 +57,14 @@ bool Producer::try_send(Plan& plan, std::span<Job* const> jobs) {
   for (const Job* job : jobs) last_on_layer_[job->args.layer] = next_;
   if (plan.touches_every_layer) last_for_all_ = next_;
   return true;
+}
+
+// The backend may still be reading the plan of the last guess. An empty upload stops that before a real one begins.
+void Producer::clear_arena() {
+  arena_.clear();
+  forecast_.forget();
+  publish({.upload_bytes = 0}, 0, 0);
+  last_clearing_ = next_;
 }
 
 void Producer::publish(abi::Command command, uint64_t needs, uint64_t tiles) {

@@ -7,6 +7,7 @@
 
 #include "attnd/kernels/abi/ring.h"
 #include "attnd/runtime/arena.h"
+#include "attnd/runtime/forecast.h"
 #include "attnd/runtime/job.h"
 
 namespace attnd {
@@ -25,14 +26,17 @@ class Producer {
 
   void retire();
   // False, with nothing sent, if it must wait for commands in flight.
-  bool try_send(Plan& plan, std::span<Job* const> jobs);
+  // With `looks_ahead`, it guesses that the one job's rows come again in the next layer.
+  bool try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahead = false);
 
  private:
+  void clear_arena();
   // The command waits for all before `needs`.
   void publish(abi::Command command, uint64_t needs, uint64_t tiles);
 
   abi::Ring& ring_;
   Arena arena_;
+  Forecast forecast_;
   uint64_t oldest_;
   uint64_t next_;
   std::array<uint64_t, abi::kRingSlots> tiles_ = {};
@@ -40,6 +44,7 @@ class Producer {
   // Commands on different layers touch different bytes, and so may overlap. Each of these is a command's number plus 1.
   std::vector<uint64_t> last_on_layer_;
   uint64_t last_for_all_ = 0;  // the last upload or page copy
+  uint64_t last_clearing_ = 0;
 };
 
 }  // namespace attnd

@@ -102,7 +102,8 @@ std::unique_ptr<Backend> start_backend(EngineConfig& config) try {
                                                                   .poison = config.test_hooks.poison,
                                                                   .first_command = config.test_hooks.first_command,
                                                                   .threads = config.cpu_threads,
-                                                                  .park_after = config.park_after});
+                                                                  .park_after = config.park_after,
+                                                                  .keeps_timeline = config.test_hooks.keeps_timeline});
   if (!why.empty()) spdlog::info("chose the {} backend: {}", on_gpu ? "cuda" : "cpu", why);
   return backend;
 } catch (const std::runtime_error& error) {

@@ -136,6 +136,8 @@ void add_backend_flags(Group group, EngineConfig& engine) {
                if (value == "never") return;
                engine.park_after = nanoseconds(parse("--park-after", value, kTime, 0, kDayNanoseconds));
              });
+  group.choice("--look-ahead", engine.look_ahead, {{"on", true}, {"off", false}},
+               "Fetch the likely next step's K and V between steps (default on)");
   group.number("--cpu-threads", engine.cpu_threads, "The CPU backend's threads (default: one a core)", 0);
   group.time("--stall-timeout", engine.stall_timeout, "Exit if the backend is this late with an answer (default 10s)");
 }

@@ -27,9 +27,21 @@ void set_note(lane::Answer& answer, lane::Outcome outcome, std::string_view note
   answer.note_bytes = note.copy(answer.note, sizeof answer.note);
 }
 
+// The shapes are not yet checked, so it saturates.
 uint64_t room_for(const Outputs& outputs) {
-  return lane::aligned(bytes_of(outputs.out)) + lane::aligned(bytes_of(outputs.k_rd)) +
-         lane::aligned(bytes_of(outputs.v_rd)) + lane::aligned(bytes_of(outputs.lse));
+  uint64_t room = 0;
+  for (const auto* tensor : {&outputs.out, &outputs.k_rd, &outputs.v_rd, &outputs.lse}) {
+    room += lane::aligned(std::min(bytes_of(*tensor), uint64_t{1} << 60));
+  }
+  return room;
+}
+
+// One after another, each aligned. They must fit.
+Destinations lay_out(const Outputs& outputs, std::span<std::byte> room) {
+  const auto take = [&](const std::optional<Tensor>& tensor) {
+    return std::exchange(room, room.subspan(lane::aligned(bytes_of(tensor)))).first(bytes_of(tensor));
+  };
+  return {Memory::kMapped, take(outputs.out), take(outputs.k_rd), take(outputs.v_rd), take(outputs.lse)};
 }
 
 }  // namespace
@@ -41,7 +53,8 @@ Lane::Lane(Engine& engine, const Description& description, lane::FileDescriptor 
   lane::require(memory.get() >= 0 && ftruncate(memory.get(), static_cast<off_t>(bytes)) == 0 &&
                     fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
                 "make a lane's memory");
-  mapping_.emplace(memory, bytes);
+  mapping_ = std::make_shared<lane::Mapping>(memory, bytes);
+  pinned_ = engine_.pin(mapping_->bytes(), mapping_);
   lane::send_welcome(socket_, bytes, memory);
 }
 
@@ -53,7 +66,7 @@ void Lane::serve(const std::stop_token& stop) {
     if (unanswered > lane::kSlots || unanswered < taken_.size()) {
       return spdlog::debug("closing a lane whose count of steps is out of order");
     }
-    // Steps may all name the same bytes, so the lane's size does not by itself bound what they are copied to.
+    // Steps may all name the same bytes, so the lane's size does not by itself bound what their messages become.
     const bool takes = unanswered > taken_.size() && taken_bytes_ < mapping_->space().size();
     if (takes) take();
     if (taken_.empty()) {
@@ -71,7 +84,7 @@ void Lane::take() {
   Taken& taken = taken_.emplace_back();
   if (request.refusals != refusals_) return set_note(taken.answer, lane::Outcome::kSkipped, "");
   try {
-    taken.step = submit(request, taken.results);
+    taken.step = submit(request, taken.answer);
     taken_bytes_ += taken.step->bytes;
   } catch (const Refused& refused) {
     spdlog::debug("refused a lane's step as {}: {}", name_of(refused.reason), refused.what());
@@ -89,32 +102,43 @@ std::span<std::byte> Lane::find(const char* name, lane::Extent extent) const {
   return locate(name, mapping_->space(), extent.offset, extent.bytes);
 }
 
-SubmittedStep Lane::submit(const lane::Request& request, std::span<std::byte>& results) {
+SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
   const std::span<const std::byte> message = find("the message", request.message);
   const std::span<std::byte> inputs = find("the inputs", request.inputs);
-  results = find("the room for results", request.results);
+  const std::span<std::byte> results = find("the room for results", request.results);
   message_.resize(message.size());
   copy_once(message_.data(), message.data(), message.size());
 
-  v1::AppendAttendRequest parsed;
+  alignas(8) std::array<char, 8192> memory;  // enough for most steps' messages, which then allocate nothing
+  google::protobuf::Arena arena(memory.data(), memory.size());
+  auto& parsed = *google::protobuf::Arena::CreateMessage<v1::AppendAttendRequest>(&arena);
   parse(message_, parsed);
   std::vector<Row> rows;
-  const Step step = to_step(parsed, rows, inputs);
-  if (const uint64_t needed = step.q || step.k ? room_for(outputs_of(step)) : 0; needed > results.size()) {
+  Step step = to_step(parsed, rows, inputs);
+  const Outputs outputs = step.q || step.k ? outputs_of(step) : Outputs{};
+  if (const uint64_t needed = room_for(outputs); needed > results.size()) {
     if (const Objection earlier = validate(step, description_.cache, description_.limits)) throw Refused(*earlier);
     throw Refused(
         refuse(Reason::kOverLimit, "the results take {} bytes, but have room for {}", needed, results.size()));
   }
+  step.destinations = lay_out(outputs, results);
   const uint64_t request_bytes = message.size() + bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
-  return submit_step(engine_, description_, Handle{parsed.handle()}, step, request_bytes);
+  SubmittedStep submitted = submit_step(engine_, description_, Handle{parsed.handle()}, step, request_bytes);
+
+  // The answer is made while the step runs.
+  auto& reply = *google::protobuf::Arena::CreateMessage<v1::AppendAttendResponse>(&arena);
+  describe_in_lane(outputs, *step.destinations, results, reply);
+  reply.set_free_pages(submitted.pending.free_pages());
+  set_note(answer, lane::Outcome::kDone, reply.SerializeAsString());
+  return submitted;
 }
 
 void Lane::answer_oldest() {
-  auto& [step, results, answer] = taken_.front();
+  auto& [step, answer] = taken_.front();
   if (step) {
     taken_bytes_ -= step->bytes;
     try {
-      set_note(answer, lane::Outcome::kDone, write_step_reply(step->pending.wait(), results).SerializeAsString());
+      step->pending.wait();
     } catch (const std::exception& error) {
       set_note(answer, lane::Outcome::kUnknown, error.what());
     }

@@ -1,4 +1,5 @@
-// The daemon's end of one lane. The client may rewrite its memory at any time, so each word of it is read once.
+// The daemon's end of one lane. The client may rewrite its memory at any time, so each word of it is read once,
+// but for the tensors: the backend uses those in place, and no value in them can do harm.
 #pragma once
 
 #include <deque>
@@ -12,7 +13,7 @@ namespace attnd::server {
 
 class Lane {
  public:
-  // Makes the memory, and hands it to the client at the socket's other end. Throws std::system_error.
+  // Makes the memory, and hands it to the client at the socket's other end. Throws if it cannot.
   Lane(Engine& engine, const Description& description, lane::FileDescriptor socket, uint64_t bytes);
 
   // Returns when the client has gone or has broken the protocol, or on a stop, once its accepted steps are over.
@@ -21,19 +22,19 @@ class Lane {
  private:
   struct Taken {
     std::optional<SubmittedStep> step;
-    std::span<std::byte> results;
     lane::Answer answer = {};  // as far as it is known
   };
 
   void take();
-  SubmittedStep submit(const lane::Request& request, std::span<std::byte>& results);
+  SubmittedStep submit(const lane::Request& request, lane::Answer& answer);
   void answer_oldest();
   std::span<std::byte> find(const char* name, lane::Extent extent) const;
 
   Engine& engine_;
   const Description& description_;
   lane::FileDescriptor socket_;
-  std::optional<lane::Mapping> mapping_;
+  std::shared_ptr<lane::Mapping> mapping_;
+  Buffer pinned_;
 
   std::deque<Taken> taken_;
   uint64_t taken_bytes_ = 0;

@@ -119,6 +119,10 @@ void serve(Flags flags) {
   server->GetHealthCheckService()->Shutdown();
   spdlog::info("draining: calls in progress have {} ms to finish", grace.count());
   server->Shutdown(std::chrono::system_clock::now() + grace);
+  if (const Statistics statistics = engine.statistics(); statistics.guessed_tiles != 0) {
+    spdlog::info("looking ahead fetched {} tiles, of which {} were used", statistics.guessed_tiles,
+                 statistics.used_tiles);
+  }
 }
 
 // The cause may quote a flag or a file, and must stay one line.

@@ -1,7 +1,9 @@
 // gRPC's blocking API needs one thread to read and one to write. The two take whichever job is free, writing first.
-// So the thread that read a lone step also answers it, and waking the other to read on is off the step's path.
+// So the thread that read a lone step also answers it. While a client keeps to lone steps, the other is not even woken
+// to read on: it looks in now and then, in case the client has begun to pipeline.
 #include "attnd/server/step_stream.h"
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -13,6 +15,9 @@
 
 namespace attnd::server {
 namespace {
+
+constexpr uint32_t kLoneStepsToTrust = 8;
+constexpr std::chrono::milliseconds kLookInInterval(1);
 
 class Pipeline {
  public:
@@ -45,16 +50,25 @@ class Pipeline {
       } else if (can_read()) {
         read_one(lock);
       } else {
-        changed_.wait(lock);
+        stand_by(lock);
       }
     }
     changed_.notify_one();
   }
 
+  void stand_by(Lock& lock) {
+    const uint64_t before = lone_steps_;
+    looks_in_ = before >= kLoneStepsToTrust;
+    if (!looks_in_) return changed_.wait(lock);
+    changed_.wait_for(lock, kLookInInterval);
+    looks_in_ = false;
+    if (lone_steps_ == before) lone_steps_ = 0;  // so that an idle stream sleeps
+  }
+
   // Marks a job as this thread's, and wakes the other thread if that leaves one for it.
   void take(bool& job, Lock& lock) {
     job = true;
-    const bool more = can_read() || can_write();
+    const bool more = can_write() || (can_read() && !looks_in_);
     lock.unlock();
     if (more) changed_.notify_one();
   }
@@ -71,6 +85,7 @@ class Pipeline {
     reading_ = false;
     read_all_ = !step;
     if (!step) return;
+    lone_steps_ = steps_.size() > size_t{replying_} ? 0 : lone_steps_ + 1;
     bytes_ += step->bytes;
     steps_.push_back(*std::move(step));
   }
@@ -82,6 +97,7 @@ class Pipeline {
     try {
       // The engine's memory goes back before the write, which lasts as long as the client likes.
       const grpc::ByteBuffer reply = answer(std::move(step.pending));
+      replying_ = true;
       written = stream_.Write(reply);
     } catch (const std::exception& error) {
       failure_ = std::current_exception();
@@ -89,7 +105,7 @@ class Pipeline {
       grpc_call_cancel_with_status(context_.c_call(), GRPC_STATUS_INTERNAL, error.what(), nullptr);
     }
     lock.lock();
-    writing_ = false;
+    writing_ = replying_ = false;
     broken_ = !written;
     bytes_ -= step.bytes;
     steps_.pop_front();
@@ -107,8 +123,11 @@ class Pipeline {
   uint64_t bytes_ = 0;
   bool reading_ = false;
   bool writing_ = false;
-  bool read_all_ = false;  // the client has finished, or a step was refused
-  bool broken_ = false;    // a reply could not be written, so no later one can
+  std::atomic<bool> replying_ = false;  // the client may already have the oldest step's reply
+  bool looks_in_ = false;
+  uint64_t lone_steps_ = 0;  // in a row
+  bool read_all_ = false;    // the client has finished, or a step was refused
+  bool broken_ = false;      // a reply could not be written, so no later one can
 
   std::exception_ptr refusal_;  // set only by the thread that is reading
   std::exception_ptr failure_;  // and by the one that is writing

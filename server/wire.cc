@@ -56,7 +56,8 @@ Tensor to_tensor(const char* name, const v1::Tensor& tensor, std::optional<std::
   return {.dtype = static_cast<DType>(tensor.dtype()),
           .shape = {tensor.shape(0), tensor.shape(1), tensor.shape(2)},
           .data = tensor.has_in_lane() ? locate(name, *lane_inputs, tensor.in_lane().offset(), tensor.in_lane().bytes())
-                                       : std::as_bytes(std::span(tensor.data()))};
+                                       : std::as_bytes(std::span(tensor.data())),
+          .memory = tensor.has_in_lane() ? Memory::kMapped : Memory::kHost};
 }
 
 Row to_row(const v1::Row& from) {
@@ -228,22 +229,17 @@ grpc::ByteBuffer serialize_read_reply(const Outputs& outputs) {
   return {slices.data(), slices.size()};
 }
 
-v1::AppendAttendResponse write_step_reply(const Outputs& outputs, std::span<std::byte> lane_results) {
-  v1::AppendAttendResponse reply;
-  uint64_t offset = 0;
-  const auto write = [&](v1::Tensor& header, const Tensor& tensor, int rank = 3) {
+void describe_in_lane(const Outputs& outputs, const Destinations& to, std::span<const std::byte> results,
+                      v1::AppendAttendResponse& reply) {
+  const auto write = [&](v1::Tensor& header, const Tensor& tensor, std::span<const std::byte> data, int rank = 3) {
     describe(header, tensor, rank);
-    header.mutable_in_lane()->set_offset(offset);
-    header.mutable_in_lane()->set_bytes(tensor.data.size());
-    std::ranges::copy(tensor.data, lane_results.subspan(offset).begin());
-    offset += lane::aligned(tensor.data.size());
+    header.mutable_in_lane()->set_offset(data.data() - results.data());
+    header.mutable_in_lane()->set_bytes(data.size());
   };
-  if (outputs.out) write(*reply.mutable_out(), *outputs.out);
-  if (outputs.k_rd) write(*reply.mutable_k_rd(), *outputs.k_rd);
-  if (outputs.v_rd) write(*reply.mutable_v_rd(), *outputs.v_rd);
-  if (outputs.lse) write(*reply.mutable_lse(), *outputs.lse, 2);
-  reply.set_free_pages(outputs.free_pages);
-  return reply;
+  if (outputs.out) write(*reply.mutable_out(), *outputs.out, to.out);
+  if (outputs.k_rd) write(*reply.mutable_k_rd(), *outputs.k_rd, to.k_rd);
+  if (outputs.v_rd) write(*reply.mutable_v_rd(), *outputs.v_rd, to.v_rd);
+  if (outputs.lse) write(*reply.mutable_lse(), *outputs.lse, to.lse, 2);
 }
 
 uint64_t reply_bytes(const Outputs& outputs) {

@@ -36,8 +36,9 @@ v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences);
 // An AppendAttendResponse and a ReadCacheResponse, with each tensor copied once, from the engine's memory to gRPC's.
 grpc::ByteBuffer serialize_step_reply(const Outputs& outputs);
 grpc::ByteBuffer serialize_read_reply(const Outputs& outputs);
-// The first for a lane: the tensors go one after another, each aligned, and must fit.
-v1::AppendAttendResponse write_step_reply(const Outputs& outputs, std::span<std::byte> lane_results);
+// The first for a lane, where the tensors are at `to`, within `results`.
+void describe_in_lane(const Outputs& outputs, const Destinations& to, std::span<const std::byte> results,
+                      v1::AppendAttendResponse& reply);
 // At least the size of either on the wire, from the outputs' shapes alone, and at most 128 bytes more.
 uint64_t reply_bytes(const Outputs& outputs);
 

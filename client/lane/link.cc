@@ -42,24 +42,33 @@ std::optional<uint64_t> Link::find_room(uint64_t bytes) const {
 bool Link::send(std::string_view message, std::span<const std::string_view> inputs, uint64_t result_bytes) {
   uint64_t input_bytes = 0;
   for (const std::string_view input : inputs) input_bytes += aligned(input.size());
-  const std::optional<uint64_t> start = find_room(aligned(message.size()) + input_bytes + aligned(result_bytes));
-  if (!start) return false;
-
-  uint64_t end = *start;
-  const auto put = [&](std::string_view bytes) {
-    std::ranges::copy(bytes, reinterpret_cast<char*>(mapping_->space().data() + end));
-    end += aligned(bytes.size());
-  };
-  put(message);
-  std::ranges::for_each(inputs, put);
-  const Request request{
-      {*start, message.size()}, {end - input_bytes, input_bytes}, {end, aligned(result_bytes)}, refusals_};
-
-  const uint64_t number = received_ + in_flight_.size();
-  in_flight_.push_back(request);
-  mapping_->header().requests[number % kSlots] = request;
-  mapping_->header().requested.ring(number + 1, socket_.get());
+  const std::optional<std::span<std::byte>> room = prepare(message, input_bytes, result_bytes);
+  if (!room) return false;
+  char* next = reinterpret_cast<char*>(room->data());
+  for (const std::string_view input : inputs)
+    input.copy(std::exchange(next, next + aligned(input.size())), input.size());
+  commit();
   return true;
+}
+
+std::optional<std::span<std::byte>> Link::prepare(std::string_view message, uint64_t input_bytes,
+                                                  uint64_t result_bytes) {
+  prepared_.reset();
+  const std::optional<uint64_t> start =
+      find_room(aligned(message.size()) + aligned(input_bytes) + aligned(result_bytes));
+  if (!start) return std::nullopt;
+  const uint64_t inputs = *start + aligned(message.size());
+  prepared_ = {{*start, message.size()}, {inputs, input_bytes}, {inputs + aligned(input_bytes), aligned(result_bytes)}};
+  message.copy(reinterpret_cast<char*>(mapping_->space().data() + *start), message.size());
+  return mapping_->space().subspan(inputs, input_bytes);
+}
+
+void Link::commit() {
+  if (!prepared_) throw std::logic_error("commit with no step prepared");
+  prepared_->refusals = refusals_;
+  const uint64_t number = received_ + in_flight_.size();
+  mapping_->header().requests[number % kSlots] = in_flight_.emplace_back(*std::exchange(prepared_, std::nullopt));
+  mapping_->header().requested.ring(number + 1, socket_.get());
 }
 
 std::optional<Link::Reply> Link::receive(std::chrono::nanoseconds limit) {

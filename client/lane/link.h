@@ -18,7 +18,7 @@ struct AllTaken : std::runtime_error {
 // For one thread at a time. A daemon that is not there, or has gone, is a std::system_error.
 class Link {
  public:
-  // It lies in the lane, and lasts until the next `send`.
+  // It lies in the lane, and lasts until the next `send` or `prepare`.
   struct Reply {
     Outcome outcome;
     uint32_t status;
@@ -34,6 +34,9 @@ class Link {
   bool fits(uint64_t message_bytes, uint64_t input_bytes, uint64_t result_bytes) const;
   // False if there is no room until a reply has been received.
   bool send(std::string_view message, std::span<const std::string_view> inputs, uint64_t result_bytes);
+  // The same in two halves, between which the caller writes the inputs to the bytes that the first returns.
+  std::optional<std::span<std::byte>> prepare(std::string_view message, uint64_t input_bytes, uint64_t result_bytes);
+  void commit();
   // The reply to the oldest step in flight, if it comes within the limit.
   std::optional<Reply> receive(std::chrono::nanoseconds limit);
   // After a refusal: steps sent from now on run again.
@@ -48,6 +51,7 @@ class Link {
   FileDescriptor socket_;
   std::optional<Mapping> mapping_;
   std::deque<Request> in_flight_;
+  std::optional<Request> prepared_;
   uint64_t received_ = 0;
   uint64_t refusals_ = 0;
 };

@@ -14,6 +14,10 @@ namespace attnd::abi {
 constexpr uint32_t kArenaAlignment = 128;
 constexpr uint32_t kArenaBytes = 32U << 20;
 
+// Limits on a step with `staged_tokens`. Few of a larger one's items are cut, so few of its queries are read twice.
+constexpr uint32_t kMostStagedQBytes = 2U << 20;
+constexpr uint32_t kMostStagedKBytes = 512U << 10;
+
 // One step's tensors and options, with every default filled in. Absent tensors are null; all are 16-byte aligned.
 struct StepArgs {
   const void* q;
@@ -25,8 +29,8 @@ struct StepArgs {
   float* lse;
   const uint32_t* positions;  // late ones, by token; the host has not seen them
 
-  uint32_t layer;
-  uint32_t group;  // query heads a K/V head
+  uint16_t layer;
+  uint16_t group;  // query heads a K/V head
   uint32_t window;
   float scale;
   float softcap;
@@ -35,20 +39,28 @@ struct StepArgs {
   float rope_magnitude;
   uint32_t constants;   // arena offset of `rope_pairs` frequencies and then, with `has_sinks`, a sink a query head
   uint16_t rope_pairs;  // 0: no rotation
+  // If not 0, the inputs lie in host memory and have this many tokens. A backend may first copy them to its own.
+  uint16_t staged_tokens;
   bool rope_interleaved;
   bool has_sinks;
-  bool q_on_host;
   DType input_dtype;
   DType output_dtype;
 };
 
+// The step that is likely to come next. A backend may fetch its first bytes while the ring is empty, or ignore it.
+struct Guess {
+  uint32_t plan = kNone;  // arena offset
+  uint32_t layer = 0;
+};
+
 struct alignas(16) Command {
-  StepArgs step;          // the items' step 0
-  uint32_t more_steps;    // arena offset of the StepArgs of steps 1 and up
-  uint32_t plan;          // arena offset of the plan, or of the bytes to upload
-  uint32_t upload_bytes;  // if not 0, the command is an upload and has no plan
+  StepArgs step;                  // the items' step 0
+  uint32_t more_steps;            // arena offset of the StepArgs of steps 1 and up
+  uint32_t plan;                  // arena offset of the plan, or of the bytes to upload
+  uint32_t upload_bytes = kNone;  // unless kNone, the command is an upload and has no plan
   // If not 0, no block starts until the command this many before, and so every earlier one, is complete.
   uint32_t after;
+  Guess guess;  // its plan must stay in the arena until a later command is complete
 };
 
 // A block's share of an upload.

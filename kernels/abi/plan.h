@@ -40,7 +40,6 @@ struct Member {
 struct alignas(16) Item {
   Op op = Op::kNothing;
   bool appends = false;
-  bool stages_q = false;  // this item fills `staged_q`
   uint8_t step = 0;       // which of the command's steps
   uint32_t next = kNone;  // the block's next item
 
@@ -61,15 +60,11 @@ struct alignas(16) Item {
   uint32_t queries = 0;
 
   // Scratch is an array of partial results, one a query. kAttend writes its own from `partial` on or, given kNone,
-  // the step's outputs. kMerge finds piece p of its query i at partial + p * stride + i. It waits for a flag beside
-  // each, which kAttend sets to the command's number plus one.
+  // the step's outputs. kMerge finds piece p of its query i at partial + p * stride + i, and waits for it. Each
+  // partial result that is written is merged, once.
   uint32_t partial = kNone;
   uint32_t pieces = 0;
   uint32_t stride = 0;
-
-  // Where among the staged queries one piece leaves q for the others, so that it crosses PCIe once.
-  // A backend may ignore it.
-  uint32_t staged_q = kNone;
 
   constexpr bool is_shared() const { return members != kNone; }
 };
@@ -83,8 +78,6 @@ struct Geometry {
 
   // Partial results that a command may use: each cut between two blocks makes at most two pieces.
   constexpr uint32_t partials() const { return 2 * blocks * kWideQueries; }
-  // Queries that it may stage: an item is staged only if its pieces come first in two blocks or more.
-  constexpr uint32_t staged_queries() const { return blocks / 2 * kWideQueries; }
 };
 
 }  // namespace attnd::abi

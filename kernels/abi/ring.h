@@ -39,6 +39,12 @@ struct alignas(128) Acknowledgement {
 constexpr uint32_t kStrayTokenBits = 20;
 constexpr uint64_t stray(uint64_t command, uint32_t token) { return (command + 1) << kStrayTokenBits | token; }
 
+// Counts of tiles since the backend started.
+struct LookAhead {
+  uint64_t guessed_tiles;  // fetched into shared memory before their command came
+  uint64_t used_tiles;     // those of them that it wanted
+};
+
 struct Ring {
   // Written by the host.
   Slot slots[kRingSlots];
@@ -46,8 +52,9 @@ struct Ring {
 
   // Written by the backend.
   Acknowledgement acknowledgements[kRingSlots];
-  alignas(128) uint64_t parks;  // how many launches of the kernel have decided to leave
-  uint64_t begun;               // one more than the last command whose own launch has begun
+  alignas(128) uint64_t parks;        // how many launches of the kernel have decided to leave
+  uint64_t begun;                     // one more than the last command whose own launch has begun
+  alignas(128) LookAhead look_ahead;  // as of when the ring last ran empty
 };
 
 }  // namespace attnd::abi

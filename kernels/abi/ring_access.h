@@ -66,6 +66,10 @@ inline void set_control(Ring& ring, Control control) {
 
 inline Control control(Ring& ring) { return std::atomic_ref(ring.control).load(std::memory_order_acquire); }
 
+inline LookAhead look_ahead(Ring& ring) {
+  return {std::atomic_ref(ring.look_ahead.guessed_tiles).load(), std::atomic_ref(ring.look_ahead.used_tiles).load()};
+}
+
 inline uint64_t parks(Ring& ring) { return std::atomic_ref(ring.parks).load(std::memory_order_acquire); }
 
 }  // namespace attnd::abi

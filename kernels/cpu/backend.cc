@@ -45,6 +45,7 @@ class CpuBackend final : public Backend {
   bool joins_streams() const override { return false; }
   void synchronise(CudaStream /*stream*/) override {}
   uint64_t launches() const override { return 1; }
+  std::optional<abi::Timeline> timeline() override { return std::nullopt; }
 
   void* allocate(Memory /*memory*/, size_t bytes) override {
     void* data = ::operator new(bytes, kAlignment, std::nothrow);
@@ -55,6 +56,8 @@ class CpuBackend final : public Backend {
     workers_.join_if_aborted();
     ::operator delete(data, kAlignment);
   }
+  void pin(std::span<std::byte> /*pages*/) override {}
+  void unpin(std::span<std::byte> /*pages*/) override { workers_.join_if_aborted(); }
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
 
  private:

@@ -60,7 +60,7 @@ bool Workers::aborted() const { return abi::control(ring_) == abi::Control::kAbo
 
 void Workers::work(uint32_t block) {
   for (uint64_t number = first_command_; const auto command = take(number); ++number) {
-    if (command->upload_bytes != 0) {
+    if (command->upload_bytes != abi::kNone) {
       const abi::Item share = abi::upload_item(*command, block, geometry_.blocks);
       std::memcpy(arena_.at(share.begin), host_arena_ + share.begin, share.end - share.begin);
     } else {

@@ -34,8 +34,13 @@ Kernel kernel_of_dim(uint32_t dim) {
   return dim == 64 ? kernel_for<kCache, 64>() : dim == 128 ? kernel_for<kCache, 128>() : kernel_for<kCache, 256>();
 }
 
-Kernel kernel_of(const abi::PoolLayout& layout) {
+Kernel kernel_of(const BackendConfig& config) {
+  const abi::PoolLayout& layout = config.layout;
   const uint32_t dim = abi::padded(layout.head_dim);
+  if (config.keeps_timeline) {
+    if (layout.dtype == DType::kBF16 && dim == 128) return kernel_for<DType::kBF16, 128, true>();
+    throw std::runtime_error("only the kernel for bf16 and head dims from 68 to 128 can keep a timeline");
+  }
   switch (layout.dtype) {
     case DType::kBF16: return kernel_of_dim<DType::kBF16>(dim);
     case DType::kF16: return kernel_of_dim<DType::kF16>(dim);
@@ -57,10 +62,9 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendConfig& config)
       : gpu_(usable_gpu()),
-        kernel_(kernel_of(config.layout)),
+        kernel_(kernel_of(config)),
         geometry_{.blocks = static_cast<uint32_t>(gpu_.multiProcessorCount), .tile_tokens = kernel_.tile_tokens},
-        means_(allocate_on_device<float>(partials() * config.layout.head_dim, "partial results")),
-        staged_quads_(allocate_on_device<Tagged>(staged_quads(config.layout), "staged queries")),
+        means_(allocate_on_device<float>(partials() * abi::padded(config.layout.head_dim), "partial results")),
         pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
         launch_{.layout = config.layout,
                 .geometry = geometry_,
@@ -69,7 +73,8 @@ class CudaBackend final : public Backend {
                 .host_arena = host_arena_.get(),
                 .ring = ring_.get(),
                 .relay = relay_.get(),
-                .scratch = {means_.get(), denominators_.get(), flags_.get(), staged_quads_.get()},
+                .scratch = {means_.get(), denominators_.get(), stages_.get()},
+                .timeline = config.keeps_timeline ? timeline_->data() : nullptr,
                 .park_after_ns = config.park_after ? static_cast<uint64_t>(config.park_after->count()) : ~uint64_t{0},
                 .is_single = config.park_after == std::chrono::nanoseconds(0)},
         launched_end_(config.first_command) {
@@ -127,6 +132,13 @@ class CudaBackend final : public Backend {
 
   uint64_t launches() const override { return launches_; }
 
+  std::optional<abi::Timeline> timeline() override {
+    if (launch_.timeline == nullptr) return std::nullopt;
+    abi::Timeline timeline;
+    copy(&timeline, timeline_.get(), sizeof timeline);
+    return timeline;
+  }
+
   // Device buffers come from the stream-ordered allocator, which can free them while the kernel is resident.
   void* allocate(Memory memory, size_t bytes) override {
     if (memory != Memory::kDevice) return allocate_mapped<std::byte>(bytes).release();
@@ -138,9 +150,19 @@ class CudaBackend final : public Backend {
   }
 
   void free(Memory memory, void* data) override {
-    // An abort fails the steps at once, but the kernel may still be in their tensors.
-    if (abi::control(*ring_) == abi::Control::kAbort) wait_until_gone();
+    wait_if_aborted();
     memory == Memory::kDevice ? cudaFreeAsync(data, copy_stream_.get()) : cudaFreeHost(data);
+  }
+
+  // On every system that has a Hopper GPU, it sees registered memory at the host's address.
+  void pin(std::span<std::byte> pages) override {
+    check(cudaHostRegister(pages.data(), pages.size(), cudaHostRegisterMapped),
+          "pin " + mebibytes(pages.size()) + " of host memory");
+  }
+
+  void unpin(std::span<std::byte> pages) override {
+    wait_if_aborted();
+    cudaHostUnregister(pages.data());
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
@@ -150,28 +172,27 @@ class CudaBackend final : public Backend {
 
  private:
   size_t partials() const { return size_t{abi::kRingSlots} * geometry_.partials(); }
-  size_t staged_quads(const abi::PoolLayout& layout) const {
-    return size_t{abi::kRingSlots} * geometry_.staged_queries() * abi::padded(layout.head_dim) / 4;
-  }
   bool is_leaving() const { return !launch_.is_single && abi::parks(*ring_) == launches_; }
   // A single launch may be in any stream.
   void wait_until_gone() { launch_.is_single ? cudaDeviceSynchronize() : cudaStreamSynchronize(kernel_stream_.get()); }
+  // An abort fails the steps at once, but the kernel may still be in their tensors.
+  void wait_if_aborted() {
+    if (abi::control(*ring_) == abi::Control::kAbort) wait_until_gone();
+  }
 
   void initialise_memory(const BackendConfig& config) {
     const auto fill = [&](void* data, int byte, size_t bytes) {
       check(cudaMemsetAsync(data, byte, bytes, copy_stream_.get()), "clear GPU memory");
     };
     const abi::PoolLayout& layout = config.layout;
-    if (config.poison) {
-      fill(pool_.get(), kNaNBytes, layout.bytes());
-      fill(means_.get(), kNaNBytes, partials() * layout.head_dim * sizeof(float));
-      fill(denominators_.get(), kNaNBytes, partials() * sizeof(Denominator));
-    }
+    if (config.poison) fill(pool_.get(), kNaNBytes, layout.bytes());
     for (uint32_t layer = 0; config.zeroed_pages > 0 && layer < layout.layers; ++layer) {
       fill(pool_.get() + layout.side_offset(layer, 0, 0, abi::kKey), 0, config.zeroed_pages * layout.page_bytes());
     }
-    fill(flags_.get(), 0, partials() * sizeof(uint64_t));
-    fill(staged_quads_.get(), 0, staged_quads(layout) * sizeof(Tagged));
+    fill(means_.get(), kUnwritten & 0xFF, partials() * abi::padded(layout.head_dim) * sizeof(float));
+    fill(denominators_.get(), kUnwritten & 0xFF, partials() * sizeof(Denominator));
+    fill(timeline_.get(), 0, sizeof(abi::Timeline));
+    fill(stages_.get(), 0, abi::kRingSlots * sizeof(Stage));
 
     abi::reset(*ring_, config.first_command);
     const Relay relay = relay_before(config.first_command, *ring_, geometry_.blocks);
@@ -198,10 +219,10 @@ class CudaBackend final : public Backend {
   Mapped<std::byte> host_arena_ = allocate_mapped<std::byte>(abi::kArenaBytes);
   OnDevice<Relay> relay_ = allocate_on_device<Relay>(1, "the ring");
   OnDevice<std::byte> arena_ = allocate_on_device<std::byte>(abi::kArenaBytes, "plans");
-  OnDevice<uint64_t> flags_ = allocate_on_device<uint64_t>(partials(), "partial results");
+  OnDevice<abi::Timeline> timeline_ = allocate_on_device<abi::Timeline>(1, "the timeline");
   OnDevice<Denominator> denominators_ = allocate_on_device<Denominator>(partials(), "partial results");
+  OnDevice<Stage> stages_ = allocate_on_device<Stage>(abi::kRingSlots, "staged inputs");
   OnDevice<float> means_;
-  OnDevice<Tagged> staged_quads_;
   OnDevice<std::byte> pool_;
 
   Launch launch_;

@@ -1,9 +1,11 @@
 // The resident kernel: a block on every SM, whose warps each keep one role for as long as it runs.
 //
 //   ring -> poller -> relay -> dispatcher -> tasks -> loader -> tiles -> (widener) -> consumers -> retirer -> ring
+//                           -> couriers -> stage ---------------------------------------^
 //
-// It is compiled once for each ATTND_CACHE and ATTND_DIM.
+// It is compiled once for each ATTND_CACHE and ATTND_DIM, and once more with ATTND_TIMELINE.
 #include "attnd/kernels/cuda/roles/consumer.cuh"
+#include "attnd/kernels/cuda/roles/courier.cuh"
 #include "attnd/kernels/cuda/roles/dispatcher.cuh"
 #include "attnd/kernels/cuda/roles/loader.cuh"
 #include "attnd/kernels/cuda/roles/poller.cuh"
@@ -32,11 +34,15 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
     shrink_registers_to<V::kProducerRegisters>();
     // A warp shares its scheduler with those of the same number, and in decode the consumers' first is the busiest.
     switch (uniform(warp())) {
-      case 0: run_retirer(launch, shared.queue); break;
-      case 1: Dispatcher<V>(launch, shared.queue).run(); break;
+      case 0: run_retirer<V>(launch, shared.queue); break;
+      case 1: Dispatcher<V>(launch, shared).run(); break;
       case 2: run_loader(launch, shared); break;
       default:
-        if (blockIdx.x == 0) launch.is_single ? run_watchdog(launch) : run_poller(launch);
+        if (blockIdx.x != 0) {
+          run_courier(launch);
+        } else {
+          launch.is_single ? run_watchdog(launch) : run_poller<V>(launch);
+        }
     }
   } else if (group <= kConsumers) {
     grow_registers_to<V::kConsumerRegisters>();
@@ -47,12 +53,12 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
   }
 }
 
-template <DType kCache, uint32_t kDim>
+template <DType kCache, uint32_t kDim, bool kKeepsTimeline>
 Kernel kernel_for() {
-  using V = Variant<kCache, kDim>;
+  using V = Variant<kCache, kDim, kKeepsTimeline>;
   return {reinterpret_cast<const void*>(resident<V>), V::kThreads, sizeof(Shared<V>), V::kTileTokens};
 }
 
-template Kernel kernel_for<DType::ATTND_CACHE, ATTND_DIM>();
+template Kernel kernel_for<DType::ATTND_CACHE, ATTND_DIM, ATTND_TIMELINE>();
 
 }  // namespace attnd::cuda

@@ -6,6 +6,7 @@
 
 #include "attnd/kernels/abi/pool.h"
 #include "attnd/kernels/abi/ring.h"
+#include "attnd/kernels/abi/timeline.h"
 
 namespace attnd::cuda {
 
@@ -24,6 +25,8 @@ struct Relay {
   Tickets tickets[abi::kRingSlots];
   alignas(128) uint64_t first_command;  // of the next launch
   uint64_t parks;
+  uint64_t idle_before;  // the poller found the ring empty, with every command before this one complete
+  alignas(128) abi::LookAhead look_ahead;
 };
 
 // A slot's count of arrivals once this command is complete.
@@ -43,14 +46,25 @@ struct alignas(16) Tagged {
   uint64_t tag;
 };
 
+// A copy of a step's inputs, for those that lie in host memory. The tag is the command's number plus one. A flag behind
+// the copy would need a fence, and with K and V streaming a fence takes 4 µs.
+struct Stage {
+  Tagged q[abi::kMostStagedQBytes / sizeof(Tagged::bits)];
+  Tagged k[abi::kMostStagedKBytes / sizeof(Tagged::bits)];
+  Tagged v[abi::kMostStagedKBytes / sizeof(Tagged::bits)];
+};
+
+// Every word of a partial result is this until it is written, and again once it is merged. So it too needs no flag and
+// no fence. Arithmetic never gives this NaN.
+constexpr uint32_t kUnwritten = ~0U;
+
 // Each array is indexed by ring slot, and then as the plan says.
 struct Scratch {
   // By partial result.
-  float* means;  // head_dim each
+  float* means;  // a padded head dim each
   Denominator* denominators;
-  uint64_t* flags;
-  // By staged query: a word for every four elements of the padded head dim.
-  Tagged* staged_quads;
+
+  Stage* stages;
 };
 
 struct Launch {
@@ -62,6 +76,7 @@ struct Launch {
   abi::Ring* ring;
   Relay* relay;
   Scratch scratch;
+  uint64_t* timeline;  // by abi::Moment; null unless the kernel keeps one
   uint64_t park_after_ns;
   uint64_t number;  // from 1: `parks` reaches this when the launch leaves
 
@@ -81,7 +96,7 @@ struct Kernel {
 };
 
 // Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
-template <DType kCache, uint32_t kDim>
+template <DType kCache, uint32_t kDim, bool kKeepsTimeline = false>
 Kernel kernel_for();
 
 }  // namespace attnd::cuda

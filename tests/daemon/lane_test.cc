@@ -105,6 +105,37 @@ TEST_CASE("A lane's replies are those of a gRPC call", "[lane]") {
   CHECK(by_lane.SerializeAsString() == s.session.step(step).SerializeAsString());
 }
 
+TEST_CASE("A step in place needs no copy, even behind more steps than the lane holds", "[lane]") {
+  Scheduler s(shared_lanes().daemon);
+  client::Lane lane = s.session.lane(shared_lanes().path);
+  const auto text = [](std::span<const std::byte> bytes) {
+    return std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  };
+  Step step = s.make_step({rewinding(row(1, 0, 3))});
+  step.set_return_lse(true);
+  const Reply expected = s.session.step(step);
+  Step shapes = step;
+  for (v1::Tensor* tensor : {shapes.mutable_q(), shapes.mutable_k(), shapes.mutable_v()}) tensor->clear_data();
+
+  for (int i = 0; i < 40; ++i) {
+    const client::Lane::Inputs to = lane.prepare(shapes);
+    for (const auto& [span, tensor] : {std::pair(to.q, step.q()), {to.k, step.k()}, {to.v, step.v()}}) {
+      REQUIRE(span.size() == tensor.data().size());
+      std::memcpy(span.data(), tensor.data().data(), span.size());
+    }
+    lane.commit();
+  }
+  while (lane.in_flight() > 0) {
+    const client::Lane::Results results = lane.receive_in_place();
+    CHECK(text(results.out) + text(results.lse) == expected.out().data() + expected.lse().data());
+    CHECK(text(results.k_rd) + text(results.v_rd) == expected.k_rd().data() + expected.v_rd().data());
+    CHECK(results.free_pages == expected.free_pages());
+  }
+  CHECK_THROWS_AS(lane.commit(), std::logic_error);
+  shapes.mutable_q()->set_shape(0, UINT32_MAX);
+  CHECK(outcome_of([&] { lane.prepare(shapes); }) == "over-limit");
+}
+
 TEST_CASE("Nothing behind a refused step runs, and the lane goes on", "[lane]") {
   Scheduler s(shared_lanes().daemon);
   client::Lane lane = s.session.lane(shared_lanes().path);
@@ -143,6 +174,9 @@ TEST_CASE("Every offset and size in a lane is checked", "[lane]") {
   CHECK(raw.call(misplaced) == "malformed");
   CHECK(raw.call(step, [](lane::Request& request) { --request.message.bytes; }) == "malformed");
   CHECK(raw.call(step, [](lane::Request& request) { request.results.bytes = 512; }) == "over-limit");
+  Step vast = step;
+  for (int i = 0; i < 3; ++i) vast.mutable_q()->set_shape(i, UINT32_MAX);
+  CHECK(raw.call(vast) == "malformed");
   Step over_grpc = step;
   CHECK(outcome_of([&] { s.session.step(over_grpc); }) == "malformed");
   CHECK(s.length_of(1) == 0);

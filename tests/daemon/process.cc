@@ -109,6 +109,7 @@ void check_fails(const Finished& finished, int code, const std::string& cause) {
 
 Words daemon_flags() {
   Words flags = {"--backend", backend_name(), "--listen", "127.0.0.1:0", "--test-poison"};
+  if (!looks_ahead_by_default()) flags.emplace_back("--look-ahead=off");
   for (const auto& [flag, value] : {std::pair("--layers", kLayers),
                                     {"--kv-heads", kKvHeads},
                                     {"--head-dim", kHeadDim},

@@ -1,4 +1,6 @@
 // Where tensors lie, and which results a step has.
+#include <sys/mman.h>
+
 #include "attnd/tests/engine/harness/scheduler.h"
 
 namespace attnd::testing {
@@ -83,6 +85,46 @@ TEST_CASE("A cache read returns any range of any layer", "[tensors][read]") {
   s.read(1, 1, 699, 1);
   s.read(1, 1, 1, 698);
   s.finish();
+}
+
+TEST_CASE("Host inputs are right on both sides of the most that is staged", "[tensors]") {
+  Scheduler s({.kv_heads = 8, .head_dim = 128, .pages = 300});
+  // In bf16, 256 tokens have 2 MiB of q at this first group, and 512 KiB of k at any.
+  for (const uint32_t group : {4, 1}) {
+    for (const uint32_t count : {256, 257}) {
+      Rows rows;
+      for (uint32_t row = 0; row < count; ++row) rows.push_back(rewound(row, 0));
+      s.step(rows, {.group = group, .inputs_in = kMapped});
+    }
+  }
+}
+
+TEST_CASE("A chunk that is already in the cache's format is appended and read back", "[tensors][extend][short]") {
+  const auto [head_dim, dtype, page_size] = GENERATE(table<uint32_t, DType, uint32_t>(
+      {{128, DType::kBF16, 16}, {64, DType::kF16, 1}, {256, DType::kBF16, 4}, {128, DType::kF16, 256}}));
+  Scheduler s({.layers = 2, .kv_heads = 3, .head_dim = head_dim, .dtype = dtype, .page_size = page_size});
+  s.step({{1, 0, 3}, {2, 0, 5001}}, {.mode = Mode::kAppendOnly, .layer = 1, .output = dtype, .inputs_in = kDevice});
+  s.step({{2, 5001, 1}, {1, 3, 37}}, {.layer = 1, .output = dtype});
+  s.step({{1, 0, 45}}, {.mode = Mode::kAppendOnly, .skip_read_back = true});
+  s.check_cache();
+}
+
+TEST_CASE("Pinned pages are given back, even by a kernel that is told to stay", "[tensors][parking]") {
+  constexpr size_t kBytes = 130 << 20;  // more than may wait for it to park by itself
+  Scheduler s({.park_after = std::nullopt});
+  void* data = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  REQUIRE(data != MAP_FAILED);
+  std::shared_ptr<void> owner(data, [](void* pages) { munmap(pages, kBytes); });
+  const std::weak_ptr<void> watched = owner;
+  {
+    const Buffer pinned = s.engine().pin({static_cast<std::byte*>(data), kBytes}, std::move(owner));
+    s.step({{1, 0}});
+    CHECK(!watched.expired());
+  }
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  while (!watched.expired() && std::chrono::steady_clock::now() < deadline) s.step({rewound(1, 1)});
+  CHECK(watched.expired());
+  s.step({rewound(1, 1)});
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ class Daemon:
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # TMPDIR may be too long for a socket's path
         self.address = listen or f"unix:{self._folder.name}/socket"
         self.lane = f"{self._folder.name}/lane"
-        flags = (SHAPE | {"lane": self.lane, "lane_size": "1MiB"} | settings).items()
+        look_ahead = os.environ.get("ATTND_TEST_LOOK_AHEAD", "on")
+        flags = (SHAPE | {"lane": self.lane, "lane_size": "1MiB", "look_ahead": look_ahead} | settings).items()
         self._flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags]
         self.start()
 

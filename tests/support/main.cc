@@ -17,6 +17,11 @@ std::string attnd::testing::backend_name() {
   return name != nullptr ? name : "cpu";
 }
 
+bool attnd::testing::looks_ahead_by_default() {
+  const char* setting = std::getenv("ATTND_TEST_LOOK_AHEAD");
+  return setting == nullptr || std::string(setting) != "off";
+}
+
 int main(int argc, char** argv) {
   const std::string backend = attnd::testing::backend_name();
   if (backend != "cpu" && backend != "cuda") {

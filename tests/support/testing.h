@@ -39,4 +39,7 @@ std::string backend_name();
 
 inline bool on_gpu() { return backend_name() == "cuda"; }
 
+// Unless the environment's ATTND_TEST_LOOK_AHEAD is "off".
+bool looks_ahead_by_default();
+
 }  // namespace attnd::testing

@@ -57,8 +57,6 @@ class Replay {
     require(plan.bytes() <= abi::kArenaBytes, "a plan fits the arena");
     plan_ = &plan;
     scratch_.assign(config_.geometry.partials(), {});
-    stagers_.clear();
-    staged_.clear();
     auto chains = chains_of(plan, config_.geometry.blocks);
     for (bool progress = true; std::exchange(progress, false);) {
       for (auto& chain : chains) {
@@ -138,7 +136,6 @@ class Replay {
   }
 
   bool can_start(const Item& item) {
-    if (item.op == Op::kAttend) return item.staged_q == kNone || item.stages_q || stagers_.contains(item.staged_q);
     for (uint64_t piece = 0; item.op == Op::kMerge && piece < item.pieces; ++piece) {
       for (uint32_t i = 0; i < item.queries; ++i) {
         if (partial_at(item.partial + piece * item.stride + i).writer == nullptr) return false;
@@ -203,7 +200,6 @@ class Replay {
                 "a new token is appended by its reader or an earlier command");
       }
     }
-    if (item.staged_q != kNone) share_q(item);
     for (uint32_t i = 0; i < item.queries; ++i) {
       if (item.partial == kNone) {
         write_output(item, query_of(item, i), {item.first_query, item.queries, {{item.begin, item.end}}});
@@ -211,18 +207,6 @@ class Replay {
         claim(uint64_t{item.partial} + i, {&item, query_of(item, i), true});
       }
     }
-  }
-
-  void share_q(const Item& item) {
-    if (item.stages_q) {
-      for (uint64_t i = item.staged_q; i < uint64_t{item.staged_q} + item.queries; ++i) {
-        require(i < config_.geometry.staged_queries(), "staged q stays within Geometry::staged_queries()");
-        require(staged_.insert(i).second, "no two items stage q in one place");
-      }
-      stagers_[item.staged_q] = &item;
-    }
-    const Item& stager = *stagers_.at(item.staged_q);
-    require(item.queries == stager.queries && query_of(item, 0) == query_of(stager, 0), "staged q is the item's own");
   }
 
   void merge(const Item& item) {
@@ -267,8 +251,6 @@ class Replay {
   // Of the plan in progress.
   const Plan* plan_ = nullptr;
   std::vector<Partial> scratch_;
-  std::map<uint32_t, const Item*> stagers_;  // by `staged_q`
-  std::set<uint64_t> staged_;
 };
 
 }  // namespace

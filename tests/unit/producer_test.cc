@@ -4,6 +4,7 @@
 #include <map>
 
 #include "attnd/kernels/abi/ring_access.h"
+#include "attnd/runtime/rounding.h"
 #include "attnd/tests/reference/random.h"
 #include "attnd/tests/support/testing.h"
 
@@ -15,14 +16,14 @@ constexpr uint32_t kLayers = 6;
 struct Rig {
   explicit Rig(uint64_t first = 0) : producer(ring, arena.data(), kLayers, first) { abi::reset(ring, first); }
 
-  bool try_send(Plan& plan, const std::vector<uint32_t>& layers) {
+  bool try_send(Plan& plan, const std::vector<uint32_t>& layers, bool looks_ahead = false) {
     std::vector<Job> jobs(layers.size());
     std::vector<Job*> pointers;
     for (size_t i = 0; i < jobs.size(); ++i) {
       jobs[i].args.layer = layers[i];
       pointers.push_back(&jobs[i]);
     }
-    return producer.try_send(plan, pointers);
+    return producer.try_send(plan, pointers, looks_ahead);
   }
 
   void complete_oldest() {
@@ -48,7 +49,7 @@ TEST_CASE("A token's layers share one upload, and do not wait for each other", "
   Plan plan = plan_of(1);
   REQUIRE(rig.try_send(plan, {0}));
   REQUIRE(rig.producer.next() == 2);
-  CHECK(rig.command(0).upload_bytes >= plan.bytes());
+  CHECK(rig.command(0).upload_bytes == round_up(plan.bytes(), abi::kArenaAlignment));
   CHECK(rig.command(1).after == 1);
   rig.complete_oldest();
 
@@ -103,7 +104,34 @@ TEST_CASE("A full arena is reused only once the ring has drained", "[producer][a
 
   const uint64_t next = rig.producer.next();
   REQUIRE(rig.try_send(first, {0}));
-  CHECK(rig.command(next).upload_bytes >= first.bytes());  // the second overwrote it
+  CHECK(rig.command(next).upload_bytes == 0);  // which ends any guess at the second
+  CHECK(rig.command(next + 1).after == 1);
+  CHECK(rig.command(next + 1).upload_bytes ==
+        round_up(first.bytes(), abi::kArenaAlignment));  // the second overwrote it
+}
+
+TEST_CASE("A guess names the next layer, with the plan that its kind of layer had last", "[producer][look-ahead]") {
+  Rig rig;
+  const auto guess_after = [&](Plan& plan, uint32_t layer, bool looks_ahead = true) {
+    REQUIRE(rig.try_send(plan, {layer}, looks_ahead));
+    rig.complete_all();
+    const abi::Guess guess = rig.command(rig.producer.next() - 1).guess;
+    return std::pair(guess.plan, guess.layer);
+  };
+  // Two tokens' plans, where layer 4 alone has a window.
+  std::vector<Plan> full(2, plan_of(1));
+  std::vector<Plan> windowed(2, plan_of(1));
+  for (uint32_t layer = 0; layer < kLayers; ++layer) guess_after(layer == 4 ? windowed[0] : full[0], layer);
+  guess_after(full[1], 0);
+  CHECK(guess_after(full[1], 1) == std::pair(full[1].arena_offset, 2U));
+  guess_after(full[1], 2);
+  CHECK(guess_after(full[1], 3) == std::pair(windowed[0].arena_offset, 4U));
+  CHECK(guess_after(windowed[1], 4) == std::pair(full[0].arena_offset, 5U));
+  CHECK(guess_after(full[1], 5) == std::pair(full[1].arena_offset, 0U));
+  CHECK(guess_after(full[1], 0, false).first == abi::kNone);
+
+  Plan huge = plan_of((abi::kArenaBytes - 512) / sizeof(PageId));
+  CHECK(guess_after(huge, 3) == std::pair(0U, 4U));  // the others have left the arena
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ class Job(Pending):
 
     def __init__(self, work: _native.Work, step: Step, outputs: Outputs | None) -> None:
         self._work: _native.Work | None = work
-        self._results, self._device = step.results(), step.device
+        self._results, self._device = step.results() if outputs is None else (), step.device
         self._outputs = outputs  # CUDA tensors exist from the start: their stream makes whatever uses them wait
         self._lock = threading.Lock()
         self.stray_row: int | None = None
@@ -92,6 +92,7 @@ class Engine(Cache):
         backend: str = "auto",
         batch_invariant: bool = False,
         park_after: float = 0.0,
+        look_ahead: bool = True,
         cpu_threads: int = 0,
         max_rows: int | None = None,
         max_tokens: int | None = None,
@@ -125,6 +126,7 @@ class Engine(Cache):
             scheduler_pages=whole("scheduler_pages", scheduler_pages),
             batch_invariant=bool(batch_invariant),
             park_after=float(park_after),
+            look_ahead=bool(look_ahead),
             cpu_threads=whole("cpu_threads", cpu_threads),
             max_rows=given("max_rows", max_rows),
             max_tokens=given("max_tokens", max_tokens),

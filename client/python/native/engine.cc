@@ -183,7 +183,8 @@ class Session {
     };
     EngineConfig config{.backend = static_cast<BackendChoice>(nb::cast<int>(settings["backend"])),
                         .cache = {.dtype = static_cast<DType>(nb::cast<int>(settings["dtype"]))},
-                        .park_after = from_seconds(nb::cast<double>(settings["park_after"]))};
+                        .park_after = from_seconds(nb::cast<double>(settings["park_after"])),
+                        .look_ahead = nb::cast<bool>(settings["look_ahead"])};
     set("layers", config.cache.layers);
     set("kv_heads", config.cache.kv_heads);
     set("head_dim", config.cache.head_dim);

@@ -1,6 +1,7 @@
 // A block's shared memory.
 #pragma once
 
+#include "attnd/kernels/cuda/block/guesses.cuh"
 #include "attnd/kernels/cuda/block/tile_ring.cuh"
 #include "attnd/kernels/cuda/block/variant.cuh"
 
@@ -22,6 +23,7 @@ struct Shared {
   std::byte fp8_tiles[2][kFP8Slots][kFP8TileBytes];
 
   TaskQueue queue;
+  Guesses<V> guesses;
   uint32_t pages[V::kTileTokens];  // the loader's: those of the tile in hand
   RingBarriers<V::kKeySlots> key_barriers;
   RingBarriers<V::kValueSlots> value_barriers;
@@ -32,6 +34,13 @@ struct Shared {
     key_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
     value_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
     for (auto& barriers : fp8_barriers) barriers.init(1);
+    guesses.landed.init(1);
+  }
+
+  // Where the loader puts that tile of the cycle.
+  ATTND_DEVICE std::byte* loaded_tile(abi::Side side, uint32_t tile) {
+    if (V::kWidens) return fp8_tiles[side][tile % kFP8Slots];
+    return side == abi::kKey ? key_tiles[tile % V::kKeySlots] : value_tiles[tile % V::kValueSlots];
   }
 
   ATTND_DEVICE TileRing<V::kKeySlots, kTileBytes> keys() { return {key_tiles, key_barriers}; }

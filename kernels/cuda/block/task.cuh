@@ -21,8 +21,12 @@ struct Task {
   uint64_t command;
   uint32_t plan;
   Owner owner;
-  uint8_t tiles_before;  // that the block's earlier tasks load, modulo kTileCycle
-  uint8_t parity;        // of the barriers' phases
+  uint8_t appender;       // the consumer that writes an attend item's new tokens
+  uint8_t tiles_before;   // that the block's earlier tasks load, modulo kTileCycle
+  uint8_t parity;         // of the barriers' phases
+  uint8_t guessed_tiles;  // how many of its first tiles the scout may have fetched
+  uint8_t scout_parity;
+  bool starts_command;
   bool ends_command;
   bool ends_launch;
 
@@ -67,6 +71,11 @@ class TaskQueue {
     task.vacant.wait(parity_of(count) ^ 1);
     if (lane() == 0) task.parity = parity_of(count);
     return task;
+  }
+
+  // For the dispatcher: whether every task before number `count` is done.
+  ATTND_DEVICE bool is_done_before(uint32_t count) {
+    return count == 0 || tasks_[(count - 1) % kDepth].done.has_ended(parity_of(count - 1));
   }
 
   // For the retirer: visits each task as it is posted, until the launch ends.

@@ -20,10 +20,10 @@ class Throttle {
     if (phase != 0 && !is_behind) static_cast<Barrier*>(__cvta_shared_to_generic(phase & ~1U))->wait(phase & 1);
   }
 
-  // Called for every tile, with the side that the tile kLag after it must wait for.
-  ATTND_DEVICE void follow(const TileToFill& side) {
+  // Called for every tile, with its keys, which the tile kLag after it must wait for.
+  ATTND_DEVICE void follow(const TileToFill& keys) {
     recent_ = __shfl_up_sync(kAllLanes, recent_, 1);
-    if (lane() == 0) recent_ = side.full.address() | side.parity;
+    if (lane() == 0) recent_ = keys.full.address() | keys.parity;
   }
 
   ATTND_DEVICE void end_command() { tiles_ = ticket_ = 0; }
@@ -37,7 +37,8 @@ class Throttle {
   // Returns whether the last lap's ticket was in its later half.
   ATTND_DEVICE bool count_tile(const Launch& launch, const Task& task) {
     const bool is_late = uniform(ticket_) >= max(tiles_ / kLap, 1U) * gridDim.x - gridDim.x / 2;
-    if (++tiles_ % kLap == 0 && lane() == 0) ticket_ = atomicAdd(&launch.relay->tickets[task.slot()].count, 1);
+    // The compiler would make an atomicAdd wait for its result here.
+    if (++tiles_ % kLap == 0 && lane() == 0) ticket_ = atomicInc(&launch.relay->tickets[task.slot()].count, INT32_MAX);
     return is_late;
   }
 

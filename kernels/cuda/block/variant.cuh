@@ -9,10 +9,11 @@ namespace attnd::cuda {
 
 constexpr uint32_t kConsumers = 2;  // warpgroups
 
-template <DType kCacheType, uint32_t kPaddedDim>
+template <DType kCacheType, uint32_t kPaddedDim, bool kWithTimeline>
 struct Variant {
   static constexpr DType kCache = kCacheType;
   static constexpr uint32_t kDim = kPaddedDim;
+  static constexpr bool kKeepsTimeline = kWithTimeline;
 
   // FP8 tiles are widened to f16 before the tensor cores see them, by a warpgroup of their own.
   static constexpr bool kWidens = kCache == DType::kFP8;

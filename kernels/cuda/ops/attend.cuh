@@ -6,7 +6,6 @@
 
 #include "attnd/kernels/cuda/block/shared.cuh"
 #include "attnd/kernels/cuda/ops/results.cuh"
-#include "attnd/kernels/cuda/ops/staging.cuh"
 #include "attnd/kernels/cuda/ptx/wgmma.cuh"
 
 namespace attnd::cuda {
@@ -85,12 +84,7 @@ struct Products {
 template <typename V, typename KeyReader, typename ValueReader>
 ATTND_DEVICE void attend(const Launch& launch, const Task& task, Team team, std::byte* query_tile, KeyReader& keys,
                          ValueReader& values) {
-  // The queries.
-  float units[2];
-  load_queries<V>(launch, task, team, query_tile, units);
-  Softmax<V> softmax(task, team, units);
-  team.sync();
-
+  Softmax<V> softmax(task, team);
   const Owner owner = uniform(task.owner);
   const bool is_wide = owner == kBoth;
   const uint32_t releases = is_wide ? 1 : kConsumers;
@@ -105,10 +99,19 @@ ATTND_DEVICE void attend(const Launch& launch, const Task& task, Team team, std:
     return tile;
   };
 
+  // The queries.
+  float units[2];
+  QueryLoader<V>(launch, task, Share(task, team), query_tile).load(units);
+  softmax.scale_by(units);
+  team.sync();
+  if (task.starts_command) mark<V>(launch, abi::kQueriesIn);
+
   // The first tile's weights.
   Products<V> products;
   float decay[2];
-  products.start_scoring(query_tile, acquire(keys, start));
+  const std::byte* first_keys = acquire(keys, start);
+  if (task.starts_command) mark<V>(launch, abi::kFirstKeysIn);
+  products.start_scoring(query_tile, first_keys);
   products.template finish_scoring<0>();
   keys.release(releases);
   softmax.weigh(products.scores, start, decay);
@@ -135,7 +138,13 @@ ATTND_DEVICE void attend(const Launch& launch, const Task& task, Team team, std:
   products.start_summing(acquire(values, start - V::kTileTokens));
   products.finish_summing();
   values.release(releases);
-  write_results<V>(launch, task, team, softmax, products.sums, query_tile);
+  mark<V>(launch, abi::kStreamed);
+  team.sync();  // every warp's products have finished with the query tile
+  if (task.item.partial != abi::kNone) {
+    write_partials<V>(launch, task, team, softmax, products.sums);
+  } else {
+    write_outputs<V>(launch, task, team, softmax, products.sums, query_tile);
+  }
 }
 
 }  // namespace attnd::cuda

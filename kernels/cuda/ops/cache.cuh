@@ -1,6 +1,7 @@
 // The operations that only move bytes: appends, reads, page copies and uploads.
 #pragma once
 
+#include "attnd/kernels/cuda/ops/inputs.cuh"
 #include "attnd/kernels/cuda/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
@@ -95,18 +96,18 @@ template <typename V>
 ATTND_DEVICE void append(const Launch& launch, const Task& task) {
   constexpr uint32_t kBatch = Entries<V>::kBatch;
   const abi::StepArgs& step = task.step;
-  const uint32_t head_dim = launch.layout.head_dim;
+  const Inputs<V::kDim> inputs(launch, task);
   Entries<V> entries(launch, task);
   entries.for_each_batch([&] {
-    const std::byte* from[2 * kBatch];  // keys, then values
+    const void* from[2 * kBatch];  // keys, then values
 #pragma unroll
     for (uint32_t i = 0; i < kBatch; ++i) {
-      const size_t offset = size_t{entries.index(i)} * (head_dim * size_of(step.input_dtype));
-      from[i] = entries.has(i) ? static_cast<const std::byte*>(step.k) + offset : nullptr;
-      from[kBatch + i] = entries.has(i) ? static_cast<const std::byte*>(step.v) + offset : nullptr;
+      const uint32_t index = entries.index(i);
+      from[i] = entries.has(i) ? inputs.k(index) : nullptr;
+      from[kBatch + i] = entries.has(i) ? inputs.v(index) : nullptr;
     }
     Vector<V::kDim> vectors[2 * kBatch];
-    read_inputs(step.input_dtype, from, head_dim, vectors);
+    inputs.read(from, vectors);
     if (step.rope_pairs != 0) {
       rotate_all<V::kDim, kBatch>(launch, task, vectors, [&](uint32_t i) { return entries.token(i); });
     }

@@ -3,6 +3,7 @@
 
 #include "attnd/kernels/abi/query.h"
 #include "attnd/kernels/cuda/block/team.cuh"
+#include "attnd/kernels/cuda/ops/inputs.cuh"
 #include "attnd/kernels/cuda/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
@@ -46,11 +47,10 @@ template <typename V>
 class QueryLoader {
  public:
   ATTND_DEVICE QueryLoader(const Launch& launch, const Task& task, Share share, std::byte* tile)
-      : launch_(launch), task_(task), rows_(share.in_warp()), tile_(warp_rows<V>(tile)) {
+      : launch_(launch), task_(task), inputs_(launch, task), rows_(share.in_warp()), tile_(warp_rows<V>(tile)) {
     const Query query = locate(launch, task, share.query_at(lane() % kWarpQueries));
     rope_offset_ = query.rope_offset;
-    source_ = static_cast<const std::byte*>(task.step.q) +
-              size_t{query.index} * (launch.layout.head_dim * size_of(task.step.input_dtype));
+    source_ = inputs_.q(query.index);
   }
 
   // Sets `units` to what the tile's values must be multiplied by to give sign(scale) * q, for the thread's two rows.
@@ -59,18 +59,44 @@ class QueryLoader {
     units[0] = units[1] = 1;
     const bool is_verbatim = step.input_dtype == V::kOperand && step.rope_pairs == 0 && step.scale > 0 &&
                              launch_.layout.head_dim * size_of(V::kOperand) % kChunkBytes == 0;
-    copy_rows(is_verbatim ? rows_ : 0);
-    wait_for_chunks();
+    copy_rows(is_verbatim && !inputs_.are_staged() ? rows_ : 0);
     __syncwarp();
-    if (!is_verbatim) convert_rows(units);
+    if (!is_verbatim) {
+      convert_rows(units);
+    } else if (inputs_.are_staged()) {
+      unstage_rows();
+    }
+    wait_for_chunks();
     show_shared_to_async_proxy();
   }
 
  private:
+  using Stored = typename Vector<V::kDim>::Stored;
   static constexpr uint32_t kBatch = 4;  // rows in flight
 
   ATTND_DEVICE const std::byte* source_of(uint32_t row) const {
     return reinterpret_cast<const std::byte*>(from_lane(reinterpret_cast<uintptr_t>(source_), row));
+  }
+
+  template <uint32_t kCount>
+  ATTND_DEVICE void find_rows(uint32_t first, const void* (&from)[kCount]) const {
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) {
+      const void* source = source_of(first + i);
+      from[i] = first + i < rows_ ? source : nullptr;
+    }
+  }
+
+  ATTND_DEVICE void unstage_rows() const {
+    constexpr uint32_t kRows = 2 * kBatch;
+    for (uint32_t first = 0; first < rows_; first += kRows) {
+      const void* from[kRows];
+      find_rows(first, from);
+      Stored rows[kRows];
+      inputs_.template await_staged<V::kOperand>(from, rows);
+#pragma unroll
+      for (uint32_t i = 0; i < kRows; ++i) put(first + i, rows[i]);
+    }
   }
 
   // The other rows, and the padding, become zeros.
@@ -95,11 +121,10 @@ class QueryLoader {
     const abi::StepArgs& step = task_.step;
     const float sign = step.scale == 0 ? 0 : copysignf(1, step.scale);
     for (uint32_t first = 0; first < rows_; first += kBatch) {
-      const std::byte* from[kBatch];
-#pragma unroll
-      for (uint32_t i = 0; i < kBatch; ++i) from[i] = first + i < rows_ ? source_of(first + i) : nullptr;
+      const void* from[kBatch];
+      find_rows(first, from);
       Vector<V::kDim> rows[kBatch];
-      read_inputs(step.input_dtype, from, launch_.layout.head_dim, rows);
+      inputs_.read(from, rows);
       if (step.rope_pairs != 0) {
         rotate_all<V::kDim, kBatch>(launch_, task_, rows,
                                     [&](uint32_t i) { return from_lane(rope_offset_, first + i); });
@@ -112,7 +137,7 @@ class QueryLoader {
         for (float& x : rows[i].x) x *= sign * power_of_two(-exponent);
         if (first + i == accumulator_row(0)) units[0] = power_of_two(exponent);
         if (first + i == accumulator_row(1)) units[1] = power_of_two(exponent);
-        put(first + i, rows[i]);
+        put(first + i, rows[i].template encoded<V::kOperand>());
       }
     }
   }
@@ -128,11 +153,10 @@ class QueryLoader {
 
   static ATTND_DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
-  ATTND_DEVICE void put(uint32_t row, const Vector<V::kDim>& vector) const {
-    const auto stored = vector.template encoded<V::kOperand>();
+  ATTND_DEVICE void put(uint32_t row, const Stored& stored) const {
 #pragma unroll
-    for (uint32_t quad = 0; quad < vector.kQuads; ++quad) {
-      const uint32_t byte = vector.dim(4 * quad) * size_of(V::kOperand);
+    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
+      const uint32_t byte = Vector<V::kDim>::dim(4 * quad) * size_of(V::kOperand);
       if (byte >= V::kOperandVectorBytes) break;
       store_quad<V::kOperand>(tile_ + abi::swizzled_offset(row, byte, V::kOperandVectorBytes), stored.quads[quad]);
     }
@@ -140,11 +164,12 @@ class QueryLoader {
 
   const Launch& launch_;
   const Task& task_;
+  Inputs<V::kDim> inputs_;
   uint32_t rows_;
   std::byte* tile_;
   // Lane i has these for row i.
   uint32_t rope_offset_;
-  const std::byte* source_;
+  const void* source_;
 };
 
 }  // namespace attnd::cuda

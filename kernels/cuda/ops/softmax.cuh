@@ -36,19 +36,25 @@ class Softmax {
  public:
   static constexpr uint32_t kScores = V::kTileTokens / 2;  // a thread's share of a tile's
 
-  // `units` is what the queries in shared memory must be multiplied by.
-  ATTND_DEVICE Softmax(const Task& task, Team team, const float (&units)[2]) : task_(task), team_(team) {
+  ATTND_DEVICE Softmax(const Task& task, Team team) : task_(task), team_(team) {
     const Share share(task, team);
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
-      // Never 0, which would turn a mask's infinity into NaN.
-      factor_[half] = fmaxf(fabsf(task.step.scale) * units[half] * task.step.k_scale * kLog2E, FLT_MIN);
       // An idle row's scores are 0. A high top makes its weights 0 too, which costs the tensor cores less power.
       denominator_[half] = accumulator_row(half) < share.in_warp() ? kEmptyDenominator : Denominator{kExactTop, 0};
     }
     halves_ = uniform((share.in_warp() + 7) / 8);
     clear_begin_ = uniform(first_seen_from(position_of(share.first + share.count - 1)));
     clear_end_ = uniform(min(task.item.end, position_of(share.first)));
+  }
+
+  // `units` is what the queries in shared memory must be multiplied by.
+  ATTND_DEVICE void scale_by(const float (&units)[2]) {
+#pragma unroll
+    for (uint32_t half = 0; half < 2; ++half) {
+      // Never 0, which would turn a mask's infinity into NaN.
+      factor_[half] = fmaxf(fabsf(task_.step.scale) * units[half] * task_.step.k_scale * kLog2E, FLT_MIN);
+    }
   }
 
   // Whether the tile at `start` has a token that is new to some query, or hidden from it.

@@ -63,17 +63,4 @@ struct Vector {
   float x[kSize];
 };
 
-// Reads vectors of a step's input, all at once. Null ones are zeros.
-template <uint32_t kDim, uint32_t kCount>
-ATTND_DEVICE void read_inputs(DType dtype, const std::byte* const (&from)[kCount], uint32_t dims,
-                              Vector<kDim> (&vectors)[kCount]) {
-  with_format(dtype, [&]<DType kType>(Format<kType>) {
-    typename Vector<kDim>::Stored stored[kCount];
-#pragma unroll
-    for (uint32_t i = 0; i < kCount; ++i) stored[i].template load<kType>(from[i], from[i] != nullptr ? dims : 0);
-#pragma unroll
-    for (uint32_t i = 0; i < kCount; ++i) vectors[i] = Vector<kDim>::template decoded<kType>(stored[i]);
-  });
-}
-
 }  // namespace attnd::cuda

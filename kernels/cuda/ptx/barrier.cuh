@@ -30,6 +30,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Holds the phase open for that many bytes of this thread's bulk copies. It is not one of the phase's arrivals.
+  ATTND_DEVICE void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
   // Holds the phase open until this thread's `copy_chunk`s have landed. It is not one of the phase's arrivals.
   ATTND_DEVICE void expect_chunks() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
@@ -41,6 +46,15 @@ class Barrier {
                  :
                  : "r"(address()), "r"(parity)
                  : "memory");
+  }
+
+  ATTND_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return ended != 0;
   }
 
   ATTND_DEVICE uint32_t address() const { return shared_address(&state_); }

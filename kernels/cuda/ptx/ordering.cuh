@@ -30,6 +30,22 @@ ATTND_DEVICE Tagged load_relaxed_gpu(const Tagged& word) {
   return value;
 }
 
+// In these two, only each 32-bit word is safe from tearing.
+ATTND_DEVICE uint2 load_relaxed_gpu(const uint2& words) {
+  uint2 value;
+  asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(&words) : "memory");
+  return value;
+}
+
+ATTND_DEVICE uint4 load_relaxed_gpu(const uint4& words) {
+  uint4 value;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(&words)
+               : "memory");
+  return value;
+}
+
 ATTND_DEVICE uint64_t load_acquire_sys(const uint64_t& word) {
   uint64_t value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
@@ -65,6 +81,14 @@ ATTND_DEVICE void store_release_gpu(uint64_t& word, uint64_t value) {
 
 ATTND_DEVICE void store_release_sys(uint64_t& word, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
+ATTND_DEVICE void add_relaxed_gpu(uint64_t& count, uint64_t more) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(&count), "l"(more) : "memory");
+}
+
+ATTND_DEVICE void raise_relaxed_gpu(uint64_t& word, uint64_t least) {
+  asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(&word), "l"(least) : "memory");
 }
 
 // Returns the new count.

@@ -33,6 +33,12 @@ ATTND_DEVICE uint32_t warp() { return thread_in_block() / kLanes % kWarps; }
 ATTND_DEVICE uint32_t warpgroup() { return uniform(thread_in_block() / kWarpgroupThreads); }
 ATTND_DEVICE uint32_t thread_in_warpgroup() { return thread_in_block() % kWarpgroupThreads; }
 
+// Each lane writes its word of a struct.
+template <typename T>
+ATTND_DEVICE void put_word(T& to, uint32_t word) {
+  if (lane() < sizeof(T) / sizeof(word)) reinterpret_cast<volatile uint32_t*>(&to)[lane()] = word;
+}
+
 ATTND_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <uint32_t kRegisters>

@@ -4,6 +4,7 @@
 #include "attnd/kernels/cuda/ops/attend.cuh"
 #include "attnd/kernels/cuda/ops/cache.cuh"
 #include "attnd/kernels/cuda/ops/merge.cuh"
+#include "attnd/kernels/cuda/ops/verbatim.cuh"
 
 namespace attnd::cuda {
 
@@ -15,14 +16,17 @@ ATTND_DEVICE void run_consumer(const Launch& launch, Shared<V>& shared, const Te
 
   shared.queue.read([&](Task& task) {
     const Owner owner = uniform(task.owner);
-    if (owner != team.number && owner != kBoth) return;
+    const bool is_own = owner == team.number || owner == kBoth;
     const auto op = static_cast<abi::Op>(uniform(static_cast<uint32_t>(task.item.op)));
 
-    const bool appends = op == abi::Op::kAppend || task.item.appends;
-    if (appends) append<V>(launch, task);
-    if (task.item.appends) task.appended.arrive_as_warp();
+    if (op == abi::Op::kAppend && is_own && is_verbatim<V>(launch, task.step)) return append_verbatim<V>(launch, task);
+    const bool appends = op == abi::Op::kAppend ? is_own : task.item.appends && task.appender == team.number;
+    if (appends) {
+      append<V>(launch, task);
+      if (task.item.appends) task.appended.arrive_as_warp();
+    }
 
-    switch (op) {
+    switch (is_own ? op : abi::Op::kNothing) {
       case abi::Op::kAttend: attend<V>(launch, task, team, shared.query_tiles[team.number], keys, values); break;
       case abi::Op::kMerge: merge<V>(launch, task); break;
       case abi::Op::kCopyPage: copy_page(launch, task); break;
@@ -30,9 +34,8 @@ ATTND_DEVICE void run_consumer(const Launch& launch, Shared<V>& shared, const Te
       default: break;
     }
 
-    // These come last, as the step's outputs need not wait for them.
     if (appends) show_global_to_async_proxy();
-    if (op == abi::Op::kRead || (appends && task.step.k_rd != nullptr)) read_back<V>(launch, task);
+    if (appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead) read_back<V>(launch, task);
   });
   if (team.number == 0) team.await_turn();  // leaves no barrier half reached
 }

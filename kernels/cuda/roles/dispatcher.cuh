@@ -1,10 +1,10 @@
 // The dispatcher: a warp that turns each command into the block's tasks, and runs ahead of the roles that do them.
 #pragma once
 
-#include <cstddef>
-
 #include "attnd/kernels/abi/late_position.h"
-#include "attnd/kernels/cuda/block/shared.cuh"
+#include "attnd/kernels/cuda/block/timeline.cuh"
+#include "attnd/kernels/cuda/roles/follower.cuh"
+#include "attnd/kernels/cuda/roles/scout.cuh"
 #include "attnd/kernels/cuda/roles/watchdog.cuh"
 
 namespace attnd::cuda {
@@ -12,44 +12,42 @@ namespace attnd::cuda {
 template <typename V>
 class Dispatcher {
  public:
-  ATTND_DEVICE Dispatcher(const Launch& launch, TaskQueue& queue) : launch_(launch), queue_(queue) {}
+  ATTND_DEVICE Dispatcher(const Launch& launch, Shared<V>& shared)
+      : launch_(launch), queue_(shared.queue), command_(launch), scout_(launch, shared) {}
 
   ATTND_DEVICE void run() {
-    number_ = launch_.is_single ? launch_.single.number : load_relaxed_gpu(launch_.relay->first_command);
-    for (; await_command(); ++number_) {
-      const uint32_t after = field(offsetof(abi::Command, after));
-      while (after != 0 && !launch_.is_single && !is_complete(*launch_.relay, number_ - after)) {
+    for (abi::Guess guess; command_.await([&] { look_ahead(guess); }); command_.move_on()) {
+      guessed_tiles_ += scout_.recall();
+      const uint32_t after = ATTND_FIELD(command_, after);
+      while (after != 0 && !launch_.is_single && !is_complete(*launch_.relay, command_.number() - after)) {
       }
+      block_was_idle_ = queue_.is_done_before(tasks_);
       for (uint32_t index = blockIdx.x; index != abi::kNone;) index = dispatch(index);
+      if (!is_upload()) guessed_tiles_ = 0;  // it may have written to them
+      guess = ATTND_FIELD(command_, guess);
     }
+    scout_.recall();
+    scout_.await_landing();
     Task& task = queue_.claim(tasks_);
     if (lane() == 0) task.ends_launch = true;
     task.posted.arrive_as_warp();
   }
 
  private:
-  // False if the kernel is leaving, which it does only when every command that was relayed is complete.
-  ATTND_DEVICE bool await_command() {
-    if (launch_.is_single) {
-      command_word_ = reinterpret_cast<const uint32_t*>(&launch_.single.command)[lane()];
-      return number_ == launch_.single.number;
+  ATTND_DEVICE void look_ahead(abi::Guess& guess) {
+    if (guess.plan != abi::kNone && command_.finds_all_idle()) {
+      scout_.set_out(guess, tiles_);
+      guess = {};
     }
-    const Relay& relay = *launch_.relay;
-    while (true) {
-      const uint64_t parks = load_relaxed_gpu(relay.parks);
-      const uint64_t word = load_acquire_gpu(relay.slots[number_ % abi::kRingSlots].words[lane()]);
-      command_word_ = static_cast<uint32_t>(word);
-      if (__all_sync(kAllLanes, abi::has_tag(word, number_))) return true;
-      if (__any_sync(kAllLanes, parks == launch_.number)) return false;
-    }
+    scout_.advance();
   }
 
   // Posts one item of the command, and returns the block's next.
   ATTND_DEVICE uint32_t dispatch(uint32_t index) {
     Task& task = queue_.claim(tasks_++);
     abi::Item& item = task.item;
-    const uint32_t plan = field(offsetof(abi::Command, plan));
-    if (const uint32_t bytes = field(offsetof(abi::Command, upload_bytes)); bytes == 0) {
+    const uint32_t plan = ATTND_FIELD(command_, plan);
+    if (const uint32_t bytes = ATTND_FIELD(command_, upload_bytes); bytes == abi::kNone) {
       put_word(item, item_word(plan + index * sizeof(abi::Item), /*is_first=*/index == blockIdx.x));
     } else {
       first_item_offset_ = abi::kNone;
@@ -59,9 +57,9 @@ class Dispatcher {
 
     static_assert(offsetof(abi::Command, step) == 0);
     if (item.step == 0) {
-      put_word(task.step, command_word_);
+      put_word(task.step, command_.word());
     } else {
-      const uint32_t steps = field(offsetof(abi::Command, more_steps));
+      const uint32_t steps = ATTND_FIELD(command_, more_steps);
       put_word(task.step, fetch_word<abi::StepArgs>(steps + (item.step - 1) * sizeof(abi::StepArgs)));
     }
 
@@ -71,24 +69,33 @@ class Dispatcher {
 
     const uint32_t next = item.next;
     const Owner owner = choose_owner(item);
+    const uint32_t tiles = item.op == abi::Op::kAttend ? tiles_of<V>(item) : 0;
     if (lane() == 0) {
-      task.command = number_;
+      task.command = command_.number();
       task.plan = plan;
       task.owner = owner;
+      // If the other consumer appends, neither q nor the outputs wait for that. But it may have an earlier command.
+      task.appender = block_was_idle_ ? owner ^ 1 : owner;
       task.tiles_before = tiles_;
+      task.guessed_tiles = guessed_tiles_;
+      task.scout_parity = scout_.parity();
+      task.starts_command = index == blockIdx.x;
       task.ends_command = next == abi::kNone;
       task.ends_launch = false;
     }
-    if (item.op == abi::Op::kAttend) tiles_ = (tiles_ + tiles_of<V>(item)) % kTileCycle;
+    tiles_ = (tiles_ + tiles) % kTileCycle;
+    guessed_tiles_ -= min(tiles, guessed_tiles_);
     if (!item.appends) task.appended.arrive_as_warp(kWarps);
     task.posted.arrive_as_warp();
+    if (index == blockIdx.x) mark<V>(launch_, abi::kPosted);
     return next;
   }
 
   ATTND_DEVICE void place_late(Task& task) const {
     abi::Item& item = task.item;
     if (abi::move_to(item, __ldcg(task.step.positions + item.token), V::kTileTokens)) return;
-    store_relaxed_sys(launch_.ring->acknowledgements[number_ % abi::kRingSlots].stray, abi::stray(number_, item.token));
+    store_relaxed_sys(launch_.ring->acknowledgements[command_.number() % abi::kRingSlots].stray,
+                      abi::stray(command_.number(), item.token));
   }
 
   // The consumers take turns, so that one loads its queries and writes its results while the other streams. A merge
@@ -101,13 +108,7 @@ class Dispatcher {
     return last_owner_;
   }
 
-  ATTND_DEVICE uint32_t field(size_t offset) const { return from_lane(command_word_, offset / sizeof(uint32_t)); }
-
-  // Each lane writes its word of a struct.
-  template <typename T>
-  static ATTND_DEVICE void put_word(T& to, uint32_t word) {
-    if (lane() < sizeof(T) / sizeof(word)) reinterpret_cast<volatile uint32_t*>(&to)[lane()] = word;
-  }
+  ATTND_DEVICE bool is_upload() const { return ATTND_FIELD(command_, upload_bytes) != abi::kNone; }
 
   template <typename T>
   ATTND_DEVICE uint32_t fetch_word(uint32_t arena_offset) const {
@@ -125,14 +126,16 @@ class Dispatcher {
 
   const Launch& launch_;
   TaskQueue& queue_;
-  uint64_t number_;
-  uint32_t command_word_;  // this lane's
+  Follower command_;
+  Scout<V> scout_;
   uint32_t first_item_word_;
   uint32_t first_item_offset_ = abi::kNone;
   uint32_t tasks_ = 0;
   uint32_t tiles_ = 0;
+  uint32_t guessed_tiles_ = 0;  // of those to come
   Owner last_owner_ = 1;
   bool after_wide_ = false;
+  bool block_was_idle_;  // when the command came
 };
 
 }  // namespace attnd::cuda

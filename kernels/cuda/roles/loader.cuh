@@ -3,7 +3,8 @@
 
 #include "attnd/kernels/cuda/block/shared.cuh"
 #include "attnd/kernels/cuda/block/throttle.cuh"
-#include "attnd/kernels/cuda/ptx/copy.cuh"
+#include "attnd/kernels/cuda/block/tile_source.cuh"
+#include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
 
@@ -23,132 +24,107 @@ class Loader {
  private:
   static constexpr uint32_t kTile = V::kTileTokens;
   static constexpr uint32_t kVectorBytes = V::kCacheVectorBytes;
-  // A bulk copy moves a run of tokens: a page, or this many of a larger one. Pages under 8 tokens are gathered.
-  static constexpr uint32_t kLongestRun = 32;
-  static constexpr uint32_t kShortestRun = 8;
-
-  struct Range {
-    uint32_t begin;
-    uint32_t end;
-  };
-
-  struct Pages {
-    uint32_t ids[kTile / kLanes];
-  };
 
   ATTND_DEVICE void load_tiles(Task& task) {
     const abi::Item& item = task.item;
-    head_ = launch_.pool + launch_.layout.side_offset(task.step.layer, 0, item.head, abi::kKey);
-    start_ = item.begin / kTile * kTile;
-    for (Pages pages = fetch_pages(task, start_); start_ < item.end; start_ += kTile) {
-      __syncwarp();
-#pragma unroll
-      for (uint32_t i = 0; i < kTile / kLanes; ++i) shared_.pages[i * kLanes + lane()] = pages.ids[i];
-      __syncwarp();
-      pages = fetch_pages(task, start_ + kTile);  // a tile ahead, to hide the trip to L2
-      load_tile(task);
-    }
-  }
+    TileSource<V> source(launch_, task, shared_.pages);
+    const uint32_t old_end = item.appends ? min(max(item.position, item.begin), item.end) : item.end;
+    const bool is_gathered = run_tokens(launch_) < kShortestRun;
+    owner_ = task.owner;
+    uint32_t tile = 0;
+    const uint32_t guessed_tiles = task.guessed_tiles;
+    shared_.guesses.landed.wait(task.scout_parity);
 
-  // The ids of the pages under the tile at `start`, as far as they are the item's.
-  ATTND_DEVICE Pages fetch_pages(const Task& task, uint32_t start) const {
-    const uint32_t shift = launch_.layout.page_shift;
-    const uint32_t first = task.item.begin >> shift;
-    const uint32_t last = (min(task.item.end, start + kTile) - 1) >> shift;
-    Pages pages;
-#pragma unroll
-    for (uint32_t i = 0; i < kTile / kLanes; ++i) {
-      const uint32_t entry = (start >> shift) + i * kLanes + lane();
-      pages.ids[i] = entry >= first && entry <= last ? task.page(launch_, entry) : 0;
-    }
-    return pages;
-  }
-
-  ATTND_DEVICE void load_tile(Task& task) {
-    const abi::Item& item = task.item;
-    const uint32_t stop = start_ + kTile;
-    const Range held = {max(item.begin, start_), min(item.end, stop)};
-    const Range fresh = {item.appends ? min(max(item.position, held.begin), held.end) : held.end, held.end};
-
-    // Whole runs of old tokens go by bulk copy.
-    const uint32_t run = min(launch_.layout.page_size(), kLongestRun);
-    Range bulk = {(held.begin + run - 1) & -run, fresh.begin & -run};
-    if (run < kShortestRun || bulk.end < bulk.begin) bulk = {start_, start_};
-    const uint32_t bulk_bytes = (bulk.end - bulk.begin) * kVectorBytes;
-    const bool is_whole = bulk_bytes == kTile * kVectorBytes;
-    const uint32_t position = bulk.begin + lane() * run;
-    const std::byte* from = position < bulk.end ? key_at(position, 0) : nullptr;
-    const uint64_t policy = l2_policy(/*read_once=*/task.owner != kBoth);
-    const bool goes_slowly = is_whole && start_ == item.begin && would_outrun_q(task);
-    const auto copy_runs = [&](const TileToFill& tile, abi::Side side) {
-      if (position < bulk.end) {
-        copy_bulk(tile.bytes + (position - start_) * kVectorBytes, from + side * launch_.layout.side_bytes(),
-                  run * kVectorBytes, tile.full, policy);
+    source.for_each_tile([&] {
+      const uint32_t start = source.start();
+      if (is_gathered || source.held().begin != start || start + kTile > old_end) {
+        assemble_tile(task, source, old_end);
+      } else if (tile < guessed_tiles && was_guessed(source, task.tiles_before + tile)) {
+        const TileToFill keys = keys_.acquire(reader());
+        keys.full.arrive_as_warp();
+        throttle_.follow(keys);
+        values_.acquire(reader()).full.arrive_as_warp();
+      } else {
+        copy_tile(task, source);
       }
-      if (is_whole) tile.full.arrive_as_warp_expecting(bulk_bytes);
-    };
-    const Owner reader = V::kWidens ? kBoth : task.owner;
-    const TileToFill keys = keys_.acquire(reader);
-    const TileToFill values = values_.acquire(reader);
-    if (task.owner != kBoth) throttle_.admit(launch_, task);  // the tensor cores pace a wide item
-    copy_runs(keys, abi::kKey);
-    if (goes_slowly) keys.full.wait(keys.parity);
-    copy_runs(values, abi::kValue);
-    goes_slowly ? throttle_.follow(values) : throttle_.follow(keys);
-    if (is_whole) return;
+      ++tile;
+    });
+  }
 
-    // The rest is gathered, the new tokens last.
+  // For a tile that is all old tokens, in runs.
+  ATTND_DEVICE void copy_tile(const Task& task, const TileSource<V>& source) {
+    const Range all = {0, kTile};
+    const TileToFill keys = keys_.acquire(reader());
+    if (owner_ != kBoth) throttle_.admit(launch_, task);  // the tensor cores pace a wide item
+    copy_runs(source, all, keys, abi::kKey);
+    keys.full.arrive_as_warp_expecting(kTile * kVectorBytes);
+
+    const TileToFill values = values_.acquire(reader());
+    copy_runs(source, all, values, abi::kValue);
+    values.full.arrive_as_warp_expecting(kTile * kVectorBytes);
+    throttle_.follow(keys);
+  }
+
+  // For any other. Whole runs of old tokens go by bulk copy, and the rest is gathered, the new tokens last.
+  ATTND_DEVICE void assemble_tile(Task& task, const TileSource<V>& source, uint32_t old_end) {
+    const uint32_t start = source.start();
+    const Range held = source.held();
+    const Range fresh = {min(max(old_end, held.begin), held.end), held.end};
+    const uint32_t run = run_tokens(launch_);
+    Range bulk = {(held.begin + run - 1) & -run, fresh.begin & -run};
+    if (run < kShortestRun || bulk.end < bulk.begin) bulk = {start, start};
+
+    const TileToFill keys = keys_.acquire(reader());
+    const TileToFill values = values_.acquire(reader());
+    if (owner_ != kBoth && run >= kShortestRun) throttle_.admit(launch_, task);
+    throttle_.follow(keys);
+    copy_runs(source, {bulk.begin - start, bulk.end - start}, keys, abi::kKey);
+    copy_runs(source, {bulk.begin - start, bulk.end - start}, values, abi::kValue);
+
+    const bool is_whole = fresh.begin - held.begin == kTile;
+    if (is_whole) source.gather_all(keys.bytes, values.bytes);
     constexpr uint32_t kParts = 4;
 #pragma unroll 1
-    for (uint32_t part = 0; part < kParts; ++part) {
-      const Range range = part == 0   ? Range{start_, bulk.begin}
+    for (uint32_t part = 0; !is_whole && part < kParts; ++part) {
+      const Range range = part == 0   ? Range{start, bulk.begin}
                           : part == 1 ? Range{bulk.end, fresh.begin}
-                          : part == 2 ? Range{fresh.end, stop}
+                          : part == 2 ? Range{fresh.end, start + kTile}
                                       : fresh;
       if (part == 3 && fresh.begin < fresh.end) task.appended.wait(task.parity);
-      gather(range, held, keys.bytes, values.bytes);
+      source.gather(range, keys.bytes, values.bytes);
     }
     keys.full.expect_chunks();
     values.full.expect_chunks();
-    keys.full.arrive_as_warp_expecting(bulk_bytes);
-    values.full.arrive_as_warp_expecting(bulk_bytes);
+    keys.full.arrive_as_warp_expecting((bulk.end - bulk.begin) * kVectorBytes);
+    values.full.arrive_as_warp_expecting((bulk.end - bulk.begin) * kVectorBytes);
   }
 
-  // Staged q queues behind the tiles. Where they are few, they would all be in before it, with every product still to
-  // do. So the first tile goes a side at a time.
-  static ATTND_DEVICE bool would_outrun_q(const Task& task) {
-    constexpr bool kLargeTiles = kTile * kVectorBytes >= 32 << 10;
-    return kLargeTiles && task.step.q_on_host && task.item.staged_q != abi::kNone && tiles_of<V>(task.item) <= 4;
+  // `tokens` count from the tile's start.
+  ATTND_DEVICE void copy_runs(const TileSource<V>& source, Range tokens, const TileToFill& tile, abi::Side side) const {
+    const uint32_t token = source.own_token();
+    if (token < tokens.begin || token >= tokens.end) return;
+    copy_bulk(tile.bytes + token * kVectorBytes, source.own_keys() + side * launch_.layout.side_bytes(),
+              run_tokens(launch_) * kVectorBytes, tile.full, l2_policy(/*read_once=*/owner_ != kBoth));
   }
 
-  // Tokens that are not `held` become zeros: their slots may hold NaN, which a weight of 0 would not cancel.
-  ATTND_DEVICE void gather(Range range, Range held, std::byte* keys, std::byte* values) const {
-    constexpr uint32_t kChunks = kVectorBytes / kChunkBytes;
-    const uint32_t byte = lane() % kChunks * kChunkBytes;
-#pragma unroll 4
-    for (uint32_t position = range.begin + lane() / kChunks; position < range.end; position += kLanes / kChunks) {
-      const uint32_t token = position - start_;
-      const uint32_t to = V::kWidens ? token * kVectorBytes + byte : abi::swizzled_offset(token, byte, kVectorBytes);
-      const std::byte* from = key_at(position, byte);
-      const bool real = position >= held.begin && position < held.end;
-      copy_chunk(keys + to, from, real);
-      copy_chunk(values + to, from + launch_.layout.side_bytes(), real);
-    }
+  // Whether the scout has put the tile in hand, which is that one of the cycle, in its slot.
+  ATTND_DEVICE bool was_guessed(const TileSource<V>& source, uint32_t tile) const {
+    const uint32_t* origins = shared_.guesses.origins[tile % Guesses<V>::kTiles];
+    const bool differs =
+        source.own_token() < kTile && origins[lane()] != Guesses<V>::origin_of(launch_, source.own_keys());
+    if (__any_sync(kAllLanes, differs)) return false;
+    if (lane() == 0) add_relaxed_gpu(launch_.relay->look_ahead.used_tiles, 1);
+    return true;
   }
 
-  ATTND_DEVICE const std::byte* key_at(uint32_t position, uint32_t byte) const {
-    const abi::PoolLayout& layout = launch_.layout;
-    const uint32_t page = shared_.pages[(position - start_) >> layout.page_shift];
-    return head_ + page * layout.page_bytes() + layout.slot_offset(position, byte);
-  }
+  ATTND_DEVICE Owner reader() const { return V::kWidens ? kBoth : owner_; }
 
   const Launch& launch_;
   Shared<V>& shared_;
   KeyWriter keys_;
   ValueWriter values_;
   Throttle<V> throttle_;
-  const std::byte* head_;  // the task's keys in page 0
-  uint32_t start_;         // the first position of the tile in hand
+  Owner owner_;  // of the task in hand
 };
 
 template <typename V>

@@ -1,10 +1,25 @@
 // The poller: the one warp of the grid that reads the ring. It relays each command, and decides when the kernel leaves.
 #pragma once
 
+#include "attnd/kernels/cuda/block/timeline.cuh"
 #include "attnd/kernels/cuda/roles/watchdog.cuh"
 
 namespace attnd::cuda {
 
+// Lets the scouts set out, and tells the host how they have done so far.
+ATTND_DEVICE void announce_idle(const Launch& launch, uint64_t next) {
+  Relay& relay = *launch.relay;
+  if (lane() == 0) {
+    store_release_gpu(relay.idle_before, next);
+    const uint64_t guessed = load_relaxed_gpu(relay.look_ahead.guessed_tiles);
+    const uint64_t used = load_relaxed_gpu(relay.look_ahead.used_tiles);
+    store_relaxed_sys(launch.ring->look_ahead.guessed_tiles, guessed);
+    store_relaxed_sys(launch.ring->look_ahead.used_tiles, used);
+  }
+  __syncwarp();
+}
+
+template <typename V>
 ATTND_DEVICE void run_poller(const Launch& launch) {
   abi::Ring& ring = *launch.ring;
   Relay& relay = *launch.relay;
@@ -20,6 +35,7 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
     if (__all_sync(kAllLanes, control == abi::Control::kRun && abi::has_tag(word, next))) {
       // No release is needed: the host wrote all that the command refers to, and before the command.
       store_relaxed_gpu(relay.slots[slot].words[lane()], word);
+      mark<V>(launch, abi::kRelayed);
       ++next;
       busy = true;
       continue;
@@ -28,6 +44,7 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
     const uint64_t now = nanoseconds();
     if (busy) {
       busy = !__all_sync(kAllLanes, is_complete(relay, next - 1));
+      if (!busy) announce_idle(launch, next);
       idle_since = now;
       abort_timer.check(control, now);
       continue;

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "attnd/kernels/cuda/block/task.cuh"
-#include "attnd/kernels/cuda/ptx/ordering.cuh"
+#include "attnd/kernels/cuda/block/timeline.cuh"
 
 namespace attnd::cuda {
 
+template <typename V>
 ATTND_DEVICE void run_retirer(const Launch& launch, TaskQueue& queue) {
   queue.watch([&](Task& task) {
     const uint64_t command = task.command;
@@ -19,6 +20,7 @@ ATTND_DEVICE void run_retirer(const Launch& launch, TaskQueue& queue) {
         increment_acq_rel_gpu(launch.relay->arrivals[slot].count) == arrivals_after(command, gridDim.x)) {
       launch.relay->tickets[slot].count = 0;
       store_release_sys(launch.ring->acknowledgements[slot].completed, command + 1);
+      mark<V>(launch, abi::kAcknowledged);
     }
     __syncwarp();
   });

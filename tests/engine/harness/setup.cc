@@ -3,8 +3,6 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "attnd/tests/support/testing.h"
-
 namespace attnd::testing {
 
 std::chrono::nanoseconds default_park_after() {
@@ -25,6 +23,7 @@ EngineConfig config_of(const Setup& setup) {
           .limits = setup.limits,
           .batch_invariant = setup.batch_invariant,
           .park_after = setup.park_after,
+          .look_ahead = setup.look_ahead,
           .cpu_threads = 5,  // the same plans on every machine, and shares that do not end where heads or rows do
           .stall_timeout = maybe_sanitized ? std::chrono::minutes(2) : EngineConfig().stall_timeout,
           .test_hooks = {.first_command = setup.first_command, .poison = true}};

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "attnd/runtime/config.h"
+#include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {
 
@@ -25,6 +26,7 @@ struct Setup {
   Limits limits;
   uint64_t first_command = 0;
   std::optional<std::chrono::nanoseconds> park_after = default_park_after();
+  bool look_ahead = looks_ahead_by_default();
 };
 
 // For the backend under test, with NaN in every page of the engine's and in scratch.

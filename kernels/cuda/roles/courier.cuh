@@ -1,0 +1,47 @@
+// The couriers: a warp in each block but the poller's. Together they bring a step's inputs from the host to the stage,
+// so that each byte crosses PCIe once, and does so while the blocks are still finding out what their items are.
+#pragma once
+
+#include "attnd/kernels/cuda/roles/follower.cuh"
+
+namespace attnd::cuda {
+
+// A word has the same courier in every command, so one that is late cannot overwrite a newer command's.
+ATTND_DEVICE void stage_inputs(const Launch& launch, const Follower& command) {
+  const uint32_t tokens = ATTND_FIELD(command, step.staged_tokens);
+  if (tokens == 0) return;
+  const auto* q = static_cast<const uint64_t*>(ATTND_FIELD(command, step.q));
+  const auto* k = static_cast<const uint64_t*>(ATTND_FIELD(command, step.k));
+  const auto* v = static_cast<const uint64_t*>(ATTND_FIELD(command, step.v));
+  const uint32_t vector_words = launch.layout.head_dim * size_of(ATTND_FIELD(command, step.input_dtype)) / sizeof(*q);
+  const uint32_t q_words = tokens * launch.layout.kv_heads * vector_words * ATTND_FIELD(command, step.group);
+  const uint32_t k_words = k != nullptr ? tokens * launch.layout.kv_heads * vector_words : 0;
+  Stage& stage = launch.scratch.stages[command.number() % abi::kRingSlots];
+  const uint64_t tag = command.number() + 1;
+
+  // The three advance together, as the first rows are needed first. q has the most, and goes the fastest.
+  constexpr uint32_t kQLoads = 4;
+  const uint32_t stride = (gridDim.x - 1) * kLanes;
+  const uint32_t own = (blockIdx.x - 1) * kLanes + lane();
+  for (uint32_t in_q = own, in_k = own; in_q < q_words || in_k < k_words; in_q += kQLoads * stride, in_k += stride) {
+    const auto for_each_word = [&](auto visit) {
+#pragma unroll
+      for (uint32_t i = 0, word = in_q; i < kQLoads; ++i, word += stride) {
+        if (word < q_words) visit(i, q[word], stage.q[word]);
+      }
+      if (in_k >= k_words) return;
+      visit(kQLoads, k[in_k], stage.k[in_k]);
+      visit(kQLoads + 1, v[in_k], stage.v[in_k]);
+    };
+    uint64_t bits[kQLoads + 2];
+    for_each_word([&](uint32_t i, const uint64_t& from, Tagged&) { bits[i] = __ldcg(&from); });
+    for_each_word([&](uint32_t i, const uint64_t&, Tagged& to) { store_relaxed_gpu(to, {bits[i], tag}); });
+  }
+  __syncwarp();
+}
+
+ATTND_DEVICE void run_courier(const Launch& launch) {
+  for (Follower command(launch); command.await([] {}); command.move_on()) stage_inputs(launch, command);
+}
+
+}  // namespace attnd::cuda
