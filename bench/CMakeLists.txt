@@ -8,7 +8,7 @@ add_library(attnd_bench STATIC cases.cc check.cc in_process.cc timing.cc workloa
 attnd_folder(attnd_bench)
 target_link_libraries(attnd_bench PUBLIC attnd_runtime attnd_reference Threads::Threads PRIVATE fmt::fmt)
 
-add_executable(attnd-bench daemon.cc main.cc over_daemon.cc report.cc run.cc)
+add_executable(attnd-bench crowd.cc daemon.cc main.cc messages.cc over_daemon.cc report.cc run.cc)
 target_link_libraries(attnd-bench PRIVATE
   attnd_bench attnd_client attnd_lane CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog)
 
@@ -25,5 +25,6 @@ target_link_libraries(attnd_bench_tests PRIVATE attnd_bench attnd_test_support)
 
 add_test(NAME bench.check COMMAND attnd_bench_tests)
 add_test(NAME bench.tiny
-  COMMAND attnd-bench tiny --backend cpu --mode back-to-back,round-trip,grpc,echo,lane --duration 0)
+  COMMAND attnd-bench tiny --backend cpu --mode back-to-back,round-trip,looking-ahead,wrong-guess,grpc,echo,lane,clients
+          --duration 0)
 set_tests_properties(bench.check bench.tiny PROPERTIES LABELS cpu RESOURCE_LOCK cpu TIMEOUT 300)

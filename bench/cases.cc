@@ -103,6 +103,7 @@ std::vector<Case> tiny_cases() {
 std::vector<Case> all_cases() {
   std::vector<Case> cases = gpu_cases();
   cases.push_back({.name = "full-pool", .rows = rows(8, 16384), .fills_memory = true, .fixed_layers = 32});
+  cases.push_back({.name = "64x16384", .rows = rows(64, 16384)});
   std::ranges::move(tiny_cases(), std::back_inserter(cases));
   return cases;
 }

@@ -56,7 +56,7 @@ TEST_CASE("A route whose results go wrong while it is timed gives no figure") {
   Drifting route;
   route.real = engine.route(Memory::kDevice, 1);
 
-  CHECK_THROWS_WITH(Timer(workload, {}).measure(route, Pace::kOneAtATime), ContainsSubstring("relative error"));
+  CHECK_THROWS_WITH(Timer(workload, {}, {}).measure(route, Pace::kOneAtATime), ContainsSubstring("relative error"));
   CHECK(route.sent > 100);
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the Python package: a call by each route, the drop-in, and generate(). Prints Markdown tables."""
+"""Times the Python package: a call by each route, the drop-in, generate(), and a GPU shared with a model."""
 
 import argparse
 import contextlib
@@ -122,6 +122,44 @@ def calls(program: Path, backend: str) -> None:
                 print(f"| {name} | {time_route(cache, 1, device)} | {time_route(cache, 32, device)} |", flush=True)
 
 
+def beside_a_model(program: Path, device: str) -> None:
+    """Each layer multiplies by 128 MiB of weights, and then attends to 1 x 16,384."""
+    layers, context = 8, 16384
+    weights = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
+    k, v = normal(0.5, 2, context, KV_HEADS, device=device)
+    q = draw_token(1, device)[0]
+    want = reference(q[0], k.transpose(0, 1), v.transpose(0, 1))
+
+    def report(name: str, attend: Callable[[int], torch.Tensor]) -> None:
+        def token() -> torch.Tensor:
+            return [(weights[:1] @ weights, attend(layer))[1] for layer in range(layers)].pop()
+
+        elapsed, out = microseconds(token, layers, device, samples=5)
+        check(out.to(device), want)
+        print(f"| {name} | {elapsed:,.0f} |", flush=True)
+
+    def on(cache: attnd.Cache, where: str) -> Callable[[int], torch.Tensor]:
+        for layer in range(layers):
+            for first in range(0, context, 2048):
+                chunk = {"k": k[first : first + 2048].to(where), "v": v[first : first + 2048].to(where)}
+                cache.append_attend([attnd.Row(0, tokens=2048)], **chunk, layer=layer)
+        rows, last = [attnd.Row(0, context - 1, rewind=True)], (k[-1:].to(where), v[-1:].to(where))
+        return lambda layer: cache.append_attend(rows, q.to(where), *last, layer=layer).out
+
+    print("| Beside a model | µs a layer |\n|---|---|")
+    dense = [[side.transpose(0, 1)[None].contiguous() for side in (k, v)] for _ in range(layers)]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION):
+        report("SDPA", lambda layer: scaled_dot_product_attention(q[:, :, None], *dense[layer], enable_gqa=True))
+    for park_after in 0, 0.001:
+        with attnd.Engine(layers=layers, pages=1024, backend=device, park_after=park_after) as cache:
+            report(f"`Engine(park_after={park_after})`", on(cache, device))
+    for flag in "--park-after=0", "--park-after=50ms":
+        flags = (device, f"--layers={layers}", "--pages=1024", flag)
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+            with daemon(program, f"unix:{folder}/socket", *flags, lane=f"{folder}/lane") as served:
+                report(f"Daemon, lane, `{flag}`", on(served, "cpu"))
+
+
 def drop_in(device: str) -> None:
     """Each call reads 512 MiB, which is ten times the L2."""
     rows, context, steps = 8, 16384, 500 if device == "cuda" else 2
@@ -195,10 +233,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path(__file__).parents[1] / "build/bin", help="where attnd is")
     parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", choices=["calls", "drop-in", "generate"])
+    parser.add_argument("--only", choices=["calls", "beside", "drop-in", "generate"])
     arguments = parser.parse_args()
     torch.manual_seed(0)
     parts: dict[str, Callable[[str], None]] = {"calls": partial(calls, arguments.bin / "attnd")}
+    parts["beside"] = partial(beside_a_model, arguments.bin / "attnd")
     for name, part in (parts | {"drop-in": drop_in, "generate": generate}).items():
         if arguments.only in (None, name):
             part(arguments.backend)

@@ -1,27 +1,11 @@
 #include "attnd/bench/in_process.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include <algorithm>
-#include <cstring>
+
+#include "attnd/runtime/stream_copy.h"
 
 namespace attnd::bench {
 namespace {
-
-// Streaming stores leave nothing in the host's caches for the GPU's reads to wait for.
-// Both addresses and the size are multiples of 16.
-void stream_copy(std::span<const std::byte> from, std::byte* to) {
-#ifdef __SSE2__
-  for (size_t i = 0; i < from.size(); i += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_load_si128(reinterpret_cast<const __m128i*>(&from[i])));
-  }
-  _mm_sfence();
-#else
-  std::memcpy(to, from.data(), from.size());
-#endif
-}
 
 void relocate(Tensor& tensor, const Buffer& buffer, size_t offset = 0) {
   tensor.data = buffer.bytes().subspan(offset, tensor.data.size());
@@ -75,6 +59,9 @@ class EngineRoute : public Route {
     }
   }
 
+  void hold(bool held) override { engine_.hold_for_test(held); }
+  std::optional<abi::Timeline> timeline() override { return engine_.timeline_for_test(); }
+
  private:
   struct Slot {
     Qkv<Buffer> results;
@@ -97,9 +84,10 @@ class EngineRoute : public Route {
   uint64_t received_ = 0;
 };
 
-EngineConfig config_for(const Workload& workload, BackendChoice backend) {
+EngineConfig config_for(const Workload& workload, BackendChoice backend, bool keeps_timeline) {
   EngineConfig config = {backend, workload.cache()};
   config.batch_invariant = workload.shape().batch_invariant;
+  config.test_hooks.keeps_timeline = keeps_timeline;
   config.stall_timeout = std::chrono::seconds(3);
   // The ragged extend is larger than a default step.
   config.limits.tokens = std::max(config.limits.tokens, workload.shape().tokens());
@@ -109,8 +97,10 @@ EngineConfig config_for(const Workload& workload, BackendChoice backend) {
 
 }  // namespace
 
-InProcess::InProcess(const Workload& workload, BackendChoice backend)
-    : workload_(workload), engine_(config_for(workload, backend)), handle_(engine_.open("bench").value().handle) {
+InProcess::InProcess(const Workload& workload, BackendChoice backend, bool keeps_timeline)
+    : workload_(workload),
+      engine_(config_for(workload, backend, keeps_timeline)),
+      handle_(engine_.open("bench").value().handle) {
   Buffer noise = engine_.allocate(Memory::kDevice, workload.noise().size());
   noise.write(workload.noise());
   workload.load_histories([&](Step step) {

@@ -11,7 +11,9 @@ namespace attnd::bench {
 // An engine that holds a workload's histories.
 class InProcess {
  public:
-  InProcess(const Workload& workload, BackendChoice backend);
+  InProcess(const Workload& workload, BackendChoice backend, bool keeps_timeline = false);
+
+  Engine& engine() { return engine_; }
 
   // Device tensors are written once. Mapped ones are rewritten for each step, and so allow only a depth of 1.
   std::unique_ptr<Route> route(Memory memory, uint32_t depth);

@@ -16,9 +16,11 @@ enum ExitCode : uint8_t { kPassed = 0, kFailed = 1, kBadUsage = 2 };
 
 struct Flags {
   std::vector<std::string> patterns;
-  std::vector<std::string> modes = {"back-to-back", "round-trip"};
+  std::vector<std::string> modes = {"back-to-back", "round-trip", "looking-ahead"};
   std::string backend = "auto";
   uint32_t duration_ms = 30;
+  uint32_t gap_us = 60;
+  bool breakdown = false;
   bool json = false;
   bool list = false;
   bool fail_fast = false;
@@ -31,16 +33,15 @@ ExitCode run(Flags flags) {
     return kPassed;
   }
 
-  const auto has_mode = [&](const char* mode) { return std::ranges::count(flags.modes, mode) != 0; };
   const Settings settings = {.engine = probe(flags.backend == "cuda"  ? BackendChoice::kCuda
                                              : flags.backend == "cpu" ? BackendChoice::kCpu
                                                                       : BackendChoice::kAuto),
-                             .back_to_back = has_mode("back-to-back"),
-                             .round_trip = has_mode("round-trip"),
-                             .grpc = has_mode("grpc"),
-                             .echo = has_mode("echo"),
-                             .lane = has_mode("lane"),
-                             .duration = std::chrono::milliseconds(flags.duration_ms)};
+                             .modes = flags.modes,
+                             .duration = std::chrono::milliseconds(flags.duration_ms),
+                             .gap = std::chrono::microseconds(flags.gap_us),
+                             .breakdown = flags.breakdown};
+  if (flags.breakdown && settings.engine.backend != "cuda")
+    throw std::invalid_argument("--breakdown needs the cuda backend");
   if (flags.patterns.empty()) flags.patterns = {settings.engine.backend == "cuda" ? "gpu" : "cpu"};
   const std::vector<Case> cases = select_cases(flags.patterns);
 
@@ -48,7 +49,7 @@ ExitCode run(Flags flags) {
   ExitCode code = kPassed;
   for (const Case& shape : cases) {
     const std::vector<Measurement> results = run_case(shape, settings);
-    std::cout << (flags.json ? json_line(shape, results, settings.engine) : table_rows(shape, results)) << std::flush;
+    std::cout << (flags.json ? json_line(shape, results, settings) : table_rows(shape, results)) << std::flush;
     if (std::ranges::all_of(results, &std::string::empty, &Measurement::failure)) continue;
     code = kFailed;
     if (flags.fail_fast) break;
@@ -73,10 +74,13 @@ int main(int argc, char** argv) try {
   app.add_option("--mode", flags.modes, "One or more, with commas between")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->check(CLI::IsMember({"back-to-back", "round-trip", "grpc", "echo", "lane"}));
+      ->check(CLI::IsMember(attnd::bench::mode_names()));
   app.add_option("--backend", flags.backend)->check(CLI::IsMember({"auto", "cuda", "cpu"}));
   app.add_option("--duration", flags.duration_ms, "The least time a measurement takes, in milliseconds")
       ->check(CLI::Range(0, 600'000));
+  app.add_option("--gap", flags.gap_us, "The least time between steps that are timed singly, in microseconds")
+      ->check(CLI::Range(0, 1'000'000));
+  app.add_flag("--breakdown", flags.breakdown, "Split each round trip in process into its stages");
   app.add_flag("--json", flags.json, "Print a line of JSON a case");
   app.add_flag("--list", flags.list, "List the cases and their groups, and run nothing");
   app.add_flag("--fail-fast", flags.fail_fast, "Stop after the first case that fails");

@@ -1,36 +1,11 @@
 #include "attnd/bench/over_daemon.h"
 
-#include "attnd/client/client.h"
+#include "attnd/bench/crowd.h"
+#include "attnd/bench/messages.h"
+#include "attnd/runtime/stream_copy.h"
 
 namespace attnd::bench {
 namespace {
-
-void set_tensor(v1::Tensor& wire, const Tensor& tensor) {
-  wire.set_dtype(static_cast<v1::DType>(tensor.dtype));
-  wire.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
-  wire.set_data(tensor.data.data(), tensor.data.size());
-}
-
-// Only the fields that a workload uses.
-client::Step to_wire(const Step& step) {
-  client::Step wire;
-  wire.set_layer(step.layer);
-  for (const Row& row : step.rows) {
-    v1::Row& added = client::add_row(wire, row.sequence, row.position, row.tokens);
-    if (!row.page_table) continue;
-    added.mutable_page_table()->mutable_pages()->Assign(row.page_table->pages.begin(), row.page_table->pages.end());
-  }
-  if (step.q) set_tensor(*wire.mutable_q(), *step.q);
-  if (step.k) set_tensor(*wire.mutable_k(), *step.k);
-  if (step.v) set_tensor(*wire.mutable_v(), *step.v);
-  if (step.options.window != 0) wire.mutable_options()->set_window(step.options.window);
-  if (step.cache_scales) {
-    wire.mutable_cache_scales()->set_k(step.cache_scales->k);
-    wire.mutable_cache_scales()->set_v(step.cache_scales->v);
-  }
-  wire.set_skip_read_back(step.skip_read_back);
-  return wire;
-}
 
 // Steps go through a client::Stream or client::Lane, or else as unary calls.
 template <typename Pipe>
@@ -58,11 +33,8 @@ class DaemonRoute : public Route {
   }
 
   void read_results(Qkv<Bytes>& results) override {
-    const Qkv<const v1::Tensor*> tensors = {&reply_.out(), &reply_.k_rd(), &reply_.v_rd()};
-    for (const Part part : {kQ, kK, kV}) {
-      const auto bytes = std::as_bytes(std::span(tensors[part]->data()));
-      results[part].assign(bytes.begin(), bytes.end());
-    }
+    results = {};
+    append_results(reply_, results);
   }
 
   bool echoes() const override { return echoes_; }
@@ -75,9 +47,40 @@ class DaemonRoute : public Route {
   client::Reply reply_;
 };
 
+// As in a round trip, writing the inputs to where the GPU will read them is part of making them.
+class InPlaceRoute : public Route {
+ public:
+  InPlaceRoute(const Workload& workload, client::Lane lane) : workload_(workload), lane_(std::move(lane)) {}
+
+  void prepare(Turn turn) override {
+    request_.set_layer(turn.layer);
+    const client::Lane::Inputs to = lane_.prepare(request_);
+    const Qkv<Bytes>& inputs = workload_.inputs()[turn.input];
+    stream_copy(inputs[kQ], to.q.data());
+    stream_copy(inputs[kK], to.k.data());
+    stream_copy(inputs[kV], to.v.data());
+  }
+
+  void send(Turn /*turn*/) override { lane_.commit(); }
+  void receive() override { results_ = lane_.receive_in_place(); }
+
+  void read_results(Qkv<Bytes>& results) override {
+    const auto copy = [](std::span<const std::byte> bytes) { return Bytes(bytes.begin(), bytes.end()); };
+    results = {copy(results_.out), copy(results_.k_rd), copy(results_.v_rd)};
+  }
+
+ private:
+  const Workload& workload_;
+  client::Lane lane_;
+  client::Step request_ = to_wire(workload_.step({0, 0}));
+  client::Lane::Results results_ = {};
+};
+
 std::vector<std::string> flags_for(const Workload& workload, const std::string& backend) {
   const CacheConfig& cache = workload.cache();
   std::vector<std::string> flags = {"--backend=" + backend,
+                                    "--look-ahead=off",
+                                    "--lane-size=40MiB",
                                     "--layers=" + std::to_string(cache.layers),
                                     "--kv-heads=" + std::to_string(cache.kv_heads),
                                     "--head-dim=" + std::to_string(cache.head_dim),
@@ -95,15 +98,15 @@ OverDaemon::OverDaemon(const Workload& workload, const std::string& backend)
     : workload_(workload),
       daemon_("attnd", flags_for(workload, backend)),
       session_(std::make_unique<client::Session>(client::Client(daemon_.address()).open("bench"))) {
-  // Enough to overlap sending with appending, and too few for the loading to set the daemon's peak memory.
-  constexpr size_t kInFlight = 2;
-  client::Stream stream = session_->stream();
+  client::Lane lane = session_->lane(daemon_.lane_path());
   workload.load_histories([&](const Step& step) {
-    if (stream.in_flight() == kInFlight) stream.receive();
-    client::Step wire = to_wire(step);
-    stream.send(wire);
+    client::Step wire = to_wire(step, /*with_data=*/false);
+    const client::Lane::Inputs to = lane.prepare(wire);
+    std::ranges::copy(step.k->data, to.k.data());
+    std::ranges::copy(step.v->data, to.v.data());
+    lane.commit();
   });
-  stream.finish();
+  while (lane.in_flight() > 0) lane.receive();
 }
 
 OverDaemon::OverDaemon(const Workload& workload)
@@ -115,6 +118,8 @@ OverDaemon::OverDaemon(const Workload& workload)
 OverDaemon::~OverDaemon() = default;
 
 std::unique_ptr<Route> OverDaemon::route(Way way) {
+  if (way == Way::kCrowd) return crowd_route(workload_, daemon_.address(), echoes_);
+  if (way == Way::kLaneInPlace) return std::make_unique<InPlaceRoute>(workload_, session_->lane(daemon_.lane_path()));
   if (way == Way::kLane) {
     return std::make_unique<DaemonRoute<client::Lane>>(workload_, *session_, session_->lane(daemon_.lane_path()));
   }

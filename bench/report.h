@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "attnd/bench/timing.h"
+#include "attnd/bench/run.h"
 
 namespace attnd::bench {
 
@@ -14,6 +14,6 @@ std::string table_heading(const Description& engine);
 std::string table_rows(const Case& shape, std::span<const Measurement> measurements);
 
 // It holds all that a peer needs to run the same shape.
-std::string json_line(const Case& shape, std::span<const Measurement> measurements, const Description& engine);
+std::string json_line(const Case& shape, std::span<const Measurement> measurements, const Settings& settings);
 
 }  // namespace attnd::bench

@@ -14,9 +14,21 @@ class Run {
         settings_(settings),
         backend_(settings.engine.backend == "cuda" ? BackendChoice::kCuda : BackendChoice::kCpu) {}
 
-  Measurement in_process(Memory memory, Pace pace) {
-    if (!in_process_) in_process_.emplace(workload(), backend_);
-    return timer_->measure(*in_process_->route(memory, depth_of(pace, workload())), pace);
+  Measurement back_to_back() {
+    return in_process(Memory::kDevice, shape_.compute_bound ? Pace::kBursts : Pace::kPipelined, false);
+  }
+
+  Measurement in_process(Memory memory, Pace pace, bool looks_ahead) {
+    if (!in_process_) in_process_.emplace(workload(), backend_, settings_.breakdown);
+    Engine& engine = in_process_->engine();
+    engine.set_look_ahead(looks_ahead);
+    const Statistics before = engine.statistics();
+    Measurement measurement = timer_->measure(*in_process_->route(memory, depth_of(pace, workload())), pace);
+    const Statistics after = engine.statistics();
+    if (const uint64_t guessed = after.guessed_tiles - before.guessed_tiles; looks_ahead && guessed != 0) {
+      measurement.hit_rate = static_cast<double>(after.used_tiles - before.used_tiles) / static_cast<double>(guessed);
+    }
+    return measurement;
   }
 
   Measurement over_daemon(Way way, Pace pace) {
@@ -36,7 +48,7 @@ class Run {
   const Workload& workload() {
     if (!workload_) {
       const uint32_t pages = shape_.fills_memory ? Engine({backend_, cache_layout(shape_)}).describe().cache.pages : 0;
-      timer_.emplace(workload_.emplace(shape_, pages), settings_.duration);
+      timer_.emplace(workload_.emplace(shape_, pages), settings_.duration, settings_.gap);
     }
     return *workload_;
   }
@@ -50,42 +62,58 @@ class Run {
   std::optional<OverDaemon> over_daemon_;
 };
 
+struct Recipe {
+  const char* mode;
+  const char* name;
+  Measurement (*measure)(Run&);
+};
+
+using enum Pace;
+using enum Way;
+
+// Those in process come first, so that each engine is loaded once.
+constexpr auto kRecipes = std::to_array<Recipe>({
+    {"back-to-back", "back-to-back", [](Run& run) { return run.back_to_back(); }},
+    {"round-trip", "round-trip", [](Run& run) { return run.in_process(Memory::kMapped, kOneAtATime, false); }},
+    {"looking-ahead", "looking-ahead", [](Run& run) { return run.in_process(Memory::kMapped, kOneAtATime, true); }},
+    {"wrong-guess", "backwards", [](Run& run) { return run.in_process(Memory::kMapped, kBackwards, false); }},
+    {"wrong-guess", "wrong-guess", [](Run& run) { return run.in_process(Memory::kMapped, kBackwards, true); }},
+    {"grpc", "grpc-call", [](Run& run) { return run.over_daemon(kCall, kOneAtATime); }},
+    {"grpc", "grpc-stream", [](Run& run) { return run.over_daemon(kStream, kOneAtATime); }},
+    {"grpc", "grpc-pipelined", [](Run& run) { return run.over_daemon(kStream, kPipelined); }},
+    {"echo", "echo-call", [](Run& run) { return run.over_echo(kCall, kOneAtATime); }},
+    {"echo", "echo-stream", [](Run& run) { return run.over_echo(kStream, kOneAtATime); }},
+    {"echo", "echo-pipelined", [](Run& run) { return run.over_echo(kStream, kPipelined); }},
+    {"lane", "lane", [](Run& run) { return run.over_daemon(kLaneInPlace, kOneAtATime); }},
+    {"lane", "lane-copied", [](Run& run) { return run.over_daemon(kLane, kOneAtATime); }},
+    {"lane", "lane-pipelined", [](Run& run) { return run.over_daemon(kLane, kPipelined); }},
+    {"clients", "clients", [](Run& run) { return run.over_daemon(kCrowd, kPipelined); }},
+    {"clients", "echo-clients", [](Run& run) { return run.over_echo(kCrowd, kPipelined); }},
+});
+
 }  // namespace
+
+std::vector<std::string> mode_names() {
+  std::vector<std::string> names;
+  for (const Recipe& recipe : kRecipes) {
+    if (names.empty() || names.back() != recipe.mode) names.emplace_back(recipe.mode);
+  }
+  return names;
+}
 
 Description probe(BackendChoice backend) { return Engine({backend, {.pages = 1}}).describe(); }
 
 std::vector<Measurement> run_case(const Case& shape, const Settings& settings) {
   Run run(shape, settings);
   std::vector<Measurement> measurements;
-  const auto attempt = [&](const char* mode, auto measure) {
+  for (const Recipe& recipe : std::span(kRecipes).first(shape.compute_bound ? 1 : kRecipes.size())) {
+    if (std::ranges::count(settings.modes, recipe.mode) == 0) continue;
     try {
-      measurements.push_back(measure());
+      measurements.push_back(recipe.measure(run));
     } catch (const std::exception& error) {
       measurements.push_back({.failure = error.what()});
     }
-    measurements.back().mode = mode;
-  };
-
-  if (settings.back_to_back) {
-    const Pace pace = shape.compute_bound ? Pace::kBursts : Pace::kPipelined;
-    attempt("back-to-back", [&] { return run.in_process(Memory::kDevice, pace); });
-  }
-  if (settings.round_trip && !shape.compute_bound) {
-    attempt("round-trip", [&] { return run.in_process(Memory::kMapped, Pace::kOneAtATime); });
-  }
-  if (settings.grpc && !shape.compute_bound) {
-    attempt("grpc-call", [&] { return run.over_daemon(Way::kCall, Pace::kOneAtATime); });
-    attempt("grpc-stream", [&] { return run.over_daemon(Way::kStream, Pace::kOneAtATime); });
-    attempt("grpc-pipelined", [&] { return run.over_daemon(Way::kStream, Pace::kPipelined); });
-  }
-  if (settings.echo && !shape.compute_bound) {
-    attempt("echo-call", [&] { return run.over_echo(Way::kCall, Pace::kOneAtATime); });
-    attempt("echo-stream", [&] { return run.over_echo(Way::kStream, Pace::kOneAtATime); });
-    attempt("echo-pipelined", [&] { return run.over_echo(Way::kStream, Pace::kPipelined); });
-  }
-  if (settings.lane && !shape.compute_bound) {
-    attempt("lane", [&] { return run.over_daemon(Way::kLane, Pace::kOneAtATime); });
-    attempt("lane-pipelined", [&] { return run.over_daemon(Way::kLane, Pace::kPipelined); });
+    measurements.back().mode = recipe.name;
   }
   return measurements;
 }

@@ -8,14 +8,15 @@
 
 namespace attnd::bench {
 
+// What --mode takes. Each gives one measurement or several.
+std::vector<std::string> mode_names();
+
 struct Settings {
   Description engine;  // from `probe`
-  bool back_to_back = false;
-  bool round_trip = false;
-  bool grpc = false;
-  bool echo = false;
-  bool lane = false;
+  std::vector<std::string> modes;
   std::chrono::nanoseconds duration = {};
+  std::chrono::nanoseconds gap = {};
+  bool breakdown = false;
 };
 
 // Starts the smallest engine and stops it again, to learn which backend and device a choice leads to.

@@ -16,33 +16,49 @@ constexpr std::chrono::milliseconds kRest(20);
 constexpr size_t kLeastSingles = 125;
 constexpr size_t kLeastMeans = 6;
 
+double microseconds(std::chrono::nanoseconds time) { return std::chrono::duration<double, std::micro>(time).count(); }
+
+std::span<double> after_warm_up(std::vector<double>& samples) { return std::span(samples).subspan(samples.size() / 5); }
+
+double percentile(std::span<double> samples, size_t percent) {
+  std::ranges::sort(samples);
+  return samples[(samples.size() * percent - 1) / 100];
+}
+
+Measurement summary(std::vector<double>& times) {
+  return {.p50_us = percentile(after_warm_up(times), 50), .samples = after_warm_up(times).size()};
+}
+
+Breakdown medians(const std::vector<Breakdown>& steps) {
+  Breakdown result;
+  for (size_t stage = 0; stage < result.size(); ++stage) {
+    std::vector<double> times(steps.size());
+    std::ranges::transform(steps, times.begin(), [&](const Breakdown& step) { return step[stage]; });
+    result[stage] = percentile(after_warm_up(times), 50);
+  }
+  return result;
+}
+
 }  // namespace
 
 // More than a whole round in bursts, so that a step never finds its own results left in its buffers.
 uint32_t depth_of(Pace pace, const Workload& workload) {
-  return pace == Pace::kOneAtATime ? 1 : 1 + (pace == Pace::kPipelined ? kQueued : workload.cache().layers);
+  return 1 + (pace == Pace::kPipelined ? kQueued : pace == Pace::kBursts ? workload.cache().layers : 0);
 }
 
-Timer::Timer(const Workload& workload, std::chrono::nanoseconds duration)
-    : workload_(workload), layers_(workload.cache().layers), duration_(duration), checker_(workload) {}
+Timer::Timer(const Workload& workload, std::chrono::nanoseconds duration, std::chrono::nanoseconds gap)
+    : workload_(workload), layers_(workload.cache().layers), duration_(duration), gap_(gap), checker_(workload) {}
 
 Measurement Timer::measure(Route& route, Pace pace) {
   sent_ += (layers_ - sent_ % layers_) % layers_;  // a failure may have cut the last run short
   run_round(route, depth_of(pace, workload_));
   const double error_before = check_last(route);
 
-  std::vector<Clock::duration> times = pace == Pace::kOneAtATime  ? time_one_at_a_time(route)
-                                       : pace == Pace::kPipelined ? time_pipelined(route)
-                                                                  : time_bursts(route);
-  times.erase(times.begin(), times.begin() + std::ssize(times) / 5);
-  std::ranges::sort(times);
-  const auto percentile = [&](size_t percent) {
-    return std::chrono::duration<double, std::micro>(times[(times.size() * percent - 1) / 100]).count();
-  };
-  return {.p50_us = percentile(50),
-          .p99_us = pace == Pace::kOneAtATime ? std::optional(percentile(99)) : std::nullopt,
-          .samples = times.size(),
-          .error = std::max(error_before, check_last(route))};
+  Measurement measurement = pace == Pace::kPipelined ? time_pipelined(route)
+                            : pace == Pace::kBursts  ? time_bursts(route)
+                                                     : time_one_at_a_time(route, pace == Pace::kBackwards);
+  measurement.error = std::max(error_before, check_last(route));
+  return measurement;
 }
 
 void Timer::send(Route& route) {
@@ -51,38 +67,49 @@ void Timer::send(Route& route) {
   route.send(turn);
 }
 
-// Returns the mean time from one step's end to the next's.
-Timer::Clock::duration Timer::run_round(Route& route, uint32_t depth) {
-  Clock::time_point first_end;
+void Timer::run_round(Route& route, uint32_t depth) {
   for (uint32_t queued = 0, received = 0; received < layers_; ++received) {
     for (; queued < std::min(layers_, received + depth); ++queued) send(route);
     route.receive();
-    if (received == 0) first_end = Clock::now();
   }
-  return (Clock::now() - first_end) / (layers_ - 1);
 }
 
 bool Timer::enough(size_t samples, size_t least, Clock::time_point start) const {
   return samples >= least && sent_ % layers_ == 0 && Clock::now() - start >= duration_;
 }
 
-std::vector<Timer::Clock::duration> Timer::time_one_at_a_time(Route& route) {
-  std::vector<Clock::duration> times;
-  for (const auto start = Clock::now(); !enough(times.size(), kLeastSingles, start);) {
-    const Turn turn = workload_.turn(sent_++);
+Measurement Timer::time_one_at_a_time(Route& route, bool backwards) {
+  std::vector<double> times;
+  std::vector<Breakdown> breakdowns;
+  const auto start = Clock::now();
+  for (auto end = start; !enough(times.size(), kLeastSingles, start); ++sent_) {
+    const uint32_t layer = sent_ % layers_;  // in either order, a round ends with the last
+    const Turn turn = workload_.turn(backwards ? sent_ - layer + (2 * layers_ - 2 - layer) % layers_ : sent_);
     route.prepare(turn);
+    while (Clock::now() < end + gap_) {
+    }
     const auto before = Clock::now();
     route.send(turn);
+    const auto sent = Clock::now();
     route.receive();
-    times.push_back(Clock::now() - before);
+    end = Clock::now();
+    times.push_back(microseconds(end - before));
+    if (const auto timeline = route.timeline()) {
+      breakdowns.push_back(break_down(microseconds(sent - before), times.back(), *timeline));
+    }
   }
-  return times;
+  const double loop_us = microseconds((Clock::now() - start) / times.size());
+  Measurement measurement = summary(times);
+  measurement.p99_us = percentile(after_warm_up(times), 99);
+  measurement.loop_us = loop_us;
+  if (!breakdowns.empty()) measurement.breakdown = medians(breakdowns);
+  return measurement;
 }
 
 // The host may notice several completions at once, so the time between two of them says little: a sample spans many.
 // Filling and draining the queue are left out.
-std::vector<Timer::Clock::duration> Timer::time_pipelined(Route& route) {
-  std::vector<Clock::duration> times;
+Measurement Timer::time_pipelined(Route& route) {
+  std::vector<double> times;
   for (uint32_t i = 0; i < kQueued; ++i) send(route);
   const auto start = Clock::now();
   auto mark = start;
@@ -91,20 +118,26 @@ std::vector<Timer::Clock::duration> Timer::time_pipelined(Route& route) {
     route.receive();
     if (steps % kQueued != 0) continue;
     const auto now = Clock::now();
-    times.push_back((now - mark) / kQueued);
+    times.push_back(microseconds((now - mark) / kQueued));
     mark = now;
   }
   for (uint32_t i = 0; i < kQueued; ++i) route.receive();
-  return times;
+  return summary(times);
 }
 
-std::vector<Timer::Clock::duration> Timer::time_bursts(Route& route) {
-  std::vector<Clock::duration> times;
+// A burst is queued before it starts. Otherwise a host that is still submitting would see its first steps end late.
+Measurement Timer::time_bursts(Route& route) {
+  std::vector<double> times;
   for (const auto start = Clock::now(); !enough(times.size(), kLeastMeans, start);) {
+    route.hold(true);
+    for (uint32_t layer = 0; layer < layers_; ++layer) send(route);
     std::this_thread::sleep_for(kRest);
-    times.push_back(run_round(route, layers_));
+    const auto released = Clock::now();
+    route.hold(false);
+    for (uint32_t layer = 0; layer < layers_; ++layer) route.receive();
+    times.push_back(microseconds((Clock::now() - released) / layers_));
   }
-  return times;
+  return summary(times);
 }
 
 double Timer::check_last(Route& route) {

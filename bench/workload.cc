@@ -91,6 +91,7 @@ Workload::Workload(Case shape, uint32_t pool_pages)
                              std::to_string(pool_pages));
   }
   cache_.pages = cache_.scheduler_pages = std::max(needed, pool_pages);
+  tables_ = shuffled_tables(shape_, cache_.pages);
 
   inputs_.push_back(make_inputs(shape_, 1));
   // An extend's inputs run to hundreds of megabytes, and are never rewritten by the host.
@@ -98,9 +99,8 @@ Workload::Workload(Case shape, uint32_t pool_pages)
 }
 
 void Workload::load_histories(const std::function<void(const Step&)>& send) const {
-  const auto tables = shuffled_tables(shape_, cache_.pages);
   for (uint32_t row = 0; row < rows_.size(); ++row) {
-    std::optional<PageTable> table = PageTable{.pages = tables[row]};
+    std::optional<PageTable> table = PageTable{.pages = tables_[row]};
     for (uint32_t layer = 0; layer < cache_.layers; ++layer) {
       for (uint32_t position = row == 0 ? 0 : shape_.shared; position < rows_[row].position;) {
         const uint32_t end = position < shape_.shared ? shape_.shared : rows_[row].position;
@@ -130,6 +130,18 @@ Step Workload::step(Turn turn) const {
   step.q = tensor(kQ, input[kQ]);
   step.options.window = shape_.window;
   return step;
+}
+
+Step Workload::step_of_row(Turn turn, uint32_t row) const {
+  Step own = step(turn);
+  own.rows = own.rows.subspan(row, 1);
+  const auto cut = [&](Part part, const Tensor& all) {
+    return tensor(part, all.data.subspan(first_token(row) * token_bytes(part), rows_[row].tokens * token_bytes(part)));
+  };
+  own.q = cut(kQ, *own.q);
+  own.k = cut(kK, *own.k);
+  own.v = cut(kV, *own.v);
+  return own;
 }
 
 std::span<const std::byte> Workload::token(Turn turn, uint32_t row, uint32_t position, Part part) const {

@@ -49,6 +49,8 @@ class Workload {
   Turn turn(uint64_t step) const;
   // Its tensors lie in `inputs`.
   Step step(Turn turn) const;
+  Step step_of_row(Turn turn, uint32_t row) const;
+  const std::vector<PageId>& table(uint32_t row) const { return tables_[row]; }
 
   // The key or value [kv_heads, head_dim] that a row has at `position` in this turn, or the query of a token of its
   // own.
@@ -69,6 +71,7 @@ class Workload {
   std::span<const std::byte> noise_;
   std::vector<Qkv<Bytes>> inputs_;
   std::vector<Row> rows_;
+  std::vector<std::vector<PageId>> tables_;
   std::vector<uint32_t> first_tokens_;
 };
 

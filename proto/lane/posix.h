@@ -43,6 +43,7 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
+  std::span<std::byte> bytes() const { return bytes_; }
   Header& header() const { return *reinterpret_cast<Header*>(bytes_.data()); }
   std::span<std::byte> space() const { return bytes_.subspan(sizeof(Header)); }
 
