@@ -78,6 +78,7 @@ std::string json_line(const Case& shape, std::span<const Measurement> measuremen
   Json modes = Json::object();
   for (const Measurement& measurement : measurements) modes[measurement.mode] = to_json(measurement);
   const Json line = {{"case", shape.name},
+                     {"groups", shape.groups},
                      {"modes", modes},
                      {"gap_us", settings.gap / std::chrono::microseconds(1)},
                      {"version", engine.version},
