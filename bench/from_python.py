@@ -149,15 +149,18 @@ def beside_a_model(program: Path, device: str) -> None:
     print("| Beside a model | µs a layer |\n|---|---|")
     dense = [[side.transpose(0, 1)[None].contiguous() for side in (k, v)] for _ in range(layers)]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION):
-        report("SDPA", lambda layer: scaled_dot_product_attention(q[:, :, None], *dense[layer], enable_gqa=True))
+        sdpa = partial(scaled_dot_product_attention, q[:, :, None], enable_gqa=True)
+        report("SDPA", lambda layer: sdpa(dense[layer][0], dense[layer][1]))
     for park_after in 0, 0.001:
         with attnd.Engine(layers=layers, pages=1024, backend=device, park_after=park_after) as cache:
             report(f"`Engine(park_after={park_after})`", on(cache, device))
     for flag in "--park-after=0", "--park-after=50ms":
         flags = (device, f"--layers={layers}", "--pages=1024", flag)
-        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-            with daemon(program, f"unix:{folder}/socket", *flags, lane=f"{folder}/lane") as served:
-                report(f"Daemon, lane, `{flag}`", on(served, "cpu"))
+        with (
+            tempfile.TemporaryDirectory(dir="/tmp") as folder,
+            daemon(program, f"unix:{folder}/socket", *flags, lane=f"{folder}/lane") as served,
+        ):
+            report(f"Daemon, lane, `{flag}`", on(served, "cpu"))
 
 
 def drop_in(device: str) -> None:

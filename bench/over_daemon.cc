@@ -47,7 +47,8 @@ class DaemonRoute : public Route {
   client::Reply reply_;
 };
 
-// As in a round trip, writing the inputs to where the GPU will read them is part of making them.
+// As in a round trip, writing the inputs to where the GPU will read them is part of making them. So is the
+// message, which a scheduler knows before it has q.
 class InPlaceRoute : public Route {
  public:
   InPlaceRoute(const Workload& workload, client::Lane lane) : workload_(workload), lane_(std::move(lane)) {}

@@ -16,6 +16,9 @@ constexpr std::chrono::milliseconds kRest(20);
 constexpr size_t kLeastSingles = 125;
 constexpr size_t kLeastMeans = 6;
 
+// A round still ends with the last layer. Two layers have only one order, so then the last is repeated.
+uint32_t layer_backwards(uint32_t step, uint32_t layers) { return layers == 2 ? 1 : (2 * layers - 2 - step) % layers; }
+
 double microseconds(std::chrono::nanoseconds time) { return std::chrono::duration<double, std::micro>(time).count(); }
 
 std::span<double> after_warm_up(std::vector<double>& samples) { return std::span(samples).subspan(samples.size() / 5); }
@@ -83,8 +86,8 @@ Measurement Timer::time_one_at_a_time(Route& route, bool backwards) {
   std::vector<Breakdown> breakdowns;
   const auto start = Clock::now();
   for (auto end = start; !enough(times.size(), kLeastSingles, start); ++sent_) {
-    const uint32_t layer = sent_ % layers_;  // in either order, a round ends with the last
-    const Turn turn = workload_.turn(backwards ? sent_ - layer + (2 * layers_ - 2 - layer) % layers_ : sent_);
+    const uint32_t layer = sent_ % layers_;
+    const Turn turn = workload_.turn(backwards ? sent_ - layer + layer_backwards(layer, layers_) : sent_);
     route.prepare(turn);
     while (Clock::now() < end + gap_) {
     }

@@ -10,8 +10,9 @@ namespace {
 
 constexpr size_t kMostMergedSteps = 64;
 constexpr size_t kIdleStagingBytes = 128 << 20;
-// Unpinning needs the backend off the device. Past this much, it is asked to leave.
-constexpr size_t kMostBytesToUnpin = 128 << 20;
+// Unpinning needs the backend off the device. Past this much, it is asked to leave, but not so often as to matter.
+constexpr size_t kBytesWorthLeaving = 128 << 20;
+constexpr std::chrono::seconds kLeaveInterval(1);
 
 // Decode steps gain from company. Others fill the backend by themselves, or need commands of their own first.
 bool is_mergeable(const Job& job) {
@@ -81,9 +82,12 @@ void Batcher::watch(std::chrono::nanoseconds interval) {
   if (backend_.parked()) {
     buffers_.unpin_unused();
     if (producer_.is_idle()) buffers_.trim(kIdleStagingBytes);
-  } else if (buffers_.bytes_to_unpin() > kMostBytesToUnpin && abi::control(backend_.ring()) == abi::Control::kRun) {
+  } else if (since_leave_ >= kLeaveInterval && buffers_.bytes_to_unpin() > kBytesWorthLeaving &&
+             abi::control(backend_.ring()) == abi::Control::kRun) {
     abi::set_control(backend_.ring(), abi::Control::kLeave);
+    since_leave_ = {};
   }
+  since_leave_ += interval;
   if (producer_.is_idle() || held_ || backend_.is_delayed(producer_.oldest())) return;
   // Counted in intervals and not by the clock, so that a process that was suspended does not blame its backend.
   silence_ += interval;

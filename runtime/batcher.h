@@ -83,6 +83,7 @@ class Batcher {
   std::vector<Job*> sleepers_;
 
   std::chrono::nanoseconds silence_{};
+  std::chrono::nanoseconds since_leave_{};
   bool held_ = false;
   std::string failure_;
   std::atomic<bool> failed_ = false;

@@ -8,6 +8,8 @@
 namespace attnd {
 namespace {
 
+constexpr size_t kMostBytesToUnpin = 1 << 30;
+
 size_t block_size(size_t bytes) { return std::bit_ceil(std::clamp(bytes, size_t{1} << 16, size_t{1} << 62)); }
 
 void check_fits(size_t bytes, const Buffer& buffer) {
@@ -41,6 +43,7 @@ Buffer BufferPool::allocate(Memory memory, size_t bytes) {
 }
 
 Buffer BufferPool::pin(std::span<std::byte> pages, std::shared_ptr<void> owner) {
+  if (bytes_to_unpin() > kMostBytesToUnpin) throw EngineError("cannot pin more until over 1 GiB has been unpinned");
   try {
     backend_.pin(pages);
   } catch (const std::exception& error) {
@@ -57,7 +60,14 @@ Buffer BufferPool::pin(std::span<std::byte> pages, std::shared_ptr<void> owner) 
 void BufferPool::unpin_unused() {
   const std::scoped_lock lock(mutex_);
   for (const Pinned& pinned : to_unpin_) backend_.unpin(pinned.pages);
+  std::ranges::move(to_unpin_, std::back_inserter(unpinned_));
   to_unpin_.clear();
+}
+
+void BufferPool::release_owners() {
+  std::vector<Pinned> released;
+  const std::scoped_lock lock(mutex_);
+  released.swap(unpinned_);
 }
 
 size_t BufferPool::bytes_to_unpin() {

@@ -28,8 +28,10 @@ class BufferPool {
 
   // Frees idle blocks, the largest first, until at most `idle_bytes` are left. The backend must be parked.
   void trim(size_t idle_bytes);
-  // Gives back the pinned pages whose Buffers are gone. The backend must be parked.
+  // Unpins the pages whose Buffers are gone. The backend must be parked.
   void unpin_unused();
+  // Lets go of their owners, which may be slow, and so is best done with no lock held.
+  void release_owners();
   size_t bytes_to_unpin();
 
  private:
@@ -48,6 +50,7 @@ class BufferPool {
   size_t idle_bytes_ = 0;
   std::map<std::byte*, std::shared_ptr<void>> owners_;  // of the pinned pages in use
   std::vector<Pinned> to_unpin_;
+  std::vector<Pinned> unpinned_;
 };
 
 }  // namespace attnd

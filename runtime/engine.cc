@@ -100,6 +100,7 @@ struct Engine::State {
     std::condition_variable_any never;
     while (!stop.stop_requested() && !batcher.failure()) {
       batcher.watch(kWatchInterval);
+      buffers.release_owners();
       std::unique_lock lock(mutex);
       for (const Handle handle : names.expired(batcher.finished_jobs())) close(handle);
       never.wait_for(lock, stop, kWatchInterval, [] { return false; });

@@ -54,7 +54,12 @@ Lane::Lane(Engine& engine, const Description& description, lane::FileDescriptor 
                     fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
                 "make a lane's memory");
   mapping_ = std::make_shared<lane::Mapping>(memory, bytes);
-  pinned_ = engine_.pin(mapping_->bytes(), mapping_);
+  try {
+    pinned_ = engine_.pin(mapping_->bytes(), mapping_);
+  } catch (const EngineError&) {
+    lane::send_welcome(socket_, 0, lane::FileDescriptor());
+    throw;
+  }
   lane::send_welcome(socket_, bytes, memory);
 }
 
@@ -106,13 +111,13 @@ SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
   const std::span<const std::byte> message = find("the message", request.message);
   const std::span<std::byte> inputs = find("the inputs", request.inputs);
   const std::span<std::byte> results = find("the room for results", request.results);
-  message_.resize(message.size());
-  copy_once(message_.data(), message.data(), message.size());
+  std::string copy(message.size(), '\0');
+  copy_once(copy.data(), message.data(), message.size());
 
   alignas(8) std::array<char, 8192> memory;  // enough for most steps' messages, which then allocate nothing
   google::protobuf::Arena arena(memory.data(), memory.size());
   auto& parsed = *google::protobuf::Arena::CreateMessage<v1::AppendAttendRequest>(&arena);
-  parse(message_, parsed);
+  parse(copy, parsed, description_.limits);
   std::vector<Row> rows;
   Step step = to_step(parsed, rows, inputs);
   const Outputs outputs = step.q || step.k ? outputs_of(step) : Outputs{};

@@ -4,7 +4,6 @@
 
 #include <deque>
 #include <stop_token>
-#include <string>
 
 #include "attnd/proto/lane/posix.h"
 #include "attnd/server/steps.h"
@@ -40,7 +39,6 @@ class Lane {
   uint64_t taken_bytes_ = 0;
   uint64_t answered_ = 0;
   uint64_t refusals_ = 0;
-  std::string message_;
 };
 
 }  // namespace attnd::server

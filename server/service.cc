@@ -57,7 +57,7 @@ void Service::add_unary(const char* method, ByteBuffer (Service::*handler)(const
   add_unary(method, [this, handler](ByteBuffer& bytes) {
     const uint64_t size = bytes.Length();
     Request request;
-    parse(bytes, request);
+    parse(bytes, request, description_.limits);
     require_fits("the request", size, description_.limits);
     return (this->*handler)(request);
   });
@@ -70,7 +70,7 @@ const char* Service::path_of(const char* method) {
 SubmittedStep Service::submit(ByteBuffer& bytes) {
   const uint64_t request_size = bytes.Length();
   v1::AppendAttendRequest request;
-  parse(bytes, request);
+  parse(bytes, request, description_.limits);
   std::vector<Row> rows;
   return submit_step(engine_, description_, Handle{request.handle()}, to_step(request, rows), request_size);
 }

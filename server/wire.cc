@@ -11,42 +11,13 @@
 #include "attnd/proto/lane/layout.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/validate.h"
+#include "attnd/server/screen.h"
 #include "attnd/server/status.h"
 
 namespace attnd::server {
 namespace {
 
 namespace pb = google::protobuf;
-
-// The first thing in the message that the contract does not define, with its path.
-std::optional<std::string> find_unknown(const pb::Message& message) {
-  const pb::Reflection& reflection = *message.GetReflection();
-  const pb::Descriptor& type = *message.GetDescriptor();
-  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
-    return fmt::format("{} is a field that {} does not have, or not with that wire type", unknown.field(0).number(),
-                       type.name());
-  }
-  for (int i = 0; i < type.field_count(); ++i) {
-    const pb::FieldDescriptor* field = type.field(i);
-    if (field->enum_type() != nullptr) {
-      const int value = reflection.GetEnumValue(message, field);
-      if (field->enum_type()->FindValueByNumber(value) == nullptr) {
-        return fmt::format("{} is {}, which is not a {}", field->name(), value, field->enum_type()->name());
-      }
-    } else if (field->message_type() != nullptr && field->is_repeated()) {
-      for (int j = 0, size = reflection.FieldSize(message, field); j < size; ++j) {
-        if (const auto found = find_unknown(reflection.GetRepeatedMessage(message, field, j))) {
-          return fmt::format("{}[{}].{}", field->name(), j, *found);
-        }
-      }
-    } else if (field->message_type() != nullptr && reflection.HasField(message, field)) {
-      if (const auto found = find_unknown(reflection.GetMessage(message, field))) {
-        return fmt::format("{}.{}", field->name(), *found);
-      }
-    }
-  }
-  return std::nullopt;
-}
 
 Tensor to_tensor(const char* name, const v1::Tensor& tensor, std::optional<std::span<std::byte>> lane_inputs) {
   if (tensor.shape_size() != 3) {
@@ -103,9 +74,6 @@ void describe(v1::Tensor& header, const Tensor& tensor, int rank) {
 
 void check_parsed(bool parsed, size_t bytes, const pb::Message& request) {
   if (!parsed) throw Refused(malformed("the request's {} bytes do not parse as {}", bytes, request.GetTypeName()));
-  if (const auto found = find_unknown(request)) {
-    throw Refused(malformed("{}.{}", request.GetDescriptor()->name(), *found));
-  }
 }
 
 // A message is its fields one after the other, so a tensor's data can be a slice of its own behind the rest.
@@ -120,16 +88,23 @@ void add_tensor(std::vector<grpc::Slice>& slices, int number, const std::optiona
 
 }  // namespace
 
-void parse(grpc::ByteBuffer& bytes, pb::Message& request) {
-  {
+void parse(grpc::ByteBuffer& bytes, pb::Message& request, const Limits& limits) {
+  const auto read = [&](auto use) {
     grpc::ProtoBufferReader reader(&bytes);
-    check_parsed(reader.status().ok() && request.ParseFromZeroCopyStream(&reader), bytes.Length(), request);
-  }
+    check_parsed(reader.status().ok() && use(reader), bytes.Length(), request);
+  };
+  read([&](auto& reader) {
+    pb::io::CodedInputStream input(&reader);
+    return screen(input, *request.GetDescriptor(), limits);
+  });
+  read([&](auto& reader) { return request.ParseFromZeroCopyStream(&reader); });
   bytes.Clear();
 }
 
-void parse(const std::string& bytes, pb::Message& request) {
-  check_parsed(request.ParseFromString(bytes), bytes.size(), request);
+void parse(const std::string& bytes, pb::Message& request, const Limits& limits) {
+  pb::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()), static_cast<int>(bytes.size()));
+  check_parsed(screen(input, *request.GetDescriptor(), limits) && request.ParseFromString(bytes), bytes.size(),
+               request);
 }
 
 std::span<std::byte> locate(const char* name, std::span<std::byte> space, uint64_t offset, uint64_t bytes) {

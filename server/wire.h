@@ -12,9 +12,9 @@
 
 namespace attnd::server {
 
-// Consumes the bytes. Refuses as malformed ones that do not parse, and unknown fields and enum values at any depth.
-void parse(grpc::ByteBuffer& bytes, google::protobuf::Message& request);
-void parse(const std::string& bytes, google::protobuf::Message& request);
+// Consumes the bytes. Refuses as malformed ones that do not parse, and whatever `screen` does.
+void parse(grpc::ByteBuffer& bytes, google::protobuf::Message& request, const Limits& limits);
+void parse(const std::string& bytes, google::protobuf::Message& request, const Limits& limits);
 
 // The bytes of a lane that a client has named. Refuses as malformed ones that are misaligned, or not all in `space`.
 std::span<std::byte> locate(const char* name, std::span<std::byte> space, uint64_t offset, uint64_t bytes);

@@ -20,7 +20,7 @@ Link::Link(const std::string& path, std::chrono::nanoseconds timeout)
   require(connect(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0,
           "connect to " + path);
   const auto [memory, bytes] = receive_welcome(socket_);
-  if (bytes == 0) throw AllTaken("the daemon has as many lanes open as --max-lanes allows");
+  if (bytes == 0) throw AllTaken("the daemon has no lane to spare: see its --max-lanes, and its log");
   mapping_.emplace(memory, bytes);
 }
 

@@ -8,7 +8,6 @@ namespace attnd::abi {
 
 // Each is the time at which the last block got there.
 enum Moment : uint8_t {
-  kRelayed,       // the poller has the command
   kPosted,        // the block's first item is a task
   kQueriesIn,     // that item's q is in shared memory
   kFirstKeysIn,   // and so is its first tile of keys

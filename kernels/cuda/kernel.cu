@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
         if (blockIdx.x != 0) {
           run_courier(launch);
         } else {
-          launch.is_single ? run_watchdog(launch) : run_poller<V>(launch);
+          launch.is_single ? run_watchdog(launch) : run_poller(launch);
         }
     }
   } else if (group <= kConsumers) {

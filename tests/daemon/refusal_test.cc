@@ -90,6 +90,15 @@ TEST_CASE("A daemon that is full says what it is out of") {
   CHECK(try_step(s, s.make_step({row(1, kPageSize)})) == "accepted");
 }
 
+TEST_CASE("Far too many rows are refused before they are parsed") {
+  const Scheduler s;
+  std::string bytes;
+  for (int i = 0; i < 70'000; ++i) bytes.append("\x1a\x00", 2);
+  CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes + "\xff"); }) == "over-limit");
+  CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes.substr(0, 2000) + "\xff"); }) ==
+        "malformed");
+}
+
 TEST_CASE("Rows are limited") {
   Scheduler s;
   std::vector<v1::Row> rows;

@@ -36,6 +36,21 @@ TEST_CASE("Dependent steps on one stream are answered in order, at any depth") {
   CHECK(s.length_of(2) == 150);
 }
 
+TEST_CASE("A stream goes from lone steps to pipelined ones, to rest, and back") {
+  Scheduler s;
+  Step step = s.make_step({rewinding(row(1, 0))});
+  const std::string expected = s.session.step(step).out().data();
+  client::Stream stream = s.session.stream();
+  for (const auto& [depth, rest] : {std::pair(1, 0ms), {100, 0ms}, {1, 0ms}, {1, 5ms}, {3, 0ms}, {1, 0ms}}) {
+    for (int round = 0; round < 20; ++round) {
+      for (int i = 0; i < depth; ++i) stream.send(step);
+      while (stream.in_flight() > 0) REQUIRE(stream.receive().out().data() == expected);
+      std::this_thread::sleep_for(rest);
+    }
+  }
+  stream.finish();
+}
+
 TEST_CASE("A refusal ends a stream after the earlier replies, and nothing behind it runs") {
   Scheduler s;
   std::vector<Step> steps;

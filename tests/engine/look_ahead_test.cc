@@ -10,6 +10,7 @@ using namespace std::chrono_literals;
 using enum DType;
 
 constexpr uint32_t kPageSize = 16;
+constexpr std::chrono::hours kNever(1);
 
 // On a GPU, with two K/V heads, it gives each block a few tiles.
 uint32_t context() { return on_gpu() ? 20480 : 1024; }
@@ -46,21 +47,32 @@ struct Guessed {
   Rows rows;  // of the step that is compared
 };
 
-void check_unchanged_by_guess(bool in_scheduler_pages, const std::function<void(Guessed&)>& meanwhile,
-                              std::chrono::nanoseconds park_after = 10s) {
+// Returns the statistics of the run that looks ahead, if this backend does.
+std::optional<Statistics> check_unchanged_by_guess(bool in_scheduler_pages,
+                                                   const std::function<void(Guessed&)>& meanwhile,
+                                                   std::chrono::nanoseconds park_after = kNever) {
+  if (default_park_after() == 0ns) park_after = 0ns;
+  Statistics statistics;
   const auto run = [&](bool look_ahead) {
-    Guessed guessed(look_ahead, in_scheduler_pages, default_park_after() == 0ns ? 0ns : park_after);
+    Guessed guessed(look_ahead, in_scheduler_pages, park_after);
     meanwhile(guessed);
-    const Reply reply = guessed.s.step(guessed.rows);
+    const Reply reply = step_and_rest(guessed.s, guessed.rows, {});
+    statistics = guessed.s.engine().statistics();
     return reply.out + reply.lse;
   };
-  check_same_bits(run(true), run(false));
+  const Values without = run(false);
+  CHECK(statistics.guessed_tiles == 0);
+  check_same_bits(run(true), without);
+  if (!on_gpu() || park_after == 0ns) return std::nullopt;
+  if (park_after == kNever) CHECK(statistics.guessed_tiles > 0);
+  return statistics;
 }
 
 constexpr Mode kAppendOnly = Mode::kAppendOnly;
 
 TEST_CASE("A right guess changes no bit", "[look-ahead]") {
-  check_unchanged_by_guess(GENERATE(false, true), [](Guessed&) {});
+  const auto statistics = check_unchanged_by_guess(GENERATE(false, true), [](Guessed&) {});
+  if (statistics) CHECK(statistics->used_tiles == statistics->guessed_tiles);
 }
 
 TEST_CASE("A guess does not outlive an append to its tiles", "[look-ahead]") {
@@ -111,14 +123,11 @@ TEST_CASE("A guess does not outlive another name's step", "[look-ahead][schedule
 
 TEST_CASE("A guess does not outlive parking", "[look-ahead][parking]") {
   const std::chrono::nanoseconds park_after = GENERATE(3us, 100us);  // while it is fetching, and after
-  check_unchanged_by_guess(
-      true,
-      [](Guessed& g) {
-        g.s.step({{0, 0, 1000}}, {.mode = kAppendOnly});
-      },
-      park_after);
-  check_unchanged_by_guess(
-      false, [](Guessed&) {}, park_after);
+  const auto statistics = check_unchanged_by_guess(
+      true, [](Guessed&) {}, park_after);
+  if (!statistics) return;
+  CHECK(statistics->launches > 1);
+  CHECK(statistics->used_tiles == 0);
 }
 
 TEST_CASE("Guesses hit across layers and tokens, in every layout, and are counted", "[look-ahead][layers]") {
@@ -163,12 +172,14 @@ TEST_CASE("Steps arrive at every stage of looking ahead, in any order of the lay
   }
 }
 
-TEST_CASE("The arena starts again under a guess", "[look-ahead][arena]") {
+TEST_CASE("The arena starts again between guesses", "[look-ahead][arena]") {
   constexpr uint32_t kTokens = 150'000;  // of 4 bytes each in a plan, so that 56 plans fill the arena
   Scheduler s({.kv_heads = 1, .head_dim = 4, .page_size = 1, .pages = kTokens + 100});
   for (uint32_t position = 0; position < kTokens; position += 50'000)
     s.step({{0, position, 50'000}}, {.mode = kAppendOnly});
+  const uint64_t before = s.engine().statistics().commands;
   for (uint32_t step = 0; step < 60; ++step) s.step({{0, kTokens + step}}, {.group = 1});
+  CHECK(s.engine().statistics().commands - before == 2 * 60 + 1);  // each has an upload, and one has two
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // The poller: the one warp of the grid that reads the ring. It relays each command, and decides when the kernel leaves.
 #pragma once
 
-#include "attnd/kernels/cuda/block/timeline.cuh"
 #include "attnd/kernels/cuda/roles/watchdog.cuh"
 
 namespace attnd::cuda {
@@ -19,7 +18,6 @@ ATTND_DEVICE void announce_idle(const Launch& launch, uint64_t next) {
   __syncwarp();
 }
 
-template <typename V>
 ATTND_DEVICE void run_poller(const Launch& launch) {
   abi::Ring& ring = *launch.ring;
   Relay& relay = *launch.relay;
@@ -35,7 +33,6 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
     if (__all_sync(kAllLanes, control == abi::Control::kRun && abi::has_tag(word, next))) {
       // No release is needed: the host wrote all that the command refers to, and before the command.
       store_relaxed_gpu(relay.slots[slot].words[lane()], word);
-      mark<V>(launch, abi::kRelayed);
       ++next;
       busy = true;
       continue;
