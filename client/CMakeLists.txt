@@ -4,11 +4,13 @@ find_package(nlohmann_json REQUIRED)
 
 add_library(attnd_client STATIC client.cc lane.cc stream.cc tensor.cc)
 attnd_folder(attnd_client)
-target_link_libraries(attnd_client PUBLIC attnd_proto PRIVATE attnd_lane_link)
+target_link_libraries(attnd_client PUBLIC attnd_proto PRIVATE attnd_channel attnd_lane_link)
 
 add_library(attnd_safetensors STATIC safetensors.cc)
 target_link_libraries(attnd_safetensors PUBLIC attnd_client PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 
-add_executable(attnctl attnctl/load.cc attnctl/main.cc attnctl/run.cc attnctl/scratch.cc attnctl/smoke.cc attnctl/status.cc)
-target_link_libraries(attnctl PRIVATE attnd_safetensors CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+add_executable(attnctl
+  attnctl/load.cc attnctl/main.cc attnctl/run.cc attnctl/scratch.cc attnctl/smoke.cc attnctl/status.cc attnctl/top.cc)
+target_link_libraries(attnctl PRIVATE
+  attnd_channel attnd_safetensors CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 set_property(SOURCE attnctl/main.cc PROPERTY COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "attnd/client/connection.h"
+#include "attnd/proto/channel/secrets.h"
 
 namespace attnd::client {
 namespace {
@@ -19,7 +20,7 @@ using Stub = v1::AttentionService::Stub;
 Reason reason_named(std::string_view name) {
   constexpr std::array<std::string_view, static_cast<size_t>(Reason::kOther)> kNames = {
       "malformed",    "over-limit", "stale-handle", "no-sequence", "sequence-exists",
-      "bad-position", "no-pages",   "no-slots",     "draining"};
+      "bad-position", "no-pages",   "no-slots",     "draining",    "unauthenticated"};
   return static_cast<Reason>(std::ranges::find(kNames, name) - kNames.begin());
 }
 
@@ -29,7 +30,7 @@ Response call(Connection& connection, grpc::Status (Stub::*method)(grpc::ClientC
   grpc::ClientContext context;
   context.set_deadline(connection.deadline());
   Response response;
-  throw_on_error((connection.stub.*method)(&context, request, &response), context);
+  throw_on_error((connection.stub.*method)(connection.authorise(context), request, &response), context);
   return response;
 }
 
@@ -40,7 +41,27 @@ Request request_from(const Session& session) {
   return request;
 }
 
+std::shared_ptr<grpc::ChannelCredentials> channel_credentials(const Credentials& from) {
+  if (!from.tls && !from.tls_ca && !from.tls_cert && !from.tls_key && !from.tls_server_name) {
+    return grpc::InsecureChannelCredentials();
+  }
+  if (from.tls_cert.has_value() != from.tls_key.has_value()) {
+    throw std::runtime_error("a client's TLS certificate and its key must be given together");
+  }
+  grpc::SslCredentialsOptions tls;
+  if (from.tls_ca) tls.pem_root_certs = channel::read_certificates(*from.tls_ca);
+  if (from.tls_cert) tls.pem_cert_chain = channel::read_certificates(*from.tls_cert);
+  if (from.tls_key) tls.pem_private_key = channel::read_private_key(*from.tls_key, tls.pem_cert_chain);
+  return grpc::SslCredentials(tls);
+}
+
 }  // namespace
+
+// gRPC's call credentials would do this only over TLS.
+grpc::ClientContext* Connection::authorise(grpc::ClientContext& context) const {
+  if (!token.empty()) context.AddMetadata(channel::kAuthorizationKey, std::string(channel::kBearer) + token);
+  return &context;
+}
 
 Refused::Refused(int code, const std::string& reason, const std::string& message)
     : CallError(code, reason + ": " + message), reason_(reason_named(reason)) {}
@@ -61,7 +82,7 @@ v1::Row& add_row(Step& step, uint64_t sequence, uint32_t position, uint32_t toke
   return row;
 }
 
-Client::Client(const std::string& address, std::chrono::milliseconds timeout) {
+Client::Client(const std::string& address, std::chrono::milliseconds timeout, const Credentials& credentials) {
   // Never undone: gRPC's last shutdown joins a thread that may be polling for another 10 s.
   static std::once_flag initialised;
   std::call_once(initialised, grpc_init);
@@ -72,12 +93,19 @@ Client::Client(const std::string& address, std::chrono::milliseconds timeout) {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);               // the retry layer buffers every message that is sent
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);  // by default a restart can go unseen for two minutes
-  const auto channel = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  if (credentials.tls_server_name) arguments.SetSslTargetNameOverride(*credentials.tls_server_name);
+  const std::string token = credentials.token_file ? channel::read_token(*credentials.token_file) : "";
+  const auto channel = grpc::CreateCustomChannel(address, channel_credentials(credentials), arguments);
   constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);  // a deadline must not overflow the clock
-  connection_ = std::make_shared<Connection>(Connection{channel, Stub(channel), std::min(timeout, kLongest)});
+  connection_ = std::make_shared<Connection>(Connection{channel, Stub(channel), std::min(timeout, kLongest), token});
 }
 
 v1::DescribeResponse Client::describe() const { return call(*connection_, &Stub::Describe, v1::DescribeRequest()); }
+
+std::map<std::string, double> Client::metrics() const {
+  const auto response = call(*connection_, &Stub::ReadMetrics, v1::ReadMetricsRequest());
+  return {response.values().begin(), response.values().end()};
+}
 
 Session Client::open(const std::string& name, std::chrono::seconds lease) const {
   v1::OpenRequest request;

@@ -9,6 +9,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -33,6 +34,16 @@ inline constexpr const char* kDefaultAddress = "127.0.0.1:50051";
 // Returns the new row, for its other fields.
 v1::Row& add_row(Step& step, uint64_t sequence, uint32_t position, uint32_t tokens = 1);
 
+// What a daemon may ask for. Files are read once, and those of TLS are PEM.
+struct Credentials {
+  std::optional<std::string> token_file;
+  bool tls = false;                     // which each of the rest implies
+  std::optional<std::string> tls_ca;    // the certificates to trust; default: the system's
+  std::optional<std::string> tls_cert;  // the client's own chain, for a daemon with --tls-client-ca
+  std::optional<std::string> tls_key;
+  std::optional<std::string> tls_server_name;  // in the daemon's certificate, if not the address's host
+};
+
 struct Connection;
 class Session;
 
@@ -41,10 +52,13 @@ class Session;
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. `timeout` bounds each call, and each wait on a stream.
+  // Throws std::runtime_error for a bad file.
   explicit Client(const std::string& address = kDefaultAddress,
-                  std::chrono::milliseconds timeout = std::chrono::seconds(60));
+                  std::chrono::milliseconds timeout = std::chrono::seconds(60), const Credentials& credentials = {});
 
   v1::DescribeResponse describe() const;
+  // As in ReadMetricsResponse.
+  std::map<std::string, double> metrics() const;
   // Fences the name's earlier sessions. A lease of 0 never ends.
   Session open(const std::string& name, std::chrono::seconds lease = {}) const;
 

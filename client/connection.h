@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <memory>
+#include <string>
 
 #include "attnd/proto/attention.grpc.pb.h"
 
@@ -14,7 +15,10 @@ struct Connection {
   std::shared_ptr<grpc::Channel> channel;
   v1::AttentionService::Stub stub;
   std::chrono::milliseconds timeout;
+  std::string token;  // empty if there is none
 
+  // Returns the context.
+  grpc::ClientContext* authorise(grpc::ClientContext& context) const;
   std::chrono::system_clock::time_point deadline() const { return std::chrono::system_clock::now() + timeout; }
 };
 

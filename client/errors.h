@@ -23,6 +23,7 @@ enum class Reason : uint8_t {
   kNoPages,
   kNoSlots,
   kDraining,
+  kUnauthenticated,
   kOther,  // one that a newer daemon has added
 };
 

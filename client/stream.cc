@@ -14,7 +14,7 @@ class Stream::Call {
   Call(std::shared_ptr<Connection> connection, uint64_t handle)
       : connection_(std::move(connection)),
         handle_(handle),
-        rpc_(connection_->stub.AsyncStreamAppendAttend(&context_, &queue_, &writing_)) {
+        rpc_(connection_->stub.AsyncStreamAppendAttend(connection_->authorise(context_), &queue_, &writing_)) {
     await([&] { return !writing_; });
     rpc_->Read(&incoming_, &reading_);
   }

@@ -26,6 +26,14 @@ bool is_worth_guessing(std::span<Job* const> jobs) {
   return jobs.size() == 1 && jobs[0]->shape->work.group > 0 && jobs[0]->shape->plans.size() == 1;
 }
 
+void note_beginning(std::span<Job* const> jobs) {
+  const auto now = std::chrono::steady_clock::now();
+  for (Job* job : jobs) {
+    job->times.begun = now;
+    jobs.front()->times.merged_rows += job->shape->rows.size();
+  }
+}
+
 }  // namespace
 
 Batcher::Batcher(Backend& backend, BufferPool& buffers, const BatcherConfig& config)
@@ -46,10 +54,12 @@ uint64_t Batcher::add(Job& job) {
   const Work& work = job.shape->work;
   if (work.appends || work.group > 0) {
     if (statistics_.steps++ == config_.test_hooks.hang_after) stop_taking_commands();
+    statistics_.tokens += job.shape->tokens();
   }
+  job.number = ++added_jobs_;
   queued_.push_back(&job);
   pump();
-  return ++added_jobs_;
+  return job.number;
 }
 
 bool Batcher::wait(Job& job, bool Job::*stage, Deadline deadline) {
@@ -74,16 +84,27 @@ bool Batcher::wait(Job& job, bool Job::*stage, Deadline deadline) {
   return job.*stage;
 }
 
+bool Batcher::wait(uint64_t number, Deadline deadline) {
+  Job stand_in{.number = number};
+  std::unique_lock lock(mutex_);
+  if (number <= finished_jobs_) return true;
+  stand_ins_.push_back(&stand_in);
+  lock.unlock();
+  const bool is_done = wait(stand_in, &Job::done, deadline);
+  lock.lock();
+  std::erase(stand_ins_, &stand_in);
+  return is_done;
+}
+
 void Batcher::watch(std::chrono::nanoseconds interval) {
   const std::scoped_lock lock(mutex_);
   pump();
   if (failed_) return;
   if (const auto fault = backend_.fault()) return fail("the backend died: " + *fault);
   if (backend_.parked()) {
-    buffers_.unpin_unused();
-    if (producer_.is_idle()) buffers_.trim(kIdleStagingBytes);
-  } else if (since_leave_ >= kLeaveInterval && buffers_.bytes_to_unpin() > kBytesWorthLeaving &&
-             abi::control(backend_.ring()) == abi::Control::kRun) {
+    free_memory(producer_.is_idle() ? kIdleStagingBytes : config_.most_idle_staging);
+  } else if (since_leave_ >= kLeaveInterval && abi::control(backend_.ring()) == abi::Control::kRun &&
+             (buffers_.bytes_to_unpin() > kBytesWorthLeaving || buffers_.idle_bytes() > config_.most_idle_staging)) {
     abi::set_control(backend_.ring(), abi::Control::kLeave);
     since_leave_ = {};
   }
@@ -97,6 +118,12 @@ void Batcher::watch(std::chrono::nanoseconds interval) {
   }
 }
 
+// The backend must be parked.
+void Batcher::free_memory(size_t idle_staging) {
+  buffers_.unpin_unused();
+  buffers_.trim(idle_staging);
+}
+
 void Batcher::pump() {
   if (failed_) return;
   try {
@@ -105,23 +132,13 @@ void Batcher::pump() {
       if (batch_.jobs.empty()) {
         take_jobs();
         plan_batch();
+        if (config_.keeps_times) note_beginning(batch_.jobs);
       }
       // Nothing orders one stream's launches after another's, so a new stream waits for the ring to empty.
       if (batch_.jobs.front()->stream != stream_ && !producer_.is_idle()) break;
       stream_ = batch_.jobs.front()->stream;
-      auto& unsent = batch_.unsent;
-      const bool looks_ahead = looks_ahead_ && is_worth_guessing(batch_.jobs);
-      while (!unsent.empty() && producer_.try_send(*unsent.front(), batch_.jobs, looks_ahead && unsent.size() == 1)) {
-        unsent.pop_front();
-      }
-      if (!unsent.empty()) break;
-      for (Job* job : batch_.jobs) {
-        job->commands_end = producer_.next();
-        job->sent = true;
-        if (job->stream) job->woken.notify_one();
-        sent_.push_back(job);
-      }
-      batch_.jobs.clear();
+      send_batch();
+      if (!batch_.jobs.empty()) break;
     }
     if (!held_) wake_backend();
     finish_jobs();
@@ -130,10 +147,27 @@ void Batcher::pump() {
   }
 }
 
+// As much of it as the ring and the arena have room for. It is left empty once all of it has gone.
+void Batcher::send_batch() {
+  const abi::PoolLayout& layout = config_.planner.layout;
+  const bool looks_ahead = looks_ahead_ && is_worth_guessing(batch_.jobs);
+  for (auto& unsent = batch_.unsent; !unsent.empty(); unsent.pop_front()) {
+    if (!producer_.try_send(*unsent.front(), batch_.jobs, looks_ahead && unsent.size() == 1)) return;
+    statistics_.kv_bytes_read += unsent.front()->attended * 2 * layout.head_dim * size_of(layout.dtype);
+  }
+  for (Job* job : batch_.jobs) {
+    job->commands_end = producer_.next();
+    job->sent = true;
+    if (job->stream) job->woken.notify_one();
+    sent_.push_back(job);
+  }
+  batch_.jobs.clear();
+}
+
 void Batcher::wake_backend() {
   if (abi::control(backend_.ring()) == abi::Control::kLeave) {
     if (!backend_.parked()) return;
-    buffers_.unpin_unused();
+    free_memory(config_.most_idle_staging);
     abi::set_control(backend_.ring(), abi::Control::kRun);
   }
   if (!producer_.is_idle()) backend_.wake(producer_.next(), stream_);
@@ -153,9 +187,19 @@ void Batcher::retire() {
 
 void Batcher::finish_jobs() {
   for (; !sent_.empty() && sent_.front()->commands_end <= producer_.oldest(); sent_.pop_front()) {
-    sent_.front()->done = true;
-    sent_.front()->woken.notify_one();
+    Job& job = *sent_.front();
+    if (config_.keeps_times) {
+      if (job.times.merged_rows > 0) last_begun_ = std::max(job.times.begun, last_done_);
+      job.times.begun = std::max(job.times.begun, last_begun_);
+      job.times.done = last_done_ = std::chrono::steady_clock::now();
+    }
+    job.done = true;
+    job.woken.notify_one();
     ++finished_jobs_;
+  }
+  for (Job* stand_in : stand_ins_) {
+    stand_in->done = stand_in->number <= finished_jobs_;
+    if (stand_in->done) stand_in->woken.notify_one();
   }
 }
 
@@ -228,7 +272,9 @@ Statistics Batcher::statistics() const {
   const std::scoped_lock lock(mutex_);
   Statistics statistics = statistics_;
   statistics.commands = producer_.next() - config_.test_hooks.first_command;
+  statistics.ring_depth = producer_.next() - producer_.oldest();
   statistics.launches = backend_.launches();
+  statistics.parks = abi::parks(backend_.ring());
   const abi::LookAhead look_ahead = abi::look_ahead(backend_.ring());
   statistics.guessed_tiles = look_ahead.guessed_tiles;
   statistics.used_tiles = look_ahead.used_tiles;

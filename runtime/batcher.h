@@ -20,7 +20,9 @@ struct BatcherConfig {
   PlannerConfig planner;
   std::chrono::nanoseconds stall_timeout;
   std::chrono::nanoseconds tile_allowance;  // more time, for each tile in flight
+  size_t most_idle_staging;                 // bytes that are kept for reuse while there is traffic
   bool look_ahead;
+  bool keeps_times;
   TestHooks test_hooks;
 };
 
@@ -31,11 +33,14 @@ class Batcher {
   Batcher& operator=(const Batcher&) = delete;
   ~Batcher();
 
-  // The job must last until `wait` is over. Returns how many jobs have been added.
+  // The job must last until `wait` is over. Returns its number.
   uint64_t add(Job& job);
   // Waits for the job to be `sent`, or `done`. False if the backend failed or the deadline passed first.
   using Deadline = std::optional<std::chrono::steady_clock::time_point>;
   bool wait(Job& job, bool Job::*stage = &Job::done, Deadline deadline = std::nullopt);
+
+  // The same for the job with that number, whoever else waits for it.
+  bool wait(uint64_t number, Deadline deadline);
 
   // To be called every `interval`: moves jobs that nobody waits for, and notices a dead or silent backend.
   void watch(std::chrono::nanoseconds interval);
@@ -57,7 +62,9 @@ class Batcher {
 
   void pump();
   void retire();
+  void free_memory(size_t idle_staging);
   void wake_backend();
+  void send_batch();
   void finish_jobs();
   void take_jobs();
   bool try_merge(const Job& job);
@@ -81,6 +88,9 @@ class Batcher {
 
   bool someone_polls_ = false;
   std::vector<Job*> sleepers_;
+  std::vector<Job*> stand_ins_;                       // each is done when the job with its number is
+  std::chrono::steady_clock::time_point last_begun_;  // of the last batch that is done
+  std::chrono::steady_clock::time_point last_done_;
 
   std::chrono::nanoseconds silence_{};
   std::chrono::nanoseconds since_leave_{};

@@ -77,6 +77,11 @@ size_t BufferPool::bytes_to_unpin() {
   return bytes;
 }
 
+size_t BufferPool::idle_bytes() {
+  const std::scoped_lock lock(mutex_);
+  return idle_bytes_;
+}
+
 void BufferPool::take_back(Memory memory, std::span<std::byte> bytes) {
   if (memory == Memory::kDevice) return backend_.free(memory, bytes.data());
   const std::scoped_lock lock(mutex_);

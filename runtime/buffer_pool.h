@@ -33,6 +33,7 @@ class BufferPool {
   // Lets go of their owners, which may be slow, and so is best done with no lock held.
   void release_owners();
   size_t bytes_to_unpin();
+  size_t idle_bytes();
 
  private:
   friend class Buffer;

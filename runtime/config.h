@@ -32,7 +32,7 @@ struct Limits {
   uint32_t context = 1U << 20;  // tokens a sequence
   uint32_t sequences = 16384;
   uint32_t names = 4096;
-  uint64_t table_entries = 1U << 26;    // in all sequences' page tables
+  uint64_t table_entries = 1U << 25;    // in all sequences' page tables
   uint64_t message_bytes = 256U << 20;  // a call's input tensors, or its results
 };
 
@@ -53,6 +53,7 @@ struct EngineConfig {
   std::optional<std::chrono::nanoseconds> park_after = std::chrono::milliseconds(50);
   // Between steps, a resident kernel fetches the first K and V of the likely next one. It changes no result.
   bool look_ahead = true;
+  bool keeps_times = false;  // for Pending::times, at two readings of the clock a step
   uint32_t cpu_threads = 0;  // 0 means one a core
   // The backend has failed if it answers nothing for this long, beyond a generous allowance for the work it was given.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(10);
@@ -69,18 +70,28 @@ struct Description {
   uint32_t free_pages;
   Limits limits;
   bool batch_invariant;
+  uint32_t blocks;  // thread blocks, or CPU threads
 };
 
-// Counts since the engine started.
 struct Statistics {
+  // Since the engine started.
   uint64_t steps = 0;
   uint64_t merged_steps = 0;  // those that shared a command with another
+  uint64_t tokens = 0;
+  uint64_t kv_bytes_read = 0;  // to attend; a shared prefix counts once
   uint64_t commands = 0;
   uint64_t plans = 0;     // built, as against reused
   uint64_t launches = 0;  // of the kernel: one, and one more after each time it parked
+  uint64_t parks = 0;
   // Looking ahead, as of when the GPU was last idle. The second over the first is the hit rate.
   uint64_t guessed_tiles = 0;
   uint64_t used_tiles = 0;
+
+  // Now.
+  uint64_t ring_depth = 0;  // commands in flight
+  uint64_t names = 0;
+  uint64_t sequences = 0;
+  uint64_t table_entries = 0;
 };
 
 }  // namespace attnd

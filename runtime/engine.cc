@@ -19,11 +19,18 @@ constexpr auto kWatchInterval = 10ms;
 constexpr size_t kMostNameBytes = 128;
 
 BatcherConfig batcher_config(const EngineConfig& config, const Backend& backend) {
+  const bool on_gpu = config.backend == BackendChoice::kCuda;
   return {.planner = {backend.geometry(), layout_of(config.cache), config.batch_invariant},
           .stall_timeout = config.stall_timeout,
-          .tile_allowance = config.backend == BackendChoice::kCuda ? 1us : 5ms,
+          .tile_allowance = on_gpu ? 1us : 5ms,
+          .most_idle_staging = on_gpu ? 1U << 30 : 128U << 20,  // pinning is far slower than allocating
           .look_ahead = config.look_ahead,
+          .keeps_times = config.keeps_times,
           .test_hooks = config.test_hooks};
+}
+
+auto deadline_in(std::chrono::nanoseconds limit) {
+  return std::chrono::steady_clock::now() + std::min<std::chrono::nanoseconds>(limit, 24h);
 }
 
 }  // namespace
@@ -135,10 +142,24 @@ Description Engine::describe() const {
           .cache = config.cache,
           .free_pages = state_->keeper.free_pages(),
           .limits = config.limits,
-          .batch_invariant = config.batch_invariant};
+          .batch_invariant = config.batch_invariant,
+          .blocks = state_->backend->geometry().blocks};
 }
 
-Statistics Engine::statistics() const { return state_->batcher.statistics(); }
+Statistics Engine::statistics() const {
+  const std::scoped_lock lock(state_->mutex);
+  Statistics statistics = state_->batcher.statistics();
+  statistics.names = state_->names.size();
+  statistics.sequences = state_->keeper.sequences();
+  statistics.table_entries = state_->keeper.table_entries();
+  return statistics;
+}
+
+uint64_t Engine::finished() const { return state_->batcher.finished_jobs(); }
+
+void Engine::wait_for(uint64_t number, std::chrono::nanoseconds limit) {
+  if (!state_->batcher.wait(number, deadline_in(limit))) state_->throw_if_failed();
+}
 
 Result<Opened> Engine::open(std::string_view name, std::chrono::milliseconds lease) {
   State& s = *state_;
@@ -257,11 +278,14 @@ Pending::~Pending() {
 }
 
 bool Pending::wait_for(std::chrono::nanoseconds limit) {
-  const auto deadline = std::chrono::steady_clock::now() + std::min<std::chrono::nanoseconds>(limit, 24h);
-  return batcher_->wait(*job_, &Job::done, deadline) || batcher_->failure() != nullptr;
+  return batcher_->wait(*job_, &Job::done, deadline_in(limit)) || batcher_->failure() != nullptr;
 }
 
 uint32_t Pending::free_pages() const { return job_->outputs.free_pages; }
+
+uint64_t Pending::number() const { return job_->number; }
+
+const Times& Pending::times() const { return job_->times; }
 
 const Outputs& Pending::wait() & {
   if (!batcher_->wait(*job_)) throw EngineError(*batcher_->failure());

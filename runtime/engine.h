@@ -1,7 +1,7 @@
 // attnd as a library: one paged K/V cache and the backend that attends over it.
 //
 // The calls are those of attention.proto, with its ordering and refusals. Any thread may make any of them. Once the
-// backend has failed, every call but `describe`, `statistics` and `drain` throws EngineError.
+// backend has failed, every call but `describe`, `statistics`, `finished` and `drain` throws EngineError.
 #pragma once
 
 #include <chrono>
@@ -39,6 +39,10 @@ class Pending {
   bool wait_for(std::chrono::nanoseconds limit);
   // As in the results, but known at once.
   uint32_t free_pages() const;
+  // Steps and reads are numbered from 1 as they are accepted, and finish in that order.
+  uint64_t number() const;
+  // With EngineConfig::keeps_times, once `wait` has returned.
+  const Times& times() const;
 
  private:
   Batcher* batcher_;
@@ -53,6 +57,10 @@ class Engine {
 
   Description describe() const;
   Statistics statistics() const;
+  // The Pending::number of the last step or read that is finished.
+  uint64_t finished() const;
+  // Waits that long at most for the step or read with that number, which may be another thread's.
+  void wait_for(uint64_t number, std::chrono::nanoseconds limit);
 
   // A lease of 0 never ends.
   Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {});

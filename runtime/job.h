@@ -24,6 +24,8 @@ struct Job {
   std::vector<PageCopy> copies;
 
   // The batcher's, under its lock.
+  uint64_t number = 0;  // from 1, in the order of acceptance
+  Times times;
   uint64_t commands_end = 0;  // the job is done when every command before this one is
   bool sent = false;
   bool done = false;

@@ -11,7 +11,8 @@ namespace attnd {
 struct Plan {
   std::vector<abi::Item> items;
   std::vector<uint32_t> tables;
-  uint64_t tiles = 0;  // a rough measure of the work, for the watchdog
+  uint64_t tiles = 0;     // a rough measure of the work, for the watchdog
+  uint64_t attended = 0;  // positions of one K/V head each
   bool attends = false;
   bool appends = false;
   bool touches_every_layer = false;

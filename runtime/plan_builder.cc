@@ -61,6 +61,7 @@ uint32_t PlanBuilder::table_for(std::span<const RowShape* const> rows) {
 
 void PlanBuilder::add(uint32_t block, const Item& item) {
   plan_.tiles += 1 + (item.end - item.begin) / geometry_.tile_tokens;
+  if (item.op == Op::kAttend) plan_.attended += item.end - item.begin;
   plan_.attends |= item.op == Op::kAttend;
   plan_.appends |= item.op == Op::kAppend || item.appends;
   if (is_idle(block)) {

@@ -20,12 +20,13 @@ enum class Reason : uint8_t {
   kNoPages,
   kNoSlots,
   kDraining,
+  kUnauthenticated,  // only from a daemon, which checks it before all others
 };
 
 // As the contract spells it.
 constexpr const char* name_of(Reason reason) {
   constexpr const char* kNames[] = {"malformed",    "over-limit", "stale-handle", "no-sequence", "sequence-exists",
-                                    "bad-position", "no-pages",   "no-slots",     "draining"};
+                                    "bad-position", "no-pages",   "no-slots",     "draining",    "unauthenticated"};
   return kNames[static_cast<int>(reason)];
 }
 

@@ -209,7 +209,7 @@ void SequenceKeeper::truncate(Sequence& sequence, size_t entries) {
   }
   entries_ -= sequence.table.size() - entries;
   sequence.table.resize(entries);
-  if (entries < sequence.table.capacity() / 4) sequence.table.shrink_to_fit();
+  if (entries < sequence.table.capacity() / 2) sequence.table.shrink_to_fit();
   sequence.table_version = ++versions_;
 }
 

@@ -31,6 +31,8 @@ class SequenceKeeper {
   SequenceKeeper(const CacheConfig& cache, const Limits& limits);
 
   uint32_t free_pages() const { return pages_.free_pages(); }
+  uint64_t sequences() const { return sequences_; }
+  uint64_t table_entries() const { return entries_; }
 
   Objection check(const Sequences& sequences, const Step& step) const;
   // Returns the shared pages that must be copied before the step's appends.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -111,6 +112,13 @@ struct Outputs {
   uint32_t free_pages = 0;
   // A row whose late position was out of bounds. Such rows wrote nothing to the cache, and their results mean nothing.
   std::optional<uint32_t> stray_row;
+};
+
+// A step's way through the backend, as the host saw it.
+struct Times {
+  std::chrono::steady_clock::time_point begun;  // it was planned, the ring had room, and the step before it was done
+  std::chrono::steady_clock::time_point done;
+  uint32_t merged_rows = 0;  // of all the steps that ran as one, if this was the first of them
 };
 
 struct Opened {

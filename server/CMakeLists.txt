@@ -1,5 +1,6 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
+attnd_find(prometheus-cpp prometheus-cpp-dev GLOBAL)
 find_package(spdlog REQUIRED)
 
 # The command line alone, without gRPC, so that tests can read it without starting a daemon.
@@ -7,5 +8,13 @@ add_library(attnd_flags STATIC flags.cc model_config.cc)
 attnd_folder(attnd_flags)
 target_link_libraries(attnd_flags PUBLIC attnd_runtime spdlog::spdlog PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 
-add_executable(attnd address.cc lane.cc lanes.cc main.cc screen.cc service.cc status.cc step_stream.cc steps.cc wire.cc)
-target_link_libraries(attnd PRIVATE attnd_flags attnd_lane attnd_proto gRPC::grpc++_reflection)
+# The rest, which tests and fuzzers link too.
+add_library(attnd_server STATIC
+  access.cc budget.cc call.cc connections.cc cost.cc grpc_server.cc intake.cc lane.cc lanes.cc listener.cc logging.cc
+  metrics.cc screen.cc service.cc status.cc step_stream.cc turns.cc wire.cc)
+target_link_libraries(attnd_server
+  PUBLIC attnd_flags attnd_lane attnd_proto prometheus-cpp::core
+  PRIVATE attnd_channel gRPC::grpc++_reflection nlohmann_json::nlohmann_json OpenSSL::Crypto)
+
+add_executable(attnd main.cc)
+target_link_libraries(attnd PRIVATE attnd_server prometheus-cpp::pull)

@@ -70,6 +70,11 @@ class Group {
     return app_.add_option_function<std::string>(flag, set, help)->type_name(type)->group(name_);
   }
 
+  template <typename T>
+  CLI::Option* word(const std::string& flag, const std::string& type, T& to, const std::string& help) {
+    return text(flag, type, help, [&to](const std::string& value) { to = value; });
+  }
+
   CLI::Option* toggle(const std::string& flag, bool& to, const std::string& help) {
     return app_.add_flag(flag, to, help)->group(name_);
   }
@@ -86,9 +91,9 @@ class Group {
     return number(flag, to, fmt::format("{} (default {})", help, to), 1, most);
   }
 
-  CLI::Option* time(const std::string& flag, milliseconds& to, const std::string& help) {
+  CLI::Option* time(const std::string& flag, milliseconds& to, const std::string& help, nanoseconds least = {}) {
     return text(flag, kTime.type_name, help, [=, &to](const std::string& value) {
-      to = std::chrono::ceil<milliseconds>(nanoseconds(parse(flag, value, kTime, 0, kDayNanoseconds)));
+      to = std::chrono::ceil<milliseconds>(nanoseconds(parse(flag, value, kTime, least.count(), kDayNanoseconds)));
     });
   }
 
@@ -112,17 +117,41 @@ class Group {
 
 void add_daemon_flags(Group group, Flags& flags) {
   namespace level = spdlog::level;
-  group.text("--listen", "ADDRESS", "HOST:PORT or unix:PATH (default " + flags.listen + ")",
-             [&](const std::string& value) { flags.listen = value; });
-  group.text("--lane", "PATH", "A Unix socket at which clients on this host get shared-memory lanes",
-             [&](const std::string& value) { flags.lanes.path = value; });
+  group.word("--listen", "ADDRESS", flags.listen, "HOST:PORT or unix:PATH (default " + flags.listen + ")");
+  group.word("--metrics-listen", "HOST:PORT", flags.metrics_listen, "Serve Prometheus text there, at /metrics");
+  group.word("--lane", "PATH", flags.lanes.path, "A Unix socket at which clients on this host get shared-memory lanes");
   group.limit("--max-lanes", flags.lanes.most, "Lanes open at once", 1024);
   group.number("--lane-size", flags.lanes.bytes, "Each lane's memory, from 64KiB to 1GiB (default 32MiB)", 1U << 16,
                1U << 30, kSize);
   group.time("--drain-timeout", flags.drain_timeout, "How long calls may go on after SIGTERM (default 5s)");
-  group.choice("--log-level", flags.log_level,
+  group.choice("--log-level", flags.log.level,
                {{"debug", level::debug}, {"info", level::info}, {"warn", level::warn}, {"error", level::err}},
                "What is logged to stderr (default info)");
+  group.choice("--log-format", flags.log.is_json, {{"text", false}, {"json", true}},
+               "One line an event (default text)");
+}
+
+void add_access_flags(Group group, AccessFlags& access) {
+  CLI::Option* cert = group.word("--tls-cert", "FILE", access.tls_cert, "Serve TLS, with this PEM certificate chain");
+  cert->needs(group.word("--tls-key", "FILE", access.tls_key, "And this private key")->needs(cert));
+  group.word("--tls-client-ca", "FILE", access.tls_client_ca, "Require a client certificate that one of these signed")
+      ->needs(cert);
+  group.word("--token-file", "FILE", access.token_file, "Require this bearer token with every call");
+  group.toggle("--allow-unauthenticated", access.allow_unauthenticated,
+               "Listen beyond loopback with neither a token nor client certificates");
+  group.choice<mode_t>("--socket-access", access.socket_mode, {{"owner", 0600}, {"group", 0660}, {"all", 0666}},
+                       "Who may connect to the Unix sockets (default owner)");
+}
+
+void add_load_flags(Group group, LoadFlags& load) {
+  group.limit("--max-connections", load.connections, "gRPC connections", 65536);
+  group.limit("--max-calls", load.calls, "Calls and streams in progress", 16384);
+  group.number("--max-arriving-bytes", load.arriving_bytes, "Requests that are not yet parsed (default 640MiB)", 1,
+               kLargestExact, kSize);
+  group.number("--max-queued-bytes", load.queued_bytes, "Parsed requests, their work and replies (default 512MiB)",
+               1U << 20, kLargestExact, kSize);
+  group.time("--peer-timeout", load.peer_timeout, "Close a connection whose peer is dead this long (default 20s)",
+             std::chrono::seconds(1));
 }
 
 void add_backend_flags(Group group, EngineConfig& engine) {
@@ -143,8 +172,7 @@ void add_backend_flags(Group group, EngineConfig& engine) {
 }
 
 void add_cache_flags(Group group, CacheConfig& cache, std::optional<std::string>& model, ModelShape& shape) {
-  group.text("--model", "FILE", "A Hugging Face config.json; sets those of the next three that are not given",
-             [&](const std::string& value) { model = value; });
+  group.word("--model", "FILE", model, "A Hugging Face config.json; sets those of the next three that are not given");
   group.number("--layers", shape.layers, fmt::format("Layers (default {})", cache.layers));
   group.number("--kv-heads", shape.kv_heads, fmt::format("K/V heads (default {})", cache.kv_heads));
   group.number("--head-dim", shape.head_dim, fmt::format("A multiple of 4 up to 256 (default {})", cache.head_dim));
@@ -179,7 +207,7 @@ void add_test_flags(Group group, TestHooks& hooks) {
 
 }  // namespace
 
-std::optional<Flags> parse_flags(int argc, const char* const* argv) {
+std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
   Flags flags;
   CacheConfig& cache = flags.engine.cache;
   std::optional<std::string> model;
@@ -189,9 +217,11 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
   app.set_version_flag("--version", std::string("attnd ") + version());
   app.option_defaults()->take_last();
   add_daemon_flags({app, "Daemon"}, flags);
+  add_access_flags({app, "Access"}, flags.access);
   add_backend_flags({app, "Backend"}, flags.engine);
   add_cache_flags({app, "Cache"}, cache, model, shape);
   add_limit_flags({app, "Limits"}, flags.engine.limits);
+  add_load_flags({app, "Load"}, flags.load);
   add_test_flags({app, ""}, flags.engine.test_hooks);  // a group without a name is hidden
   try {
     app.parse(argc, argv);
@@ -200,11 +230,14 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
     return std::nullopt;
   }
 
+  if (flags.metrics_listen.value_or("").starts_with("unix:")) throw BadFlag("--metrics-listen must be HOST:PORT");
   if (model) shape = read_model_shape(*model, shape);
   cache.layers = shape.layers.value_or(cache.layers);
   cache.kv_heads = shape.kv_heads.value_or(cache.kv_heads);
   cache.head_dim = shape.head_dim.value_or(cache.head_dim);
   return flags;
+} catch (const std::runtime_error& error) {
+  throw BadFlag(error.what());
 }
 
 }  // namespace attnd::server

@@ -1,6 +1,7 @@
 #include "attnd/server/lane.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <spdlog/spdlog.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -47,15 +48,14 @@ Destinations lay_out(const Outputs& outputs, std::span<std::byte> room) {
 }  // namespace
 
 // Sealed, since a client that could shrink the memory would kill the daemon with SIGBUS.
-Lane::Lane(Engine& engine, const Description& description, lane::FileDescriptor socket, uint64_t bytes)
-    : engine_(engine), description_(description), socket_(std::move(socket)) {
+Lane::Lane(Intake& intake, lane::FileDescriptor socket, uint64_t bytes) : intake_(intake), socket_(std::move(socket)) {
   const lane::FileDescriptor memory(memfd_create("attnd-lane", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   lane::require(memory.get() >= 0 && ftruncate(memory.get(), static_cast<off_t>(bytes)) == 0 &&
                     fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
                 "make a lane's memory");
   mapping_ = std::make_shared<lane::Mapping>(memory, bytes);
   try {
-    pinned_ = engine_.pin(mapping_->bytes(), mapping_);
+    pinned_ = intake_.engine().pin(mapping_->bytes(), mapping_);
   } catch (const EngineError&) {
     lane::send_welcome(socket_, 0, lane::FileDescriptor());
     throw;
@@ -72,7 +72,7 @@ void Lane::serve(const std::stop_token& stop) {
       return spdlog::debug("closing a lane whose count of steps is out of order");
     }
     // Steps may all name the same bytes, so the lane's size does not by itself bound what their messages become.
-    const bool takes = unanswered > taken_.size() && taken_bytes_ < mapping_->space().size();
+    const bool takes = unanswered > taken_.size() && taken_bytes_ < kPipelinedBytes;
     if (takes) take();
     if (taken_.empty()) {
       if (requested.listen(answered_, socket_.get(), std::chrono::hours(1)) == lane::Heard::kHangUp) return;
@@ -83,6 +83,11 @@ void Lane::serve(const std::stop_token& stop) {
   }
 }
 
+bool Lane::is_gone() {
+  pollfd hang_up{socket_.get()};
+  return poll(&hang_up, 1, 0) > 0;
+}
+
 void Lane::take() {
   lane::Request request;
   copy_once(&request, &mapping_->header().requests[(answered_ + taken_.size()) % lane::kSlots], sizeof request);
@@ -90,9 +95,9 @@ void Lane::take() {
   if (request.refusals != refusals_) return set_note(taken.answer, lane::Outcome::kSkipped, "");
   try {
     taken.step = submit(request, taken.answer);
-    taken_bytes_ += taken.step->bytes;
+    taken_bytes_ += taken.step->share.bytes();
   } catch (const Refused& refused) {
-    spdlog::debug("refused a lane's step as {}: {}", name_of(refused.reason), refused.what());
+    intake_.metrics().count(refused);
     ++refusals_;
     set_note(taken.answer, lane::Outcome::kRefused, refused.what());
     taken.answer.status = code_of(refused.reason);
@@ -111,27 +116,28 @@ SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
   const std::span<const std::byte> message = find("the message", request.message);
   const std::span<std::byte> inputs = find("the inputs", request.inputs);
   const std::span<std::byte> results = find("the room for results", request.results);
+  Arrival arrival(*this, message.size());
   std::string copy(message.size(), '\0');
   copy_once(copy.data(), message.data(), message.size());
 
   alignas(8) std::array<char, 8192> memory;  // enough for most steps' messages, which then allocate nothing
   google::protobuf::Arena arena(memory.data(), memory.size());
-  auto& parsed = *google::protobuf::Arena::CreateMessage<v1::AppendAttendRequest>(&arena);
-  parse(copy, parsed, description_.limits);
+  auto& parsed = *v1::AppendAttendRequest::default_instance().New(&arena);
+  intake_.parse(arrival, copy, parsed);
   std::vector<Row> rows;
   Step step = to_step(parsed, rows, inputs);
   const Outputs outputs = step.q || step.k ? outputs_of(step) : Outputs{};
   if (const uint64_t needed = room_for(outputs); needed > results.size()) {
-    if (const Objection earlier = validate(step, description_.cache, description_.limits)) throw Refused(*earlier);
+    intake_.require_valid(step);
     throw Refused(
         refuse(Reason::kOverLimit, "the results take {} bytes, but have room for {}", needed, results.size()));
   }
   step.destinations = lay_out(outputs, results);
-  const uint64_t request_bytes = message.size() + bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
-  SubmittedStep submitted = submit_step(engine_, description_, Handle{parsed.handle()}, step, request_bytes);
+  arrival.bytes += bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
+  SubmittedStep submitted = intake_.submit(arrival, Handle{parsed.handle()}, step);
 
   // The answer is made while the step runs.
-  auto& reply = *google::protobuf::Arena::CreateMessage<v1::AppendAttendResponse>(&arena);
+  auto& reply = *v1::AppendAttendResponse::default_instance().New(&arena);
   describe_in_lane(outputs, *step.destinations, results, reply);
   reply.set_free_pages(submitted.pending.free_pages());
   set_note(answer, lane::Outcome::kDone, reply.SerializeAsString());
@@ -141,9 +147,9 @@ SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
 void Lane::answer_oldest() {
   auto& [step, answer] = taken_.front();
   if (step) {
-    taken_bytes_ -= step->bytes;
+    taken_bytes_ -= step->share.bytes();
     try {
-      step->pending.wait();
+      intake_.finish(*step);
     } catch (const std::exception& error) {
       set_note(answer, lane::Outcome::kUnknown, error.what());
     }

@@ -6,17 +6,19 @@
 #include <stop_token>
 
 #include "attnd/proto/lane/posix.h"
-#include "attnd/server/steps.h"
+#include "attnd/server/intake.h"
 
 namespace attnd::server {
 
-class Lane {
+class Lane final : public Caller {
  public:
   // Makes the memory, and hands it to the client at the socket's other end. Throws if it cannot.
-  Lane(Engine& engine, const Description& description, lane::FileDescriptor socket, uint64_t bytes);
+  Lane(Intake& intake, lane::FileDescriptor socket, uint64_t bytes);
 
   // Returns when the client has gone or has broken the protocol, or on a stop, once its accepted steps are over.
   void serve(const std::stop_token& stop);
+
+  bool is_gone() override;
 
  private:
   struct Taken {
@@ -29,8 +31,7 @@ class Lane {
   void answer_oldest();
   std::span<std::byte> find(const char* name, lane::Extent extent) const;
 
-  Engine& engine_;
-  const Description& description_;
+  Intake& intake_;
   lane::FileDescriptor socket_;
   std::shared_ptr<lane::Mapping> mapping_;
   Buffer pinned_;

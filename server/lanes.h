@@ -5,16 +5,15 @@
 #include <list>
 #include <thread>
 
-#include "attnd/proto/lane/posix.h"
-#include "attnd/runtime/engine.h"
 #include "attnd/server/flags.h"
+#include "attnd/server/intake.h"
+#include "attnd/server/listener.h"
 
 namespace attnd::server {
 
 class Lanes {
  public:
-  // The path must have been claimed by an Address. Throws std::system_error.
-  Lanes(Engine& engine, LaneFlags flags);
+  Lanes(Listener& listener, Intake& intake, LaneFlags flags);
   // Answers the steps that were accepted, and closes the lanes.
   ~Lanes();
 
@@ -24,13 +23,10 @@ class Lanes {
     std::jthread thread;
   };
 
-  void accept_all(const std::stop_token& stop);
   void start(lane::FileDescriptor client);
 
-  Engine& engine_;
-  const Description description_;
+  Intake& intake_;
   const LaneFlags flags_;
-  lane::FileDescriptor listener_;
   std::list<Served> served_;
   std::jthread acceptor_;
 };

@@ -5,13 +5,16 @@
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 
+#include <optional>
+
 #include "attnd/runtime/config.h"
 
 namespace attnd::server {
 
-// Throws Refused for an unknown field or enum value at any depth, and for rows far beyond the limit. False if the bytes
-// are not a message at all.
-[[nodiscard]] bool screen(google::protobuf::io::CodedInputStream& bytes, const google::protobuf::Descriptor& type,
-                          const Limits& limits);
+// Gives a bound on the memory that the parsed message and its checks take beside its own bytes, or nothing if they are
+// not a message at all. Throws Refused for an unknown field or enum value at any depth, and for lists that are far
+// beyond what the limits could allow.
+std::optional<uint64_t> screen(google::protobuf::io::CodedInputStream& bytes, const google::protobuf::Descriptor& type,
+                               const Limits& limits);
 
 }  // namespace attnd::server

@@ -1,119 +1,108 @@
 #include "attnd/server/service.h"
 
-#include <grpcpp/support/method_handler.h>
+#include <spdlog/spdlog.h>
 
 #include <chrono>
 #include <utility>
-#include <vector>
 
 #include "attnd/runtime/refuse.h"
-#include "attnd/runtime/validate.h"
 #include "attnd/server/status.h"
-#include "attnd/server/wire.h"
+#include "attnd/server/step_stream.h"
 
 namespace attnd::server {
 
 using grpc::ByteBuffer;
-using grpc::internal::RpcMethod;
-using grpc::internal::RpcServiceMethod;
 
-Service::Service(Engine& engine) : engine_(engine), description_(engine.describe()) {
+Service::Service(Intake& intake, Calls& calls) : intake_(intake), engine_(intake.engine()), calls_(calls) {
   add_unary("Describe", &Service::describe);
   add_unary("Open", &Service::open);
   add_unary("Close", &Service::close);
-  add_unary("AppendAttend", [this](ByteBuffer& request) {
-    SubmittedStep step = submit(request);
-    return serialize_step_reply(step.pending.wait());
+  add_unary("AppendAttend", [this](Call& call, ByteBuffer& request) {
+    return reply_to(intake_, submit_request(intake_, call, request));
   });
-  add_stream("StreamAppendAttend");
+  add_stream("StreamAppendAttend", [this](Call& call) { serve_steps(intake_, call); });
   add_unary("Fork", &Service::fork);
   add_unary("Release", &Service::release);
   add_unary("ReadCache", &Service::read_cache);
   add_unary("ListSequences", &Service::list_sequences);
+  add_unary("ReadMetrics", &Service::read_metrics);
 }
 
-void Service::add_stream(const char* method) {
-  const auto serve = [this](Service*, grpc::ServerContext* context, RawStream* stream) {
-    return run_call(*context, [&] { serve_steps(*context, *stream, std::bind_front(&Service::submit, this)); });
-  };
-  using Adapter = grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>;
-  AddMethod(new RpcServiceMethod(path_of(method), RpcMethod::BIDI_STREAMING, new Adapter(serve, this)));
+void Service::add_stream(const char* method, Calls::Serve serve) {
+  const std::string& path = paths_.emplace_back(fmt::format("/{}/{}", kServiceName, method));
+  AddMethod(new grpc::internal::RpcServiceMethod(path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING,
+                                                 calls_.make_handler(std::move(serve))));
 }
 
-void Service::add_unary(const char* method, Handler handler) {
-  const auto serve = [handler = std::move(handler)](Service*, grpc::ServerContext* context, const ByteBuffer* request,
-                                                    ByteBuffer* reply) {
-    return run_call(*context, [&] {
-      ByteBuffer bytes = *request;  // shares the slices
-      handler(bytes).Swap(reply);
-    });
-  };
-  using Adapter = grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>;
-  AddMethod(new RpcServiceMethod(path_of(method), RpcMethod::NORMAL_RPC, new Adapter(serve, this)));
-}
-
-template <typename Request>
-void Service::add_unary(const char* method, ByteBuffer (Service::*handler)(const Request&)) {
-  add_unary(method, [this, handler](ByteBuffer& bytes) {
-    const uint64_t size = bytes.Length();
-    Request request;
-    parse(bytes, request, description_.limits);
-    require_fits("the request", size, description_.limits);
-    return (this->*handler)(request);
+void Service::add_unary(const char* method, std::function<ByteBuffer(Call&, ByteBuffer&)> handler) {
+  add_stream(method, [handler = std::move(handler)](Call& call) {
+    if (ByteBuffer request; call.read(request)) return call.write_last(handler(call, request));
+    if (call.is_gone()) throw Abandoned();
+    throw Refused(malformed("the call has no request, but must have one"));
   });
 }
 
-const char* Service::path_of(const char* method) {
-  return paths_.emplace_back(fmt::format("/{}/{}", kServiceName, method)).c_str();
+template <typename Request>
+void Service::add_unary(const char* method, ByteBuffer (Service::*handler)(Arrival&, const Request&)) {
+  add_unary(method, [this, handler](Call& call, ByteBuffer& bytes) {
+    Arrival arrival(call, bytes.Length());
+    Request request;
+    intake_.parse(arrival, bytes, request);
+    intake_.require_fits("the request", arrival.bytes);
+    return (this->*handler)(arrival, request);
+  });
 }
 
-SubmittedStep Service::submit(ByteBuffer& bytes) {
-  const uint64_t request_size = bytes.Length();
-  v1::AppendAttendRequest request;
-  parse(bytes, request, description_.limits);
-  std::vector<Row> rows;
-  return submit_step(engine_, description_, Handle{request.handle()}, to_step(request, rows), request_size);
+ByteBuffer Service::describe(Arrival& /*arrival*/, const v1::DescribeRequest& /*request*/) {
+  return serialize(to_reply(engine_.describe()));
 }
 
-ByteBuffer Service::describe(const v1::DescribeRequest& /*request*/) { return serialize(to_reply(engine_.describe())); }
-
-ByteBuffer Service::open(const v1::OpenRequest& request) {
+ByteBuffer Service::open(Arrival& /*arrival*/, const v1::OpenRequest& request) {
   const Opened opened = accepted(engine_.open(request.name(), std::chrono::seconds(request.lease_seconds())));
+  spdlog::debug("{} the name {:?}", opened.resumed ? "reopened" : "opened", request.name());
   v1::OpenResponse reply;
   reply.set_handle(static_cast<uint64_t>(opened.handle));
   reply.set_resumed(opened.resumed);
   return serialize(reply);
 }
 
-ByteBuffer Service::close(const v1::CloseRequest& request) {
+ByteBuffer Service::close(Arrival& /*arrival*/, const v1::CloseRequest& request) {
   accepted(engine_.close(Handle{request.handle()}));
   return serialize(v1::CloseResponse());
 }
 
-ByteBuffer Service::fork(const v1::ForkRequest& request) {
+ByteBuffer Service::fork(Arrival& /*arrival*/, const v1::ForkRequest& request) {
   const auto length = request.has_length() ? std::optional(request.length()) : std::nullopt;
   accepted(engine_.fork(Handle{request.handle()}, request.source(), span_of(request.targets()), length));
   return serialize(v1::ForkResponse());
 }
 
-ByteBuffer Service::release(const v1::ReleaseRequest& request) {
+ByteBuffer Service::release(Arrival& /*arrival*/, const v1::ReleaseRequest& request) {
   v1::ReleaseResponse reply;
   reply.set_free_pages(accepted(engine_.release(Handle{request.handle()}, span_of(request.sequences()))));
   return serialize(reply);
 }
 
-ByteBuffer Service::read_cache(const v1::ReadCacheRequest& request) {
-  const CacheRead read = to_cache_read(request);
-  if (const Objection earlier = validate(read, description_.cache, description_.limits)) throw Refused(*earlier);
-  require_fits("the reply", reply_bytes(outputs_of(read, description_.cache)), description_.limits);
-  Pending pending = accepted(engine_.read_cache(Handle{request.handle()}, read));
-  return serialize_read_reply(pending.wait());
+ByteBuffer Service::read_cache(Arrival& arrival, const v1::ReadCacheRequest& request) {
+  const auto read =
+      std::make_shared<SubmittedStep>(intake_.submit(arrival, Handle{request.handle()}, to_cache_read(request)));
+  return serialize_read_reply(read->pending.wait(), read);
 }
 
-ByteBuffer Service::list_sequences(const v1::ListSequencesRequest& request) {
-  ByteBuffer reply = serialize(to_reply(accepted(engine_.list_sequences(Handle{request.handle()}))));
-  require_fits("the reply", reply.Length(), description_.limits);
+// The list is made three times over: by the engine, as a message, and as bytes. It may have every name's sequences.
+ByteBuffer Service::list_sequences(Arrival& arrival, const v1::ListSequencesRequest& request) {
+  const uint64_t bytes_each = 3 * (64 + intake_.description().cache.layers * sizeof(uint32_t));
+  const auto share =
+      std::make_shared<Budget::Share>(intake_.make_room(arrival, engine_.statistics().sequences * bytes_each));
+  ByteBuffer reply = serialize(to_reply(accepted(engine_.list_sequences(Handle{request.handle()}))), share);
+  intake_.require_fits("the reply", reply.Length());
   return reply;
+}
+
+ByteBuffer Service::read_metrics(Arrival& /*arrival*/, const v1::ReadMetricsRequest& /*request*/) {
+  v1::ReadMetricsResponse reply;
+  for (const auto& [name, value] : intake_.metrics().values()) (*reply.mutable_values())[name] = value;
+  return serialize(reply);
 }
 
 }  // namespace attnd::server

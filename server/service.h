@@ -8,8 +8,8 @@
 #include <string>
 
 #include "attnd/proto/attention.pb.h"
-#include "attnd/runtime/engine.h"
-#include "attnd/server/step_stream.h"
+#include "attnd/server/call.h"
+#include "attnd/server/intake.h"
 
 namespace attnd::server {
 
@@ -19,29 +19,27 @@ inline constexpr const char* kServiceName = "attnd.v1.AttentionService";
 // parse gets the contract's refusal, and a reply's tensors are not first copied into a message.
 class Service : public grpc::Service {
  public:
-  explicit Service(Engine& engine);
+  Service(Intake& intake, Calls& calls);
 
  private:
-  using Handler = std::function<grpc::ByteBuffer(grpc::ByteBuffer& request)>;
-
-  void add_stream(const char* method);
-  void add_unary(const char* method, Handler handler);
+  void add_stream(const char* method, Calls::Serve serve);
+  void add_unary(const char* method, std::function<grpc::ByteBuffer(Call&, grpc::ByteBuffer& request)> handler);
   // The same, for a handler that takes the parsed request.
   template <typename Request>
-  void add_unary(const char* method, grpc::ByteBuffer (Service::*handler)(const Request&));
-  const char* path_of(const char* method);
+  void add_unary(const char* method, grpc::ByteBuffer (Service::*handler)(Arrival&, const Request&));
 
-  SubmittedStep submit(grpc::ByteBuffer& bytes);
-  grpc::ByteBuffer describe(const v1::DescribeRequest& request);
-  grpc::ByteBuffer open(const v1::OpenRequest& request);
-  grpc::ByteBuffer close(const v1::CloseRequest& request);
-  grpc::ByteBuffer fork(const v1::ForkRequest& request);
-  grpc::ByteBuffer release(const v1::ReleaseRequest& request);
-  grpc::ByteBuffer read_cache(const v1::ReadCacheRequest& request);
-  grpc::ByteBuffer list_sequences(const v1::ListSequencesRequest& request);
+  grpc::ByteBuffer describe(Arrival& arrival, const v1::DescribeRequest& request);
+  grpc::ByteBuffer open(Arrival& arrival, const v1::OpenRequest& request);
+  grpc::ByteBuffer close(Arrival& arrival, const v1::CloseRequest& request);
+  grpc::ByteBuffer fork(Arrival& arrival, const v1::ForkRequest& request);
+  grpc::ByteBuffer release(Arrival& arrival, const v1::ReleaseRequest& request);
+  grpc::ByteBuffer read_cache(Arrival& arrival, const v1::ReadCacheRequest& request);
+  grpc::ByteBuffer list_sequences(Arrival& arrival, const v1::ListSequencesRequest& request);
+  grpc::ByteBuffer read_metrics(Arrival& arrival, const v1::ReadMetricsRequest& request);
 
+  Intake& intake_;
   Engine& engine_;
-  const Description description_;
+  Calls& calls_;
   std::deque<std::string> paths_;  // gRPC keeps pointers to them
 };
 

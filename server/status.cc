@@ -1,7 +1,5 @@
 #include "attnd/server/status.h"
 
-#include <spdlog/spdlog.h>
-
 namespace attnd::server {
 
 grpc::StatusCode code_of(Reason reason) {
@@ -15,22 +13,9 @@ grpc::StatusCode code_of(Reason reason) {
     case Reason::kNoPages:
     case Reason::kNoSlots: return grpc::RESOURCE_EXHAUSTED;
     case Reason::kDraining: return grpc::UNAVAILABLE;
+    case Reason::kUnauthenticated: return grpc::UNAUTHENTICATED;
   }
   return grpc::UNKNOWN;
-}
-
-grpc::Status run_call(grpc::ServerContext& context, const std::function<void()>& handler) {
-  try {
-    handler();
-    return grpc::Status::OK;
-  } catch (const Refused& refused) {
-    spdlog::debug("refused a call as {}: {}", name_of(refused.reason), refused.what());
-    context.AddTrailingMetadata("attnd-refused", name_of(refused.reason));
-    return {code_of(refused.reason), refused.what()};
-  } catch (const std::exception& error) {
-    spdlog::warn("a call failed: {}", error.what());
-    return {grpc::INTERNAL, error.what()};
-  }
 }
 
 }  // namespace attnd::server

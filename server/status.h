@@ -1,9 +1,8 @@
-// How a call that does not succeed ends. Handlers throw, and `run_call` makes the status.
+// How a call that does not succeed ends. Handlers throw, and a Call or a Lane tells the client.
 #pragma once
 
-#include <grpcpp/server_context.h>
+#include <grpcpp/support/status.h>
 
-#include <functional>
 #include <stdexcept>
 #include <utility>
 
@@ -16,6 +15,11 @@ struct Refused : std::runtime_error {
   Reason reason;
 };
 
+// The caller has cancelled or run out of time, so its work is not begun.
+struct Abandoned : std::runtime_error {
+  Abandoned() : std::runtime_error("the caller had gone before its work began") {}
+};
+
 template <typename T>
 T accepted(Result<T> result) {
   if (!result.ok()) throw Refused(result.refusal());
@@ -23,8 +27,5 @@ T accepted(Result<T> result) {
 }
 
 grpc::StatusCode code_of(Reason reason);
-
-// Refused becomes the contract's code and trailer. Any other exception is INTERNAL, with no trailer: outcome unknown.
-grpc::Status run_call(grpc::ServerContext& context, const std::function<void()>& handler);
 
 }  // namespace attnd::server

@@ -16,13 +16,13 @@
 namespace attnd::server {
 namespace {
 
+constexpr size_t kStreamSteps = 64;  // submitted and not yet written
 constexpr uint32_t kLoneStepsToTrust = 8;
 constexpr std::chrono::milliseconds kLookInInterval(1);
 
 class Pipeline {
  public:
-  Pipeline(grpc::ServerContext& context, RawStream& stream, const Submit& submit)
-      : context_(context), stream_(stream), submit_(submit) {}
+  Pipeline(Intake& intake, Call& call) : intake_(intake), call_(call) {}
 
   void run() {
     {
@@ -38,7 +38,7 @@ class Pipeline {
 
   bool can_write() const { return !writing_ && !steps_.empty() && !broken_; }
   bool can_read() const {
-    return !reading_ && !read_all_ && !broken_ && steps_.size() < kStreamSteps && bytes_ < kStreamBytes;
+    return !reading_ && !read_all_ && !broken_ && steps_.size() < kStreamSteps && bytes_ < kPipelinedBytes;
   }
   bool finished() const { return broken_ || (read_all_ && steps_.empty()); }
 
@@ -77,7 +77,7 @@ class Pipeline {
     take(reading_, lock);
     std::optional<SubmittedStep> step;
     try {
-      if (grpc::ByteBuffer request; stream_.Read(&request)) step = submit_(request);
+      if (grpc::ByteBuffer request; call_.read(request)) step = submit_request(intake_, call_, request);
     } catch (const std::exception&) {
       refusal_ = std::current_exception();
     }
@@ -86,36 +86,35 @@ class Pipeline {
     read_all_ = !step;
     if (!step) return;
     lone_steps_ = steps_.size() > size_t{replying_} ? 0 : lone_steps_ + 1;
-    bytes_ += step->bytes;
+    bytes_ += step->share.bytes();
     steps_.push_back(*std::move(step));
+    call_.is_owed_replies = true;
   }
 
   void write_one(Lock& lock) {
     SubmittedStep& step = steps_.front();  // stays valid while the reader adds to the deque
+    const uint64_t bytes = step.share.bytes();
     take(writing_, lock);
     bool written = false;
     try {
-      // The engine's memory goes back before the write, which lasts as long as the client likes.
-      const grpc::ByteBuffer reply = answer(std::move(step.pending));
+      const grpc::ByteBuffer reply = reply_to(intake_, std::move(step));
       replying_ = true;
-      written = stream_.Write(reply);
+      written = call_.write(reply);
     } catch (const std::exception& error) {
       failure_ = std::current_exception();
       // Only a cancellation ends the other thread's read, and the client may be waiting for this very reply.
-      grpc_call_cancel_with_status(context_.c_call(), GRPC_STATUS_INTERNAL, error.what(), nullptr);
+      call_.cancel(grpc::INTERNAL, error.what());
     }
     lock.lock();
     writing_ = replying_ = false;
     broken_ = !written;
-    bytes_ -= step.bytes;
+    bytes_ -= bytes;
     steps_.pop_front();
+    call_.is_owed_replies = !steps_.empty();
   }
 
-  static grpc::ByteBuffer answer(Pending pending) { return serialize_step_reply(pending.wait()); }
-
-  grpc::ServerContext& context_;
-  RawStream& stream_;
-  const Submit& submit_;
+  Intake& intake_;
+  Call& call_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -135,8 +134,19 @@ class Pipeline {
 
 }  // namespace
 
-void serve_steps(grpc::ServerContext& context, RawStream& stream, const Submit& submit) {
-  Pipeline(context, stream, submit).run();
+SubmittedStep submit_request(Intake& intake, Call& call, grpc::ByteBuffer& bytes) {
+  Arrival arrival(call, bytes.Length());
+  v1::AppendAttendRequest request;
+  intake.parse(arrival, bytes, request);
+  std::vector<Row> rows;
+  return intake.submit(arrival, Handle{request.handle()}, to_step(request, rows));
 }
+
+grpc::ByteBuffer reply_to(Intake& intake, SubmittedStep step) {
+  const auto owner = std::make_shared<SubmittedStep>(std::move(step));
+  return serialize_step_reply(intake.finish(*owner), owner);
+}
+
+void serve_steps(Intake& intake, Call& call) { Pipeline(intake, call).run(); }
 
 }  // namespace attnd::server

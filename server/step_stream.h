@@ -1,26 +1,18 @@
-// StreamAppendAttend's pipeline.
+// Steps over gRPC: one alone, and StreamAppendAttend's pipeline.
 #pragma once
 
-#include <grpcpp/server_context.h>
-#include <grpcpp/support/byte_buffer.h>
-#include <grpcpp/support/sync_stream.h>
-
-#include <cstdint>
-#include <functional>
-
-#include "attnd/server/steps.h"
+#include "attnd/server/call.h"
+#include "attnd/server/intake.h"
 
 namespace attnd::server {
 
-// A stream is not read while it has this much submitted and not yet written.
-constexpr size_t kStreamSteps = 64;
-constexpr uint64_t kStreamBytes = 64U << 20;
+// Parses and submits one AppendAttendRequest.
+SubmittedStep submit_request(Intake& intake, Call& call, grpc::ByteBuffer& bytes);
+// Waits for its reply, which holds the step's memory until gRPC is done with it.
+grpc::ByteBuffer reply_to(Intake& intake, SubmittedStep step);
 
-using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
-using Submit = std::function<SubmittedStep(grpc::ByteBuffer& request)>;
-
-// Submits requests in order while it writes earlier replies, until the client has finished or gone. If `submit`
-// throws, nothing more is read, and the exception leaves here once the replies before it are written.
-void serve_steps(grpc::ServerContext& context, RawStream& stream, const Submit& submit);
+// Submits requests in order while it writes earlier replies, until the client has finished or gone. If one is refused,
+// nothing more is read, and the exception leaves here once the replies before it are written.
+void serve_steps(Intake& intake, Call& call);
 
 }  // namespace attnd::server

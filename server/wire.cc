@@ -76,35 +76,53 @@ void check_parsed(bool parsed, size_t bytes, const pb::Message& request) {
   if (!parsed) throw Refused(malformed("the request's {} bytes do not parse as {}", bytes, request.GetTypeName()));
 }
 
+uint64_t screen_input(pb::io::CodedInputStream&& input, size_t bytes, const pb::Message& request,
+                      const Limits& limits) {
+  const std::optional<uint64_t> memory = screen(input, *request.GetDescriptor(), limits);
+  check_parsed(memory.has_value(), bytes, request);
+  return *memory;
+}
+
+grpc::Slice lend(std::span<const std::byte> bytes, Owner owner) {
+  const auto give_back = [](void* held) { delete static_cast<Owner*>(held); };
+  return {const_cast<std::byte*>(bytes.data()), bytes.size(), give_back, new Owner(std::move(owner))};
+}
+
 // A message is its fields one after the other, so a tensor's data can be a slice of its own behind the rest.
-void add_tensor(std::vector<grpc::Slice>& slices, int number, const std::optional<Tensor>& tensor, int rank = 3) {
+void add_tensor(std::vector<grpc::Slice>& slices, const Owner& owner, int number, const std::optional<Tensor>& tensor,
+                int rank = 3) {
   if (!tensor) return;
   v1::Tensor header;
   describe(header, *tensor, rank);
   const std::string head = header.SerializeAsString() + field_prefix(v1::Tensor::kDataFieldNumber, tensor->data.size());
   slices.emplace_back(field_prefix(number, head.size() + tensor->data.size()) + head);
-  if (!tensor->data.empty()) slices.emplace_back(tensor->data.data(), tensor->data.size());
+  if (!tensor->data.empty()) slices.push_back(lend(tensor->data, owner));
 }
 
 }  // namespace
 
-void parse(grpc::ByteBuffer& bytes, pb::Message& request, const Limits& limits) {
-  const auto read = [&](auto use) {
+uint64_t screen(grpc::ByteBuffer& bytes, const pb::Message& request, const Limits& limits) {
+  grpc::ProtoBufferReader reader(&bytes);
+  check_parsed(reader.status().ok(), bytes.Length(), request);
+  return screen_input(pb::io::CodedInputStream(&reader), bytes.Length(), request, limits);
+}
+
+uint64_t screen(const std::string& bytes, const pb::Message& request, const Limits& limits) {
+  const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
+  return screen_input(pb::io::CodedInputStream(data, static_cast<int>(bytes.size())), bytes.size(), request, limits);
+}
+
+void parse(grpc::ByteBuffer& bytes, pb::Message& request) {
+  {
     grpc::ProtoBufferReader reader(&bytes);
-    check_parsed(reader.status().ok() && use(reader), bytes.Length(), request);
-  };
-  read([&](auto& reader) {
-    pb::io::CodedInputStream input(&reader);
-    return screen(input, *request.GetDescriptor(), limits);
-  });
-  read([&](auto& reader) { return request.ParseFromZeroCopyStream(&reader); });
+    check_parsed(request.ParseFromZeroCopyStream(&reader), bytes.Length(), request);
+  }
   bytes.Clear();
 }
 
-void parse(const std::string& bytes, pb::Message& request, const Limits& limits) {
-  pb::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()), static_cast<int>(bytes.size()));
-  check_parsed(screen(input, *request.GetDescriptor(), limits) && request.ParseFromString(bytes), bytes.size(),
-               request);
+void parse(std::string& bytes, pb::Message& request) {
+  const std::string taken = std::move(bytes);
+  check_parsed(request.ParseFromString(taken), taken.size(), request);
 }
 
 std::span<std::byte> locate(const char* name, std::span<std::byte> space, uint64_t offset, uint64_t bytes) {
@@ -141,8 +159,9 @@ CacheRead to_cache_read(const v1::ReadCacheRequest& request) {
           .output_dtype = static_cast<DType>(request.output_dtype())};
 }
 
-grpc::ByteBuffer serialize(const pb::Message& reply) {
-  const grpc::Slice slice(reply.SerializeAsString());
+grpc::ByteBuffer serialize(const pb::Message& reply, const Owner& owner) {
+  const auto held = std::make_shared<std::pair<Owner, std::string>>(owner, reply.SerializeAsString());
+  const grpc::Slice slice = lend(std::as_bytes(std::span(held->second)), held);
   return {&slice, 1};
 }
 
@@ -184,23 +203,23 @@ v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences) {
   return reply;
 }
 
-grpc::ByteBuffer serialize_step_reply(const Outputs& outputs) {
+grpc::ByteBuffer serialize_step_reply(const Outputs& outputs, const Owner& owner) {
   using Reply = v1::AppendAttendResponse;
   std::vector<grpc::Slice> slices;
-  add_tensor(slices, Reply::kOutFieldNumber, outputs.out);
-  add_tensor(slices, Reply::kKRdFieldNumber, outputs.k_rd);
-  add_tensor(slices, Reply::kVRdFieldNumber, outputs.v_rd);
-  add_tensor(slices, Reply::kLseFieldNumber, outputs.lse, 2);
+  add_tensor(slices, owner, Reply::kOutFieldNumber, outputs.out);
+  add_tensor(slices, owner, Reply::kKRdFieldNumber, outputs.k_rd);
+  add_tensor(slices, owner, Reply::kVRdFieldNumber, outputs.v_rd);
+  add_tensor(slices, owner, Reply::kLseFieldNumber, outputs.lse, 2);
   Reply rest;
   rest.set_free_pages(outputs.free_pages);
   slices.emplace_back(rest.SerializeAsString());
   return {slices.data(), slices.size()};
 }
 
-grpc::ByteBuffer serialize_read_reply(const Outputs& outputs) {
+grpc::ByteBuffer serialize_read_reply(const Outputs& outputs, const Owner& owner) {
   std::vector<grpc::Slice> slices;
-  add_tensor(slices, v1::ReadCacheResponse::kKFieldNumber, outputs.k_rd);
-  add_tensor(slices, v1::ReadCacheResponse::kVFieldNumber, outputs.v_rd);
+  add_tensor(slices, owner, v1::ReadCacheResponse::kKFieldNumber, outputs.k_rd);
+  add_tensor(slices, owner, v1::ReadCacheResponse::kVFieldNumber, outputs.v_rd);
   return {slices.data(), slices.size()};
 }
 

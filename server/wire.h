@@ -4,6 +4,7 @@
 #include <grpcpp/support/byte_buffer.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "attnd/proto/attention.pb.h"
@@ -12,9 +13,12 @@
 
 namespace attnd::server {
 
-// Consumes the bytes. Refuses as malformed ones that do not parse, and whatever `screen` does.
-void parse(grpc::ByteBuffer& bytes, google::protobuf::Message& request, const Limits& limits);
-void parse(const std::string& bytes, google::protobuf::Message& request, const Limits& limits);
+// What `screen` gives and refuses. These four also refuse as malformed bytes that do not parse.
+uint64_t screen(grpc::ByteBuffer& bytes, const google::protobuf::Message& request, const Limits& limits);
+uint64_t screen(const std::string& bytes, const google::protobuf::Message& request, const Limits& limits);
+// The bytes must have been screened. They are freed.
+void parse(grpc::ByteBuffer& bytes, google::protobuf::Message& request);
+void parse(std::string& bytes, google::protobuf::Message& request);
 
 // The bytes of a lane that a client has named. Refuses as malformed ones that are misaligned, or not all in `space`.
 std::span<std::byte> locate(const char* name, std::span<std::byte> space, uint64_t offset, uint64_t bytes);
@@ -29,13 +33,16 @@ Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows,
              std::optional<std::span<std::byte>> lane_inputs = std::nullopt);
 CacheRead to_cache_read(const v1::ReadCacheRequest& request);
 
-grpc::ByteBuffer serialize(const google::protobuf::Message& reply);
+// gRPC holds a reply's owner until it has sent or dropped the last of the bytes.
+using Owner = std::shared_ptr<void>;
+
+grpc::ByteBuffer serialize(const google::protobuf::Message& reply, const Owner& owner = nullptr);
 v1::DescribeResponse to_reply(const Description& description);
 v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences);
 
-// An AppendAttendResponse and a ReadCacheResponse, with each tensor copied once, from the engine's memory to gRPC's.
-grpc::ByteBuffer serialize_step_reply(const Outputs& outputs);
-grpc::ByteBuffer serialize_read_reply(const Outputs& outputs);
+// An AppendAttendResponse and a ReadCacheResponse, whose tensors stay in the engine's memory.
+grpc::ByteBuffer serialize_step_reply(const Outputs& outputs, const Owner& owner);
+grpc::ByteBuffer serialize_read_reply(const Outputs& outputs, const Owner& owner);
 // The first for a lane, where the tensors are at `to`, within `results`.
 void describe_in_lane(const Outputs& outputs, const Destinations& to, std::span<const std::byte> results,
                       v1::AppendAttendResponse& reply);

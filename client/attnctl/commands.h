@@ -3,11 +3,14 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <variant>
 #include <vector>
+
+#include "attnd/client/client.h"
 
 namespace attnd::attnctl {
 
@@ -39,6 +42,9 @@ using Report = std::vector<Field>;
 struct Daemon {
   std::string address;
   std::chrono::milliseconds timeout;
+  client::Credentials credentials;
+
+  client::Client connect() const { return client::Client(address, timeout, credentials); }
 };
 
 struct RunOptions {
@@ -63,9 +69,16 @@ struct LoadOptions {
   uint64_t steps = 0;  // a client; 0 means as many as `seconds` allows
 };
 
+struct TopOptions {
+  double interval = 1;
+  uint64_t count = 0;  // 0 means until it is interrupted
+};
+
 Report status(const Daemon& daemon);
 Report smoke(const Daemon& daemon);
 Report run(const Daemon& daemon, const RunOptions& options);
 Report load(const Daemon& daemon, const LoadOptions& options);
+// This one makes a report after each interval.
+void top(const Daemon& daemon, const TopOptions& options, const std::function<void(const Report&)>& show);
 
 }  // namespace attnd::attnctl

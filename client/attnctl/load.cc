@@ -174,7 +174,7 @@ double percentile(std::vector<float>& values, size_t percent) {
 }  // namespace
 
 Report load(const Daemon& daemon, const LoadOptions& options) {
-  const v1::DescribeResponse description = client::Client(daemon.address, daemon.timeout).describe();
+  const v1::DescribeResponse description = daemon.connect().describe();
   check_fits(options, description);
   Shared shared;
   std::deque<Worker> workers;

@@ -1,6 +1,5 @@
 // attnctl: the command line, the two forms of a report, and the exit codes.
 #include <fmt/core.h>
-#include <grpc/support/log.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -13,7 +12,7 @@
 #include <nlohmann/json.hpp>
 
 #include "attnd/client/attnctl/commands.h"
-#include "attnd/client/client.h"
+#include "attnd/proto/channel/grpc_log.h"
 
 namespace attnd::attnctl {
 namespace {
@@ -25,8 +24,9 @@ constexpr int kExitBadInput = 2;
 constexpr int kExitNoAnswer = 3;
 constexpr int kExitRefused = 4;
 constexpr int kExitSignalBase = 128;
+constexpr uint32_t kLinesBetweenHeadings = 20;
 constexpr const char* kFooter =
-    "Every command takes --address, --timeout and --json.\n"
+    "Every command takes --address, --timeout, --json, --token-file and --tls*.\n"
     "Exit codes: 0 done, 1 a wrong result, 2 a bad flag or file, 3 no answer from the daemon, 4 refused by it,\n"
     "130 or 143 interrupted.";
 
@@ -34,8 +34,10 @@ struct Arguments {
   std::string address = client::kDefaultAddress;
   double timeout = 60;
   bool json = false;
+  client::Credentials credentials;
   RunOptions run;
   LoadOptions load;
+  TopOptions top;
 };
 
 // Unlike CLI::Range, it turns NaN away.
@@ -60,6 +62,15 @@ CLI::Validator whole(uint32_t least, uint32_t most = UINT32_MAX) {
     return std::string();
   };
   return {check, ""};
+}
+
+void add_credential_flags(CLI::App& app, client::Credentials& to) {
+  app.add_option("--token-file", to.token_file, "A file with the daemon's bearer token")->envname("ATTND_TOKEN_FILE");
+  app.add_flag("--tls", to.tls, "Connect over TLS, which each --tls-* implies");
+  app.add_option("--tls-ca", to.tls_ca, "PEM certificates to trust (default: the system's)")->envname("ATTND_TLS_CA");
+  app.add_option("--tls-cert", to.tls_cert, "This client's PEM certificate chain")->envname("ATTND_TLS_CERT");
+  app.add_option("--tls-key", to.tls_key, "And its private key")->envname("ATTND_TLS_KEY");
+  app.add_option("--tls-server-name", to.tls_server_name, "The name in the daemon's certificate (default: the host)");
 }
 
 void add_run_flags(CLI::App& command, RunOptions& options) {
@@ -88,21 +99,50 @@ void add_load_flags(CLI::App& command, LoadOptions& options) {
       ->excludes(seconds);
 }
 
-void print_json(const Json& json) { fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace)); }
+void add_top_flags(CLI::App& command, TopOptions& options) {
+  command.add_option("--interval", options.interval, "Seconds between lines")->check(between(0.01, 86400));
+  command.add_option("--count", options.count, "Lines to print; 0 is until Ctrl-C")->transform(whole(0));
+}
+
+void print_json(const Json& json, int indent = 2) {
+  fmt::print("{}\n", json.dump(indent, ' ', false, Json::error_handler_t::replace));
+}
 
 std::string text_of(const auto& value) { return fmt::format("{}", value); }
 std::string text_of(double value) { return value < 100 ? fmt::format("{:.3g}", value) : fmt::format("{:.0f}", value); }
 
-void print(const Report& report, bool as_json) {
+std::string text_in(const Field& field) {
+  return std::visit([](const auto& value) { return text_of(value); }, field.value);
+}
+
+Json json_of(const Report& report) {
   Json json;
   for (const Field& field : report) {
     std::string pointer = "/" + field.key;
     std::ranges::replace(pointer, '.', '/');
     std::visit([&](const auto& value) { json[Json::json_pointer(pointer)] = value; }, field.value);
-    if (!as_json)
-      std::visit([&](const auto& value) { fmt::print("{:<23}{}\n", field.key, text_of(value)); }, field.value);
   }
-  if (as_json) print_json(json);
+  return json;
+}
+
+void flush() {
+  if (std::fflush(stdout) != 0) throw std::runtime_error(fmt::format("stdout: {}", std::strerror(errno)));
+}
+
+void print(const Report& report, bool as_json) {
+  if (as_json) return print_json(json_of(report));
+  for (const Field& field : report) fmt::print("{:<23}{}\n", field.key, text_in(field));
+}
+
+// One of a series of reports, as a table's row.
+void print_line(const Report& report, bool as_json, uint32_t line) {
+  const auto print_row = [&](auto cell) {
+    for (const Field& field : report) fmt::print(" {:>9}", cell(field));
+    fmt::print("\n");
+  };
+  if (!as_json && line % kLinesBetweenHeadings == 0) print_row(std::mem_fn(&Field::key));
+  as_json ? print_json(json_of(report), -1) : print_row(text_in);
+  flush();
 }
 
 int fail(const Arguments& arguments, int code, std::string cause) {
@@ -113,7 +153,7 @@ int fail(const Arguments& arguments, int code, std::string cause) {
   return code;
 }
 
-// Gives nothing if it has answered --help or --version.
+// Gives nothing if it has printed all there is.
 std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments& arguments) {
   CLI::App app("Inspects, checks and drives an attnd daemon.", "attnctl");
   app.set_version_flag("--version", "attnctl " ATTND_VERSION);
@@ -122,10 +162,12 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
   app.add_option("-a,--address", arguments.address, "HOST:PORT or unix:PATH")->envname("ATTND_ADDRESS");
   app.add_option("--timeout", arguments.timeout, "Seconds to wait for each answer")->check(between(0.001, 86400));
   app.add_flag("--json", arguments.json, "Print the result as JSON");
+  add_credential_flags(app, arguments.credentials);
   app.add_subcommand("status", "Show the backend, the cache, its free pages and the limits");
   app.add_subcommand("smoke", "Extend, decode and fork a short sequence, and check every result");
   add_run_flags(*app.add_subcommand("run", "Attend over q, k and v from a file, and save the results"), arguments.run);
   add_load_flags(*app.add_subcommand("load", "Measure decoding from several clients"), arguments.load);
+  add_top_flags(*app.add_subcommand("top", "Watch the daemon's traffic, a line a second"), arguments.top);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& answer) {
@@ -137,21 +179,27 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
   }
   if (arguments.address.empty()) throw BadUsage("--address is empty, but must be HOST:PORT or unix:PATH");
 
-  const Daemon daemon{arguments.address, std::chrono::milliseconds(std::lround(arguments.timeout * 1000))};
+  const Daemon daemon{arguments.address, std::chrono::milliseconds(std::lround(arguments.timeout * 1000)),
+                      arguments.credentials};
   if (app.got_subcommand("status")) return status(daemon);
+  if (app.got_subcommand("top")) {
+    top(daemon, arguments.top,
+        [&, line = 0U](const Report& report) mutable { print_line(report, arguments.json, line++); });
+    return std::nullopt;
+  }
   catch_interrupts();
   if (app.got_subcommand("smoke")) return smoke(daemon);
   if (app.got_subcommand("run")) return run(daemon, arguments.run);
   if (app.got_subcommand("load")) return load(daemon, arguments.load);
-  throw BadUsage("give a command: status, smoke, run or load (see --help)");
+  throw BadUsage("give a command: status, top, smoke, run or load (see --help)");
 }
 
 int execute(int argc, const char* const* argv) {
-  gpr_set_log_function([](gpr_log_func_args*) {});  // a call's status says what went wrong
+  channel::divert_grpc_log([](std::string_view) {});  // a call's status says what went wrong
   Arguments arguments;
   try {
     if (const auto report = parse_and_run(argc, argv, arguments)) print(*report, arguments.json);
-    if (std::fflush(stdout) != 0) throw std::runtime_error(fmt::format("stdout: {}", std::strerror(errno)));
+    flush();
     return EXIT_SUCCESS;
   } catch (const WrongResult& error) {
     return fail(arguments, kExitWrongResult, fmt::format("a wrong result: {}", error.what()));

@@ -33,9 +33,7 @@ void throw_if_interrupted() {
 }
 
 Scratch::Scratch(const Daemon& daemon)
-    : client_(daemon.address, daemon.timeout),
-      description_(client_.describe()),
-      session_(client_.open(unique_name(), kLease)) {}
+    : client_(daemon.connect()), description_(client_.describe()), session_(client_.open(unique_name(), kLease)) {}
 
 Scratch::~Scratch() {
   // After one failure the rest are left to their leases, or each of load's clients would wait out the timeout in turn.

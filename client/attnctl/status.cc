@@ -4,7 +4,7 @@
 namespace attnd::attnctl {
 
 Report status(const Daemon& daemon) {
-  const v1::DescribeResponse description = client::Client(daemon.address, daemon.timeout).describe();
+  const v1::DescribeResponse description = daemon.connect().describe();
   const v1::Cache& cache = description.cache();
   const v1::Limits& limits = description.limits();
   const uint64_t token_bytes =

@@ -2,8 +2,9 @@
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
-#include <grpcpp/impl/codegen/client_unary_call.h>
+#include <grpcpp/impl/client_unary_call.h>
 #include <grpcpp/support/byte_buffer.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -71,7 +72,8 @@ std::string outcome_of(const std::function<void()>& call) {
       {Reason::kBadPosition, {"bad-position", grpc::FAILED_PRECONDITION}},
       {Reason::kNoPages, {"no-pages", grpc::RESOURCE_EXHAUSTED}},
       {Reason::kNoSlots, {"no-slots", grpc::RESOURCE_EXHAUSTED}},
-      {Reason::kDraining, {"draining", grpc::UNAVAILABLE}}};
+      {Reason::kDraining, {"draining", grpc::UNAVAILABLE}},
+      {Reason::kUnauthenticated, {"unauthenticated", grpc::UNAUTHENTICATED}}};
   try {
     call();
     return "accepted";
@@ -98,9 +100,9 @@ std::string raw_call(const client::Client& client, const std::string& method, co
   return {slice.begin(), slice.end()};
 }
 
-Scheduler::Scheduler(const Daemon& daemon, uint32_t q_heads)
-    : name("test-" + std::to_string(++schedulers_made)),
-      client(daemon.address()),
+Scheduler::Scheduler(const std::string& address, uint32_t q_heads, const client::Credentials& credentials)
+    : name("test-" + std::to_string(getpid()) + "-" + std::to_string(++schedulers_made)),
+      client(address, std::chrono::seconds(60), credentials),
       session(client.open(name)),
       q_heads_(q_heads),
       cache_dtype_(client.describe().cache().dtype()),

@@ -31,7 +31,9 @@ std::string raw_call(const client::Client& client, const std::string& method, co
 class Scheduler {
  public:
   // Opens a name that is new, and closes it when it goes.
-  explicit Scheduler(const Daemon& daemon = shared_daemon(), uint32_t q_heads = 2 * kKvHeads);
+  explicit Scheduler(const Daemon& daemon = shared_daemon(), uint32_t q_heads = 2 * kKvHeads)
+      : Scheduler(daemon.address(), q_heads) {}
+  Scheduler(const std::string& address, uint32_t q_heads, const client::Credentials& credentials = {});
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();

@@ -6,6 +6,7 @@ Only those two import PyTorch.
 
 from attnd._cache import Cache, Pending
 from attnd._client import Client, connect
+from attnd._credentials import Tls
 from attnd._engine import Engine
 from attnd._errors import (
     AttndError,
@@ -20,6 +21,7 @@ from attnd._errors import (
     Refused,
     SequenceExists,
     StaleHandle,
+    Unauthenticated,
     Unreachable,
     UnsupportedModel,
 )
@@ -52,6 +54,8 @@ __all__ = [
     "SequenceInfo",
     "StaleHandle",
     "StepOptions",
+    "Tls",
+    "Unauthenticated",
     "Unreachable",
     "UnsupportedModel",
     "__version__",

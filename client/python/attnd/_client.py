@@ -10,6 +10,7 @@ from typing import Any
 from attnd import _wire
 from attnd._cache import Cache, Pending
 from attnd._calls import Read, Step, real, whole
+from attnd._credentials import Credentials, Tls
 from attnd._errors import Draining, Lost, Malformed, StaleHandle
 from attnd._lengths import Lengths
 from attnd._link import Link
@@ -18,6 +19,7 @@ from attnd._types import Description, SequenceInfo
 from attnd._wire import REQUESTS
 
 _HASTY_SECONDS = 2.0
+_MOST_IDS = 1 << 20  # in a request, on any daemon
 _YEAR = 365 * 86400
 
 
@@ -26,6 +28,8 @@ def connect(
     *,
     name: str,
     lane: str | os.PathLike[str] | None = None,
+    tls: Tls | None = None,
+    token_file: str | os.PathLike[str] | None = None,
     lease: int = 0,
     timeout: float = 60.0,
     reconnect_timeout: float = 30.0,
@@ -33,6 +37,7 @@ def connect(
     """Opens a name on the daemon at HOST:PORT or unix:PATH, taking over its sequences if it has any.
 
     With `lane`, which is the daemon's --lane, steps go through shared memory unless they are too large for it.
+    `tls` and `token_file` are for a daemon with --tls-cert and --token-file.
     All times are in seconds. The daemon closes the name after a `lease` without a call, unless that is 0. A call with
     no answer after `timeout` is sent again, and `Unreachable` is raised after `reconnect_timeout` with no daemon.
     """
@@ -43,7 +48,15 @@ def connect(
     if not real("reconnect_timeout", reconnect_timeout) >= 0:
         raise Malformed(f"reconnect_timeout is {reconnect_timeout}, but must not be negative")
     lane_path = None if lane is None else os.fspath(lane)
-    link = Link(address, lane_path, name, whole("lease", lease), float(timeout), float(reconnect_timeout))
+    link = Link(
+        address,
+        Credentials(tls, token_file),
+        lane_path,
+        name,
+        whole("lease", lease),
+        float(timeout),
+        float(reconnect_timeout),
+    )
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(link.close)
         try:
@@ -70,7 +83,7 @@ class Client(Cache):
         self.resumed = resumed
         self._link = link
         self._pipeline = Pipeline(link, self._lengths, description.limits.message_bytes, lane_bytes)
-        self._most_ids = max(description.limits.message_bytes // 10 - 2, 1)  # in a request: each has up to 10 bytes
+        self._most_ids = min(max(description.limits.message_bytes // 10 - 2, 1), _MOST_IDS)  # each has up to 10 bytes
         self._last_stepper: int | None = None
 
     def detach(self) -> None:

@@ -54,7 +54,7 @@ class NoPages(Refused):
 
 
 class NoSlots(Refused):
-    """There are too many names, sequences or table entries."""
+    """There are too many names, sequences, table entries, calls or queued bytes."""
 
     reason = "no-slots"
 
@@ -63,6 +63,12 @@ class Draining(Refused):
     """The daemon is stopping."""
 
     reason = "draining"
+
+
+class Unauthenticated(Refused):
+    """The daemon needs a token, and this is not it."""
+
+    reason = "unauthenticated"
 
 
 class Unreachable(AttndError, ConnectionError):

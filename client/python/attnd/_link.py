@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import quote
 
 import grpc
 
+from attnd._credentials import Credentials
 from attnd._errors import Draining, Lost, Malformed, Refused, StaleHandle, Unreachable, refusal
 from attnd._lane import Lane, Parcel
 from attnd._wire import REPLIES, REQUESTS, SERVICE
@@ -37,10 +39,18 @@ class Link:
     """One thread at a time uses it."""
 
     def __init__(
-        self, address: str, lane_path: str | None, name: str, lease: int, timeout: float, reconnect_timeout: float
+        self,
+        address: str,
+        credentials: Credentials,
+        lane_path: str | None,
+        name: str,
+        lease: int,
+        timeout: float,
+        reconnect_timeout: float,
     ) -> None:
         self._address = address
         self._target = _target(address)
+        self._credentials = credentials
         self._lane_path = lane_path
         self._lane: Lane | None = None
         self._open_request = REQUESTS["Open"](name=name, lease_seconds=lease)
@@ -153,12 +163,13 @@ class Link:
         return Lost(f"{error.code().name}: {error.details()}")
 
     def _connect(self) -> tuple[grpc.Channel, dict[str, Any]]:
-        channel = grpc.insecure_channel(self._target, _OPTIONS)
+        channel = self._credentials.connect(self._target, _OPTIONS)
         stubs: dict[str, Any] = {}
         for method, request in REQUESTS.items():
             make_stub = channel.stream_stream if method == "StreamAppendAttend" else channel.unary_unary
             path = f"/{SERVICE.full_name}/{method}"
-            stubs[method] = make_stub(path, request.SerializeToString, REPLIES[method].FromString)
+            stub = make_stub(path, request.SerializeToString, REPLIES[method].FromString)
+            stubs[method] = functools.partial(stub, metadata=self._credentials.metadata)
         return channel, stubs
 
     def _reconnect(self) -> None:

@@ -1,0 +1,104 @@
+#include "attnd/server/budget.h"
+
+#include <numeric>
+
+#include "attnd/runtime/refuse.h"
+#include "attnd/server/on_exit.h"
+#include "attnd/server/status.h"
+
+namespace attnd::server {
+
+Budget::Share& Budget::Share::operator=(Share&& other) noexcept {
+  std::swap(budget_, other.budget_);
+  std::swap(pool_, other.pool_);
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+Budget::Share::~Share() {
+  if (bytes_ == 0) return;
+  const std::scoped_lock lock(budget_->mutex_);
+  budget_->set(*this, pool_, 0);
+}
+
+Budget::Share Budget::Share::split(uint64_t bytes) {
+  Share part;
+  part.budget_ = budget_;
+  part.pool_ = pool_;
+  part.bytes_ = bytes;
+  bytes_ -= bytes;
+  return part;
+}
+
+Budget::~Budget() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return main_ + reserve_ == 0; });
+}
+
+bool Budget::try_resize(Share& share, uint64_t bytes, const Caller& caller) {
+  const std::scoped_lock lock(mutex_);
+  if (bytes > share.bytes_) return try_take(share, bytes, caller, waiting_.empty() || share.pool_ == &main_);
+  if (bytes < share.bytes_) set(share, share.pool_, bytes);
+  return true;
+}
+
+void Budget::wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, Caller& caller) {
+  const auto no_room = [&] {
+    return Refused(refuse(Reason::kNoSlots, "the call needs {} bytes, but others hold the {} of --max-queued-bytes",
+                          bytes, limit_));
+  };
+  share = {};
+  on_shortage_();
+  std::unique_lock lock(mutex_);
+  if (!waiting_.empty() && std::accumulate(waiting_.begin(), waiting_.end(), waiting_bytes) > limit_ / 2) {
+    throw no_room();
+  }
+  const auto place = waiting_.insert(waiting_.end(), waiting_bytes);
+  const OnExit leave([&] {
+    waiting_.erase(place);
+    changed_.notify_all();
+  });
+
+  auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  while (!try_take(share, bytes, caller, place == waiting_.begin())) {
+    if (std::chrono::steady_clock::now() > deadline) throw no_room();
+    changed_.wait_for(lock, kCallerCheckInterval);
+    lock.unlock();
+    const OnExit relock([&] { lock.lock(); });
+    on_shortage_();
+    if (caller.is_gone()) throw Abandoned();
+    if (caller.is_owed_replies) deadline = std::chrono::steady_clock::now() + kLongestWait;  // it is merely held back
+  }
+}
+
+uint64_t Budget::used_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return main_ + reserve_;
+}
+
+// A request gets at most an eighth of what is left of the reserve, so there is nearly always room for a smaller one.
+// Half of it is kept for callers that have nothing else in flight.
+bool Budget::try_take(Share& share, uint64_t bytes, const Caller& caller, bool is_next) {
+  const auto others_in = [&](const uint64_t& pool) { return pool - (share.pool_ == &pool ? share.bytes_ : 0); };
+  if (others_in(reserve_) + 8 * bytes <= limit_ / (caller.is_owed_replies ? 8 : 4)) {
+    set(share, &reserve_, bytes);
+  } else if (is_next && (others_in(main_) == 0 || others_in(main_) + bytes <= limit_)) {
+    set(share, &main_, bytes);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Budget::set(Share& share, uint64_t* pool, uint64_t bytes) {
+  if (share.bytes_ > 0) {
+    *share.pool_ -= share.bytes_;
+    if (share.pool_ == &main_ || reserve_ == 0) changed_.notify_all();
+  }
+  *pool += bytes;
+  share.budget_ = this;
+  share.pool_ = pool;
+  share.bytes_ = bytes;
+}
+
+}  // namespace attnd::server

@@ -1,0 +1,106 @@
+#include "attnd/server/call.h"
+
+#include <grpcpp/support/method_handler.h>
+#include <spdlog/spdlog.h>
+
+#include "attnd/runtime/refuse.h"
+#include "attnd/server/on_exit.h"
+
+namespace attnd::server {
+
+using namespace std::chrono_literals;
+
+bool Call::write(const grpc::ByteBuffer& reply) {
+  start_timing(reply);
+  const bool written = stream_->Write(reply);
+  unread_after_ = Clock::time_point::max();
+  return written;
+}
+
+void Call::write_last(const grpc::ByteBuffer& reply) {
+  start_timing(reply);
+  stream_->WriteLast(reply, {});
+}
+
+void Call::start_timing(const grpc::ByteBuffer& reply) {
+  unread_after_ = Clock::now() + 2s + 1000ms * reply.Length() / (128U << 20);
+}
+
+void Call::cancel(grpc::StatusCode code, const char* message) {
+  grpc_call_cancel_with_status(context_->c_call(), static_cast<grpc_status_code>(code), message, nullptr);
+}
+
+// gRPC's own handler sends the status, and waits for the last reply to leave. The Call outlives that.
+class Calls::Handler : public grpc::internal::MethodHandler {
+ public:
+  Handler(Calls& calls, Serve serve) : calls_(calls), serve_(std::move(serve)) {}
+
+  void RunHandler(const HandlerParameter& parameter) override {
+    Call call;
+    const OnExit remove([&] { calls_.remove(call); });
+    const auto run = [&](Handler*, grpc::ServerContext* context, auto* stream) {
+      call.context_ = context;
+      call.stream_ = stream;
+      return calls_.run(call, serve_);
+    };
+    grpc::internal::BidiStreamingHandler<Handler, grpc::ByteBuffer, grpc::ByteBuffer>(run, this).RunHandler(parameter);
+  }
+
+ private:
+  Calls& calls_;
+  const Serve serve_;
+};
+
+Calls::Calls(uint32_t most, const Access& access, Metrics& metrics) : most_(most), access_(access), metrics_(metrics) {
+  metrics.add_gauge("attnd_calls", "gRPC calls and streams in progress.", [this] {
+    const std::scoped_lock lock(mutex_);
+    return calls_.size();
+  });
+}
+
+grpc::internal::MethodHandler* Calls::make_handler(Serve serve) { return new Handler(*this, std::move(serve)); }
+
+grpc::Status Calls::run(Call& call, const Serve& serve) {
+  try {
+    access_.check(*call.context_);
+    add(call);
+    serve(call);
+    return grpc::Status::OK;
+  } catch (const Refused& refused) {
+    metrics_.count(refused);
+    call.context_->AddTrailingMetadata("attnd-refused", name_of(refused.reason));
+    return {code_of(refused.reason), refused.what()};
+  } catch (const Abandoned& abandoned) {
+    metrics_.count(Drop::kAbandonedCall);
+    return {grpc::CANCELLED, abandoned.what()};
+  } catch (const std::exception& error) {
+    spdlog::warn("a call failed: {}", error.what());
+    return {grpc::INTERNAL, error.what()};
+  }
+}
+
+void Calls::add(Call& call) {
+  const std::scoped_lock lock(mutex_);
+  if (calls_.size() >= most_) {
+    throw Refused(refuse(Reason::kNoSlots, "{} calls and streams are in progress, which is --max-calls", most_));
+  }
+  calls_.insert(&call);
+}
+
+void Calls::remove(Call& call) {
+  const std::scoped_lock lock(mutex_);
+  calls_.erase(&call);
+}
+
+void Calls::cancel_unread() {
+  const auto now = Call::Clock::now();
+  const std::scoped_lock lock(mutex_);
+  for (Call* call : calls_) {
+    if (call->unread_after_.load() > now) continue;
+    call->unread_after_ = Call::Clock::time_point::max();
+    call->cancel(grpc::RESOURCE_EXHAUSTED, "the client left a reply unread while others needed its memory");
+    metrics_.count(Drop::kUnreadReply);
+  }
+}
+
+}  // namespace attnd::server

@@ -1,0 +1,74 @@
+// gRPC calls in progress. To gRPC every method is a stream of bytes both ways, which on the wire is no different. So a
+// call can be turned away before its request is received, and it is counted until its reply has left.
+#pragma once
+
+#include <grpcpp/impl/rpc_service_method.h>
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/sync_stream.h>
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <mutex>
+#include <unordered_set>
+
+#include "attnd/server/access.h"
+#include "attnd/server/caller.h"
+#include "attnd/server/metrics.h"
+
+namespace attnd::server {
+
+// One thread at a time may read, and one may write.
+class Call final : public Caller {
+ public:
+  // False once the client has finished or gone.
+  bool read(grpc::ByteBuffer& request) { return stream_->Read(&request); }
+  // Returns when the client has room for all of it. False if it has gone.
+  bool write(const grpc::ByteBuffer& reply);
+  // Returns at once. The reply goes with the status.
+  void write_last(const grpc::ByteBuffer& reply);
+
+  void cancel(grpc::StatusCode code, const char* message);
+  bool is_gone() override { return context_->IsCancelled(); }
+
+ private:
+  friend class Calls;
+  using Clock = std::chrono::steady_clock;
+
+  void start_timing(const grpc::ByteBuffer& reply);
+
+  grpc::ServerContext* context_ = nullptr;
+  grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>* stream_ = nullptr;
+  std::atomic<Clock::time_point> unread_after_ = Clock::time_point::max();  // for the reply that is being written
+};
+
+class Calls {
+ public:
+  using Serve = std::function<void(Call&)>;
+
+  Calls(uint32_t most, const Access& access, Metrics& metrics);
+
+  // For gRPC to own. If `serve` throws Refused, the call gets the contract's code and trailer. Any other exception
+  // gives a status with no trailer: outcome unknown.
+  grpc::internal::MethodHandler* make_handler(Serve serve);
+
+  // Cancels the calls whose client has left a reply unread for 2 s, and 1 s more for each 128 MiB of it.
+  void cancel_unread();
+
+ private:
+  class Handler;
+
+  grpc::Status run(Call& call, const Serve& serve);
+  void add(Call& call);
+  void remove(Call& call);
+
+  const uint32_t most_;
+  const Access& access_;
+  Metrics& metrics_;
+
+  std::mutex mutex_;
+  std::unordered_set<Call*> calls_;
+};
+
+}  // namespace attnd::server

@@ -1,0 +1,82 @@
+#include "attnd/server/connections.h"
+
+#include <fcntl.h>
+#include <linux/sockios.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <condition_variable>
+#include <utility>
+
+namespace attnd::server {
+namespace {
+
+constexpr std::chrono::milliseconds kWatchInterval(500);
+constexpr int kLastChanceMilliseconds = 100;
+
+// 0 if it is not an open socket.
+ino_t inode_of(int descriptor) {
+  struct stat status {};
+  return fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+bool has_room(const lane::FileDescriptor& socket, int milliseconds) {
+  pollfd watched{socket.get(), POLLOUT};
+  return poll(&watched, 1, milliseconds) != 0;
+}
+
+}  // namespace
+
+Connections::Connections(const LoadFlags& flags, Metrics& metrics)
+    : flags_(flags), metrics_(metrics), watcher_(std::bind_front(&Connections::watch, this)) {
+  metrics.add_gauge("attnd_connections", "gRPC connections.", [this] {
+    const std::scoped_lock lock(mutex_);
+    return count_open();
+  });
+}
+
+bool Connections::add(const lane::FileDescriptor& socket) {
+  const std::scoped_lock lock(mutex_);
+  if (connections_.size() >= flags_.connections && count_open() >= flags_.connections) {
+    metrics_.count(Drop::kConnectionOverLimit);
+    return false;
+  }
+  connections_[socket.get()] = {inode_of(socket.get())};
+  return true;
+}
+
+size_t Connections::count_open() {
+  std::erase_if(connections_, [](const auto& entry) { return inode_of(entry.first) != entry.second.inode; });
+  return connections_.size();
+}
+
+void Connections::watch(const std::stop_token& stop) {
+  std::condition_variable_any never;
+  std::unique_lock lock(mutex_);
+  while (!never.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
+    count_open();
+    for (auto& [descriptor, connection] : connections_) close_if_stuck(descriptor, connection);
+  }
+}
+
+// Keepalive misses a peer that has stopped with the socket full: gRPC's ping waits behind the write, and so does the
+// end of every call, with its memory.
+void Connections::close_if_stuck(int descriptor, Connection& connection) {
+  const lane::FileDescriptor socket(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));  // which gRPC cannot close under us
+  int unsent_bytes = 0;
+  const bool is_stuck = inode_of(socket.get()) == connection.inode && !has_room(socket, 0) &&
+                        (ioctl(socket.get(), SIOCOUTQ, &unsent_bytes),
+                         std::exchange(connection.unsent_bytes, unsent_bytes) == unsent_bytes);
+  connection.stuck_for = is_stuck ? connection.stuck_for + kWatchInterval : std::chrono::milliseconds(0);
+  if (connection.stuck_for < flags_.peer_timeout) return;
+
+  // A socket that is refilled as fast as it drains looks the same at every glance.
+  connection.stuck_for = {};
+  if (has_room(socket, kLastChanceMilliseconds)) return;
+  shutdown(socket.get(), SHUT_RDWR);
+  metrics_.count(Drop::kStuckConnection);
+}
+
+}  // namespace attnd::server

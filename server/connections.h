@@ -1,0 +1,46 @@
+// The connections that have been handed to gRPC: how many there are, and which are stuck.
+//
+// gRPC does not say when it closes one. So each is known by its descriptor and its inode, and is open for as long as
+// the two go together.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "attnd/proto/lane/posix.h"
+#include "attnd/server/flags.h"
+#include "attnd/server/metrics.h"
+
+namespace attnd::server {
+
+class Connections {
+ public:
+  Connections(const LoadFlags& flags, Metrics& metrics);
+
+  // False if there are too many already.
+  bool add(const lane::FileDescriptor& socket);
+
+ private:
+  struct Connection {
+    ino_t inode;
+    int unsent_bytes = 0;
+    std::chrono::milliseconds stuck_for{};
+  };
+
+  size_t count_open();
+  void watch(const std::stop_token& stop);
+  void close_if_stuck(int descriptor, Connection& connection);
+
+  const LoadFlags flags_;
+  Metrics& metrics_;
+
+  std::mutex mutex_;
+  std::map<int, Connection> connections_;  // by descriptor
+  std::jthread watcher_;
+};
+
+}  // namespace attnd::server

@@ -1,0 +1,87 @@
+#include "attnd/server/grpc_server.h"
+
+#include <fcntl.h>
+#include <grpc/grpc.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
+
+#include <algorithm>
+
+namespace attnd::server {
+namespace {
+
+// A request up to this much over the limit is still received, so that it gets the contract's refusal.
+constexpr uint64_t kOversizeAllowance = 64U << 20;
+// What a client may send on a call that the daemon is not reading. Left to itself, gRPC lets it grow to many MiB.
+constexpr int kWindowBytes = 512 << 10;
+// Idle gRPC threads to keep. With the default of 2, concurrent clients make it start a thread for most calls.
+constexpr int kIdleThreads = 64;
+// Beyond --max-calls: for refusals, health and reflection.
+constexpr int kSpareCalls = 256;
+
+void set_limits(grpc::ServerBuilder& builder, const LoadFlags& load, uint64_t message_bytes) {
+  const uint64_t most_received = message_bytes + kOversizeAllowance;
+  const int calls = static_cast<int>(load.calls) + kSpareCalls;
+  grpc::ResourceQuota quota;
+  quota.Resize(std::max(load.arriving_bytes, 2 * most_received)).SetMaxThreads(calls + kIdleThreads);
+  builder.SetResourceQuota(quota);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(most_received));
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, calls);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kWindowBytes);
+  // gRPC inflates a message before it looks at its size.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+}
+
+// A peer is pinged after half of the timeout, and has the other half to answer. It may ping once a second itself.
+void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeout) {
+  const auto milliseconds = static_cast<int>(timeout.count());
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, milliseconds);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, milliseconds / 2);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, milliseconds / 2);
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", milliseconds / 2);  // where a current gRPC looks for that
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
+}
+
+}  // namespace
+
+GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Metrics& metrics)
+    : connections_(flags.load, metrics) {
+  grpc_init();  // never undone: gRPC's last shutdown joins a thread that may be polling for another 10 s
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  inlet_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, access.credentials());
+  set_limits(builder, flags.load, flags.engine.limits.message_bytes);
+  set_keepalive(builder, flags.load.peer_timeout);
+  builder.RegisterService(&service);
+  server_ = builder.BuildAndStart();
+  if (!server_) throw std::runtime_error("gRPC could not start; --log-level debug shows why");
+  server_->GetHealthCheckService()->SetServingStatus(kServiceName, true);
+  acceptor_ = listener.accept_all(std::bind_front(&GrpcServer::serve, this));
+}
+
+void GrpcServer::serve(lane::FileDescriptor socket) {
+  if (!connections_.add(socket)) return;
+  lane::require(fcntl(socket.get(), F_SETFL, O_NONBLOCK) == 0, "make a socket non-blocking");
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{.fd = socket.release()};
+  inlet_->HandleNewConnection(&connection);
+}
+
+void GrpcServer::stop_listening() {
+  server_->GetHealthCheckService()->Shutdown();
+  acceptor_ = {};
+}
+
+void GrpcServer::finish_calls(std::chrono::milliseconds grace) {
+  server_->Shutdown(std::chrono::system_clock::now() + grace);
+}
+
+}  // namespace attnd::server

@@ -1,0 +1,36 @@
+// gRPC's server: its limits, health and reflection, on connections from a Listener.
+#pragma once
+
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+#include <memory>
+#include <thread>
+
+#include "attnd/server/access.h"
+#include "attnd/server/connections.h"
+#include "attnd/server/service.h"
+
+namespace attnd::server {
+
+class GrpcServer {
+ public:
+  // Serves from now on. Throws std::runtime_error.
+  GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Metrics& metrics);
+
+  // Turns health to not serving, and takes no more connections.
+  void stop_listening();
+  // Returns when every call is over. Those that outlast the grace are cancelled.
+  void finish_calls(std::chrono::milliseconds grace);
+
+ private:
+  void serve(lane::FileDescriptor socket);
+
+  Connections connections_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> inlet_;
+  std::unique_ptr<grpc::Server> server_;
+  std::jthread acceptor_;
+};
+
+}  // namespace attnd::server

@@ -1,0 +1,76 @@
+// A request's way to the engine, from gRPC or a lane: it is screened, given memory, parsed, and then waits its turn.
+// All of these throw Refused or Abandoned.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+#include "attnd/runtime/engine.h"
+#include "attnd/server/budget.h"
+#include "attnd/server/metrics.h"
+#include "attnd/server/turns.h"
+#include "attnd/server/wire.h"
+
+namespace attnd::server {
+
+// A stream or a lane is not read while its unanswered steps hold this much of the budget.
+constexpr uint64_t kPipelinedBytes = 64U << 20;
+
+// A request that has been received. It must outlive the message that is parsed from it.
+struct Arrival {
+  Arrival(Caller& from, uint64_t size) : caller(from), bytes(size) {}
+
+  Caller& caller;
+  uint64_t bytes;  // as limits.message_bytes counts them
+  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+  uint64_t parsed_bytes = 0;
+  Budget::Share share;  // for the parsed message, and at first for what it is likely to need besides
+};
+
+// Or a cache read.
+struct SubmittedStep {
+  Budget::Share share;  // first, so that it is given back after the memory
+  Pending pending;
+  std::chrono::steady_clock::time_point arrived;
+};
+
+class Intake {
+ public:
+  Intake(Engine& engine, Metrics& metrics, uint64_t queued_bytes, std::function<void()> on_shortage);
+
+  Engine& engine() const { return engine_; }
+  const Description& description() const { return description_; }
+  Metrics& metrics() const { return metrics_; }
+
+  // `bytes` is a grpc::ByteBuffer or a std::string, and is freed.
+  void parse(Arrival& arrival, auto& bytes, google::protobuf::Message& request) {
+    make_room_to_parse(arrival, screen(bytes, request, description_.limits));
+    server::parse(bytes, request);
+  }
+
+  // Takes `bytes` more for the parsed request's work and reply.
+  Budget::Share make_room(Arrival& arrival, uint64_t bytes);
+
+  SubmittedStep submit(Arrival& arrival, Handle handle, const Step& step);
+  SubmittedStep submit(Arrival& arrival, Handle handle, const CacheRead& read);
+  // Waits for a step's results, and records its times. Throws EngineError.
+  const Outputs& finish(SubmittedStep& step) const;
+
+  void require_valid(const Step& step) const;
+  void require_valid(const CacheRead& read) const;
+  void require_fits(const char* what, uint64_t bytes) const;
+
+ private:
+  void make_room_to_parse(Arrival& arrival, uint64_t list_bytes);
+  template <typename Work>
+  SubmittedStep submit_work(Arrival& arrival, Handle handle, const Work& work, uint64_t reply_bytes,
+                            Result<Pending> (Engine::*start)(Handle, const Work&));
+
+  Engine& engine_;
+  const Description description_;
+  Metrics& metrics_;
+  Budget budget_;
+  Turns turns_;
+};
+
+}  // namespace attnd::server

@@ -1,0 +1,79 @@
+#include "attnd/server/turns.h"
+
+#include <algorithm>
+
+#include "attnd/server/caller.h"
+#include "attnd/server/on_exit.h"
+
+namespace attnd::server {
+
+Pending Turns::take(Handle handle, std::chrono::nanoseconds cost, const std::function<bool()>& should_wait,
+                    const std::function<Pending()>& submit) {
+  Lock lock(mutex_);
+  if (!waiters_.empty() || !has_room()) wait(lock, handle, cost, should_wait);
+  backlog_ += cost;
+  lock.unlock();
+
+  uint64_t number = 0;
+  const OnExit record([&] {
+    lock.lock();
+    if (number == 0) {
+      backlog_ -= cost;
+    } else {
+      running_.emplace(number, cost);
+    }
+    wake_first();
+  });
+  Pending pending = submit();
+  number = pending.number();
+  return pending;
+}
+
+size_t Turns::waiting() const {
+  const std::scoped_lock lock(mutex_);
+  return waiters_.size();
+}
+
+bool Turns::has_room() {
+  while (!running_.empty() && running_.begin()->first <= engine_.finished()) {
+    backlog_ -= running_.extract(running_.begin()).mapped();
+  }
+  return backlog_ < kHorizon;
+}
+
+void Turns::wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const std::function<bool()>& should_wait) {
+  const auto unlocked = [&](auto action) {
+    lock.unlock();
+    const OnExit relock([&] { lock.lock(); });
+    return action();
+  };
+  if (!unlocked(std::cref(should_wait))) return;
+
+  if (waiters_.empty()) clock_ = {};
+  std::chrono::nanoseconds start = clock_;
+  for (const auto& [finish, other] : waiters_) {
+    if (other->handle == handle) start = std::max(start, finish);
+  }
+  Waiter waiter{handle};
+  const auto place = waiters_.emplace(start + cost, &waiter);
+  const OnExit leave([&] {
+    waiters_.erase(place);
+    wake_first();
+  });
+
+  while (place != waiters_.begin() || !has_room()) {
+    if (place == waiters_.begin() && !running_.empty()) {
+      unlocked([&, oldest = running_.begin()->first] { engine_.wait_for(oldest, kCallerCheckInterval); });
+    } else {
+      waiter.woken.wait_for(lock, kCallerCheckInterval);
+    }
+    if (!unlocked(std::cref(should_wait))) return;
+  }
+  clock_ += cost / static_cast<int64_t>(waiters_.size());
+}
+
+void Turns::wake_first() {
+  if (!waiters_.empty()) waiters_.begin()->second->woken.notify_one();
+}
+
+}  // namespace attnd::server
