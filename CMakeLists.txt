@@ -5,6 +5,7 @@ option(ATTND_CUDA "Build the CUDA backend, if nvcc is found" ON)
 option(ATTND_GRPC "Build the daemon, the client and the benchmark, which need gRPC" ON)
 option(ATTND_TESTS "Build the tests" ON)
 option(ATTND_PYTHON "Build the Python package, which needs nanobind and grpcio-tools" OFF)
+set(ATTND_SANITIZE "" CACHE STRING "What to give -fsanitize= for the host code")
 
 include(cmake/packages.cmake)
 include(cmake/settings.cmake)

@@ -44,10 +44,10 @@ std::vector<uint64_t> counts_in(const json& entry, const char* key) {
 v1::Tensor read_tensor(std::istream& in, const json& entry, uint64_t data_start, uint64_t data_bytes) {
   const std::string dtype_name = entry.at("dtype");
   v1::DType dtype = v1::DTYPE_UNSPECIFIED;
-  if (dtype_name != "F32" && dtype_name != "F16" && dtype_name != "BF16") {
+  if (!v1::DType_Parse(std::string(kDTypePrefix) + dtype_name, &dtype) ||
+      (dtype != v1::DTYPE_F32 && dtype != v1::DTYPE_F16 && dtype != v1::DTYPE_BF16)) {
     throw std::runtime_error(fmt::format("dtype is {:?}, but must be F32, F16 or BF16", dtype_name));
   }
-  v1::DType_Parse(std::string(kDTypePrefix) + dtype_name, &dtype);
 
   v1::Tensor tensor;
   tensor.set_dtype(dtype);

@@ -103,6 +103,7 @@ void Lane::take() {
     taken.answer.status = code_of(refused.reason);
     std::string_view(name_of(refused.reason)).copy(taken.answer.reason, sizeof taken.answer.reason);
   } catch (const std::exception& error) {
+    if (dynamic_cast<const Abandoned*>(&error) != nullptr) intake_.metrics().count(Drop::kAbandonedCall);
     ++refusals_;
     set_note(taken.answer, lane::Outcome::kUnknown, error.what());
   }

@@ -36,9 +36,7 @@ Reply run(Scheduler& s, client::Lane& lane, Step step) {
 }
 
 struct RawLane {
-  explicit RawLane(const std::string& path) : socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
-    const sockaddr_un address = lane::unix_address(path);
-    REQUIRE(connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0);
+  explicit RawLane(const std::string& path) : socket(connect_to("unix:" + path)) {
     std::tie(memory, bytes) = lane::receive_welcome(socket);
     mapping.emplace(memory, bytes);
   }

@@ -15,8 +15,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Finished try_to_start(const Words& flags) { return Process("attnd", daemon_flags() + flags).wait(); }
-
 TEST_CASE("An address is the first daemon's until it is killed, and a restart is noticed") {
   const TempFolder folder;
   const bool on_tcp = GENERATE(true, false);

@@ -1,7 +1,9 @@
 #include "attnd/tests/daemon/process.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -31,6 +33,11 @@ bool eventually(const std::function<bool()>& condition) {
     std::this_thread::sleep_for(2ms);
   }
   return true;
+}
+
+std::string setting(const char* variable, const std::string& otherwise) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : otherwise;
 }
 
 std::string read_file(const std::string& path) {
@@ -100,6 +107,17 @@ Finished Process::wait() {
   return {*code_, read_file(folder_.path("out")), err()};
 }
 
+lane::FileDescriptor connect_to(const std::string& address) {
+  const auto connected = [&](const auto& to, int family) {
+    lane::FileDescriptor made(socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    lane::require(connect(made.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) == 0, "connect to " + address);
+    return made;
+  };
+  const std::string rest = address.substr(address.find(':') + 1);
+  if (address.starts_with("unix:")) return connected(lane::unix_address(rest), AF_UNIX);
+  return connected(sockaddr_in{AF_INET, htons(std::stoi(rest)), {htonl(INADDR_LOOPBACK)}}, AF_INET);
+}
+
 void check_fails(const Finished& finished, int code, const std::string& cause) {
   INFO(finished.err);
   CHECK(finished.code == code);
@@ -123,12 +141,15 @@ Words daemon_flags() {
   return flags;
 }
 
-Daemon::Daemon(const Words& flags, const Words& environment) : Process("attnd", daemon_flags() + flags, environment) {
+Daemon::Daemon(const Words& flags, const Words& environment)
+    : Process(setting("ATTND_TEST_DAEMON", "attnd"), daemon_flags() + flags, environment) {
   const std::string marker = "listening on ";
   eventually([&] {
     const std::string log = err();
     const size_t at = log.find(marker);
-    if (at != std::string::npos && log.ends_with('\n')) std::istringstream(log.substr(at + marker.size())) >> address_;
+    if (at != std::string::npos && log.ends_with('\n')) {
+      address_ = log.substr(0, log.find_first_of("\"\n", at)).substr(at + marker.size());
+    }
     return !address_.empty() || !running();
   });
   if (address_.empty()) throw std::runtime_error("the daemon did not start; it wrote: " + err());
@@ -138,5 +159,7 @@ Daemon& shared_daemon() {
   static Daemon daemon;
   return daemon;
 }
+
+Finished try_to_start(const Words& flags) { return Process("attnd", daemon_flags() + flags).wait(); }
 
 }  // namespace attnd::testing

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "attnd/proto/lane/posix.h"
+
 namespace attnd::testing {
 
 using Words = std::vector<std::string>;
@@ -17,6 +19,8 @@ Words operator+(Words first, const Words& second);
 
 // Polls for up to 30 s. Returns whether the condition came true.
 bool eventually(const std::function<bool()>& condition);
+
+std::string setting(const char* variable, const std::string& otherwise);
 
 std::string read_file(const std::string& path);
 
@@ -42,13 +46,14 @@ struct Finished {
 };
 
 // Runs a program that lies beside the test's own, unless its path is absolute. It is killed when this goes, or when the
-// test dies.
+// thread that started it ends.
 class Process {
  public:
   // `environment` is NAME=VALUE words, which override the test's own.
   Process(const std::string& program, const Words& arguments, Words environment = {});
   ~Process();
 
+  pid_t pid() const { return pid_; }
   void signal(int number) const;
   bool running();
   // Throws if the process does not end.
@@ -61,12 +66,16 @@ class Process {
   std::optional<int> code_;
 };
 
+// A connection on which nothing is sent or read, to unix:PATH or 127.0.0.1:PORT.
+lane::FileDescriptor connect_to(const std::string& address);
+
 // Checks that the program failed with `code`, and wrote exactly one line, which has `cause` in it.
 void check_fails(const Finished& finished, int code, const std::string& cause);
 
 // Those of a small daemon on the backend under test, on a free port. Flags added behind them override them.
 Words daemon_flags();
 
+// The environment's ATTND_TEST_DAEMON, if it is set, stands in for the attnd beside the test.
 class Daemon : public Process {
  public:
   // Returns once it listens.
@@ -79,6 +88,9 @@ class Daemon : public Process {
 
 // For the tests that need no flags of their own. Each leaves it with all of its pages free.
 Daemon& shared_daemon();
+
+// For flags that a daemon does not start with.
+Finished try_to_start(const Words& flags);
 
 // The shape that `daemon_flags` gives.
 constexpr uint32_t kLayers = 2;

@@ -59,7 +59,8 @@ TEST_CASE("Every method refuses bytes that do not parse, and fields that it does
   for (int i = 0; i < service.method_count(); ++i) {
     for (const std::string bytes : {"\xff\xff\xff", "\x98\x06\x01", "\x0d\x01\x02\x03\x04"}) {
       INFO(service.method(i)->name());
-      CHECK(outcome_of([&] { raw_call(s.client, kService + service.method(i)->name(), bytes); }) == "malformed");
+      CHECK(outcome_of([&] { raw_call(s.client, kService + std::string(service.method(i)->name()), bytes); }) ==
+            "malformed");
     }
   }
   CHECK(outcome_of([&] { raw_call(s.client, kService + "Open", "\x0a\x01\xff"); }) == "malformed");  // not UTF-8
@@ -97,6 +98,27 @@ TEST_CASE("Far too many rows are refused before they are parsed") {
   CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes + "\xff"); }) == "over-limit");
   CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes.substr(0, 2000) + "\xff"); }) ==
         "malformed");
+}
+
+TEST_CASE("Lists that would be far larger once parsed are refused before they are") {
+  constexpr int kSpare = 1 << 20;
+  const Daemon daemon({"--max-message-bytes=4MiB", "--max-sequences=10", "--max-table-entries=100"});
+  Scheduler s(daemon);
+  CHECK(outcome_of([&] { s.session.release(std::vector<uint64_t>(kSpare + 10)); }) == "accepted");
+  CHECK(outcome_of([&] { s.session.release(std::vector<uint64_t>(kSpare + 11)); }) == "over-limit");
+  CHECK_THROWS_WITH(s.session.fork(1, std::vector<uint64_t>(kSpare + 11)), ContainsSubstring("the number of ids"));
+
+  Step step = s.make_step({row(1, 0)});
+  step.mutable_q()->mutable_shape()->Resize(kSpare, 1);
+  CHECK(try_step(s, step) == "malformed");
+  step.mutable_q()->mutable_shape()->Resize(kSpare + 200, 1);
+  CHECK(try_step(s, step) == "over-limit");
+
+  for (const std::string& field : {std::string("\x10\x01"), std::string("\x3a\x00", 2)}) {  // layer, and options
+    std::string repeated;
+    for (int i = 0; i < kSpare + 101; ++i) repeated += field;
+    CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", repeated); }) == "over-limit");
+  }
 }
 
 TEST_CASE("Rows are limited") {

@@ -138,6 +138,13 @@ Step Scheduler::make_step(const std::vector<v1::Row>& rows, uint32_t layer, v1::
   return step;
 }
 
+Step Scheduler::make_bulky_step() {
+  Step step = make_step({rewinding(row(1, 0, 256))});
+  step.clear_q();
+  step.set_return_lse(false);
+  return step;
+}
+
 void Scheduler::check(const Step& step, const Reply& reply) {
   uint32_t first_token = 0;
   for (const v1::Row& each : step.rows()) {

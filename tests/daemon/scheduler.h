@@ -40,6 +40,8 @@ class Scheduler {
 
   // With random q, k and v, and this scheduler's handle.
   Step make_step(const std::vector<v1::Row>& rows, uint32_t layer = 0, v1::DType dtype = v1::DTYPE_BF16);
+  // With a large request and a larger reply. It can be sent any number of times.
+  Step make_bulky_step();
   // To be called in the order that the steps ran in.
   void check(const Step& step, const Reply& reply);
   Reply run(Step step);
@@ -48,6 +50,7 @@ class Scheduler {
 
   // In layer 0; 0 if there is no such sequence.
   uint32_t length_of(uint64_t sequence) const;
+  double metric(const std::string& name) const { return client.metrics().at("attnd_" + name); }
   uint32_t free_pages() const { return client.describe().cache().free_pages(); }
 
   const std::string name;

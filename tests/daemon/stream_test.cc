@@ -13,14 +13,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A step with a large request and a larger reply, that can be sent any number of times.
-Step bulky_step(Scheduler& s) {
-  Step step = s.make_step({rewinding(row(1, 0, 256))});
-  step.clear_q();
-  step.set_return_lse(false);
-  return step;
-}
-
 TEST_CASE("Dependent steps on one stream are answered in order, at any depth") {
   const size_t depth = GENERATE(1, 3, 300);
   Scheduler s;
@@ -85,7 +77,7 @@ TEST_CASE("A client may wait for ever") {
 
 TEST_CASE("Sending far more than the daemon will buffer does not deadlock the client") {
   Scheduler s;
-  Step step = bulky_step(s);
+  Step step = s.make_bulky_step();
   client::Stream stream = s.session.stream();
   for (int i = 0; i < 200; ++i) stream.send(step);
   while (stream.in_flight() > 1) stream.receive();
@@ -94,7 +86,7 @@ TEST_CASE("Sending far more than the daemon will buffer does not deadlock the cl
 
 TEST_CASE("A stream that is abandoned with steps in flight leaves no page behind") {
   Scheduler s;
-  Step step = bulky_step(s);
+  Step step = s.make_bulky_step();
   for (int abandoned = 0; abandoned < 10; ++abandoned) {
     client::Stream stream = s.session.stream();
     for (int i = 0; i < abandoned; ++i) stream.send(step);
@@ -106,7 +98,7 @@ TEST_CASE("A stream that is abandoned with steps in flight leaves no page behind
 TEST_CASE("The daemon stops reading a stream whose client does not read, and serves others") {
   constexpr int kSteps = 2000;  // 500 MiB of replies
   Scheduler s;
-  const Step step = bulky_step(s);
+  const Step step = s.make_bulky_step();
   grpc::ClientContext context;
   v1::AttentionService::Stub stub(s.client.channel());
   const auto stream = stub.StreamAppendAttend(&context);

@@ -1,0 +1,36 @@
+// A tiny cache behind an Intake, with limits that short inputs can reach.
+#pragma once
+
+#include "attnd/server/intake.h"
+#include "attnd/tests/fuzz/require.h"
+
+namespace attnd::fuzz {
+
+struct Target {
+  static constexpr uint32_t kKvHeads = 2;
+  static constexpr uint32_t kHeadDim = 4;
+
+  static Target& shared() {
+    static Target target;
+    return target;
+  }
+
+  void close(Handle handle) {
+    require(engine.close(handle).ok(), "the name can be closed");
+    require(engine.describe().free_pages == intake.description().free_pages, "every page comes back");
+    require(engine.statistics().table_entries == 0, "every table entry comes back");
+    require(metrics.values().at("attnd_queued_bytes") == 0, "all of the budget comes back");
+  }
+
+  Engine engine{
+      {.backend = BackendChoice::kCpu,
+       .cache =
+           {.layers = 2, .kv_heads = kKvHeads, .head_dim = kHeadDim, .page_size = 4, .pages = 40, .scheduler_pages = 8},
+       .limits = {.rows = 8, .tokens = 100, .q_heads = 8, .context = 200, .sequences = 8, .table_entries = 100},
+       .keeps_times = true,
+       .cpu_threads = 2}};
+  server::Metrics metrics{engine};
+  server::Intake intake{engine, metrics, 1 << 30, [] {}};
+};
+
+}  // namespace attnd::fuzz
