@@ -92,7 +92,8 @@ class Lane::Call {
   Inputs prepare(Step& step, uint64_t (*bytes_of)(const v1::Tensor&)) {
     step.set_handle(handle_);
     const Extents extents(step, bytes_of);
-    step.SerializeToString(&message_);
+    if (!step.SerializeToString(&message_))
+      throw Refused(grpc::INVALID_ARGUMENT, "over-limit", "the step has over 2 GiB");
     const uint64_t result_bytes = extents.result_bytes(step);
     if (!link_.fits(message_.size(), extents.bytes(), result_bytes)) {
       throw Refused(
@@ -144,8 +145,9 @@ class Lane::Call {
     if (!reply) throw OutcomeUnknown(grpc::DEADLINE_EXCEEDED, "the lane made no progress within the timeout");
     if (reply->outcome == lane::Outcome::kDone) {
       kept_.push_back({.outcome = reply->outcome, .results = reply->results});
-      kept_.back().reply.ParseFromArray(reply->note.data(), static_cast<int>(reply->note.size()));
-      return;
+      if (kept_.back().reply.ParseFromArray(reply->note.data(), static_cast<int>(reply->note.size()))) return;
+      kept_.pop_back();
+      throw OutcomeUnknown(grpc::INTERNAL, "the lane's reply does not parse");
     }
     const std::string note(reply->note);
     if (reply->outcome == lane::Outcome::kRefused) {

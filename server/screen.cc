@@ -112,7 +112,7 @@ class Screen {
       size = std::min(size, left);
       const std::span piece(static_cast<const uint8_t*>(data), size);
       count(field, std::ranges::count_if(piece, [](uint8_t byte) { return byte < 0x80; }));
-      bytes_.Skip(size);
+      if (!bytes_.Skip(size)) return false;
     }
     return true;
   }

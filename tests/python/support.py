@@ -30,13 +30,13 @@ class Daemon:
     def start(self):
         command = [BIN / "attnd", "--listen", self.address, "--backend", BACKEND, "--park-after=1ms", *self._flags]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        log = ""
+        self.log = ""  # until it listens
         for line in self.process.stderr:
-            log += line
+            self.log += line
             if found := re.search("listening on (.+)", line):
                 self.address = found[1]
                 return
-        raise RuntimeError(f"attnd did not start: {log}")
+        raise RuntimeError(f"attnd did not start: {self.log}")
 
     def kill(self):
         self.process.kill()

@@ -166,7 +166,7 @@ class Session {
   }
 
   nb::tuple describe() const {
-    const auto [version, backend, device, cache, free_pages, limits, batch_invariant] = engine_->describe();
+    const auto [version, backend, device, cache, free_pages, limits, batch_invariant, blocks] = engine_->describe();
     return nb::make_tuple(version, backend, device,
                           nb::make_tuple(cache.layers, cache.kv_heads, cache.head_dim, name_of(cache.dtype),
                                          cache.page_size, cache.pages, cache.scheduler_pages, free_pages),
