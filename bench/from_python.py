@@ -4,7 +4,6 @@
 import argparse
 import contextlib
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from daemon_process import Daemon
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -59,15 +59,12 @@ def microseconds(run: Callable[[], Any], calls: int, device: str, samples: int =
 
 
 @contextlib.contextmanager
-def daemon(program: Path, listen: str, backend: str, *flags: str, lane: str | None = None) -> Iterator[attnd.Cache]:
-    command = [str(program), f"--listen={listen}", f"--backend={backend}", *flags, *[f"--lane={lane}"] * bool(lane)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            line = next(line for line in process.stderr or () if "listening on" in line)
-            with attnd.connect(line.split("listening on")[1].strip(), name="bench", lane=lane) as cache:
-                yield cache
-        finally:
-            process.terminate()
+def daemon(bin_dir: Path, listen: str, backend: str, *flags: str, lane: str | None = None) -> Iterator[attnd.Cache]:
+    with (
+        Daemon(bin_dir, f"--listen={listen}", f"--backend={backend}", *flags, *[f"--lane={lane}"] * bool(lane)) as running,
+        attnd.connect(running.address, name="bench", lane=lane) as cache,
+    ):
+        yield cache
 
 
 def time_route(cache: attnd.Cache, rows: int, device: str) -> str:
@@ -103,9 +100,9 @@ def time_route(cache: attnd.Cache, rows: int, device: str) -> str:
     return " | ".join(cells)
 
 
-def calls(program: Path, backend: str) -> None:
+def calls(bin_dir: Path, backend: str) -> None:
     engine = partial(attnd.Engine, layers=LAYERS, pages=256, backend=backend)
-    served = partial(daemon, program)
+    served = partial(daemon, bin_dir)
     flags = (backend, f"--layers={LAYERS}", "--pages=256")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         routes: dict[str, tuple[Callable[[], Any], str]] = {"`Engine`, host tensors": (engine, "cpu")}
@@ -122,7 +119,7 @@ def calls(program: Path, backend: str) -> None:
                 print(f"| {name} | {time_route(cache, 1, device)} | {time_route(cache, 32, device)} |", flush=True)
 
 
-def beside_a_model(program: Path, device: str) -> None:
+def beside_a_model(bin_dir: Path, device: str) -> None:
     """Each layer multiplies by 128 MiB of weights, and then attends to 1 x 16,384."""
     layers, context = 8, 16384
     weights = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
@@ -158,7 +155,7 @@ def beside_a_model(program: Path, device: str) -> None:
         flags = (device, f"--layers={layers}", "--pages=1024", flag)
         with (
             tempfile.TemporaryDirectory(dir="/tmp") as folder,
-            daemon(program, f"unix:{folder}/socket", *flags, lane=f"{folder}/lane") as served,
+            daemon(bin_dir, f"unix:{folder}/socket", *flags, lane=f"{folder}/lane") as served,
         ):
             report(f"Daemon, lane, `{flag}`", on(served, "cpu"))
 
@@ -239,8 +236,8 @@ def main() -> None:
     parser.add_argument("--only", choices=["calls", "beside", "drop-in", "generate"])
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    parts: dict[str, Callable[[str], None]] = {"calls": partial(calls, arguments.bin / "attnd")}
-    parts["beside"] = partial(beside_a_model, arguments.bin / "attnd")
+    parts: dict[str, Callable[[str], None]] = {"calls": partial(calls, arguments.bin)}
+    parts["beside"] = partial(beside_a_model, arguments.bin)
     for name, part in (parts | {"drop-in": drop_in, "generate": generate}).items():
         if arguments.only in (None, name):
             part(arguments.backend)

@@ -8,10 +8,8 @@ import argparse
 import collections
 import contextlib
 import json
-import re
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +18,7 @@ from typing import Any
 
 import grpc
 import numpy as np
+from daemon_process import Daemon
 
 from attnd._wire import REPLIES, REQUESTS, SERVICE
 
@@ -29,24 +28,10 @@ MESSAGE_BYTES = 256 << 20
 MOST_TOKENS = (MESSAGE_BYTES - 65536) // ((Q_HEADS + 2 * KV_HEADS) * HEAD_DIM * 2)
 
 
-class Daemon:
-    def __init__(self, bin_dir: Path, backend: str) -> None:
-        self.bin_dir = bin_dir
-        flags = [f"--backend={backend}", "--listen=127.0.0.1:0", "--pages=16384", "--scheduler-pages=8192"]
-        self.process = subprocess.Popen([bin_dir / "attnd", *flags], stderr=subprocess.PIPE, text=True)
-        lines = (re.search("listening on (.+)", line) for line in self.process.stderr or ())
-        self.address = next(found[1] for found in lines if found)
-        threading.Thread(target=collections.deque, args=(self.process.stderr, 0), daemon=True).start()
-
-    def mebibytes(self) -> int:
-        """The peak, or the present size on a kernel that keeps none."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return max(int(size) for size in re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status)) >> 10
-
-    def decode(self, seconds: float) -> "subprocess.Popen[bytes]":
-        flags = [f"--address={self.address}", "--context=1024", f"--seconds={seconds}", "--json"]
-        command = [str(self.bin_dir / "attnctl"), "load", *flags]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+def start_decoding(daemon: Daemon, seconds: float) -> "subprocess.Popen[bytes]":
+    flags = [f"--address={daemon.address}", "--context=1024", f"--seconds={seconds}", "--json"]
+    command = [str(daemon.bin_dir / "attnctl"), "load", *flags]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
 class Client:
@@ -162,8 +147,8 @@ def measure(daemon: Daemon, actions: list[Callable[[], object]], seconds: float)
             longest[outcome] = max(longest.get(outcome, 0), time.monotonic() - start)
             time.sleep(0 if outcome == "ok" else 0.2)
 
-    peak = 0
-    with daemon.decode(seconds) as decoder, ThreadPoolExecutor(len(actions) + 1) as threads:
+    peak = 0.0
+    with start_decoding(daemon, seconds) as decoder, ThreadPoolExecutor(len(actions) + 1) as threads:
         running = [threads.submit(repeat, action) for action in actions]
         while decoder.poll() is None or not all(each.done() for each in running):
             peak = max(peak, daemon.mebibytes())
@@ -172,7 +157,7 @@ def measure(daemon: Daemon, actions: list[Callable[[], object]], seconds: float)
             each.result()
         result = json.loads(decoder.communicate()[0])
     latency = f"{result['p50_us']:,.0f} / {result['p99_us']:,.0f}" if "p50_us" in result else result["error"]
-    return f"{latency} | {peak:,} | " + ", ".join(f"{name} {took:.1f} s" for name, took in sorted(longest.items()))
+    return f"{latency} | {peak:,.0f} | " + ", ".join(f"{name} {took:.1f} s" for name, took in sorted(longest.items()))
 
 
 def main() -> None:
@@ -188,13 +173,9 @@ def main() -> None:
 
     print("| Load | Decode, µs: p50 / p99 | Peak MiB | The load's longest call, by outcome |\n|---|---:|---:|---|")
     for kind in arguments.loads:
-        daemon = Daemon(arguments.bin, arguments.backend)
-        try:
+        with Daemon(arguments.bin, f"--backend={arguments.backend}", "--pages=16384", "--scheduler-pages=8192") as daemon:
             actions = getattr(Load(daemon, arguments.backend == "cuda"), kind)()
             print(f"| `{kind}` | {measure(daemon, actions, arguments.seconds)} |", flush=True)
-        finally:
-            daemon.process.kill()
-            daemon.process.wait()
 
 
 if __name__ == "__main__":
