@@ -61,7 +61,9 @@ def microseconds(run: Callable[[], Any], calls: int, device: str, samples: int =
 @contextlib.contextmanager
 def daemon(bin_dir: Path, listen: str, backend: str, *flags: str, lane: str | None = None) -> Iterator[attnd.Cache]:
     with (
-        Daemon(bin_dir, f"--listen={listen}", f"--backend={backend}", *flags, *[f"--lane={lane}"] * bool(lane)) as running,
+        Daemon(
+            bin_dir, f"--listen={listen}", f"--backend={backend}", *flags, *[f"--lane={lane}"] * bool(lane)
+        ) as running,
         attnd.connect(running.address, name="bench", lane=lane) as cache,
     ):
         yield cache

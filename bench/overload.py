@@ -173,7 +173,9 @@ def main() -> None:
 
     print("| Load | Decode, µs: p50 / p99 | Peak MiB | The load's longest call, by outcome |\n|---|---:|---:|---|")
     for kind in arguments.loads:
-        with Daemon(arguments.bin, f"--backend={arguments.backend}", "--pages=16384", "--scheduler-pages=8192") as daemon:
+        with Daemon(
+            arguments.bin, f"--backend={arguments.backend}", "--pages=16384", "--scheduler-pages=8192"
+        ) as daemon:
             actions = getattr(Load(daemon, arguments.backend == "cuda"), kind)()
             print(f"| `{kind}` | {measure(daemon, actions, arguments.seconds)} |", flush=True)
 
