@@ -29,8 +29,9 @@ def check(got: np.ndarray, query: np.ndarray, cached: np.ndarray) -> None:
         raise SystemExit("an output is wrong")
 
 
-def fill_and_decode(cache: attnd.Cache, count: int, length: int, rows_a_step: int) -> None:
-    tokens = draw(length)
+def fill_and_decode(cache: attnd.Cache, count: int, length: int, rows_a_step: int) -> float:
+    """Gives the seconds that it took."""
+    tokens, began = draw(length), time.perf_counter()
     for sequence in range(count):
         for start in range(0, length, CHUNK):
             chunk = tokens[start : start + CHUNK]
@@ -39,10 +40,12 @@ def fill_and_decode(cache: attnd.Cache, count: int, length: int, rows_a_step: in
     for first in list(range(0, count, rows_a_step)) * STEPS:
         rows = [attnd.Row(sequence, length - 1, rewind=True) for sequence in range(first, first + rows_a_step)]
         out = cache.append_attend(rows, last, last, last).out
-    check(out[-1], last[0], tokens)
     if len(cache.list_sequences()) != count:
         raise SystemExit("a sequence is lost")
     cache.release(range(count))
+    seconds = time.perf_counter() - began
+    check(out[-1], last[0], tokens)
+    return seconds
 
 
 # How many sequences, of what length, and how many of them a step.
@@ -57,9 +60,8 @@ def measure(bin_dir: Path, backend: str, size: tuple[int, int, int]) -> tuple[fl
     """Seconds, and the MiB by which the daemon grew. On the CPU that includes the pages in use."""
     flags = [f"--backend={backend}", "--kv-heads=1", f"--head-dim={HEAD_DIM}", "--pages=65536"]
     with Daemon(bin_dir, *flags) as daemon, attnd.connect(daemon.address, name="scaling") as cache:
-        before, start = daemon.mebibytes(), time.perf_counter()
-        fill_and_decode(cache, *size)
-        return time.perf_counter() - start, daemon.mebibytes() - before
+        before = daemon.mebibytes()
+        return fill_and_decode(cache, *size), daemon.mebibytes() - before
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ target_link_libraries(attnd_flags PUBLIC attnd_runtime spdlog::spdlog PRIVATE CL
 # The rest, which tests and fuzzers link too.
 add_library(attnd_server STATIC
   access.cc budget.cc call.cc connections.cc cost.cc grpc_server.cc intake.cc lane.cc lanes.cc listener.cc logging.cc
-  metrics.cc screen.cc service.cc status.cc step_stream.cc turns.cc wire.cc)
+  metrics.cc screen.cc service.cc status.cc step_stream.cc trimmer.cc turns.cc wire.cc)
 target_link_libraries(attnd_server
   PUBLIC attnd_flags attnd_lane attnd_proto prometheus-cpp::core
   PRIVATE attnd_channel gRPC::grpc++_reflection nlohmann_json::nlohmann_json OpenSSL::Crypto)

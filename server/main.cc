@@ -1,5 +1,4 @@
 // attnd: starts an engine, serves it until a signal or a backend failure, and leaves within a bounded time.
-#include <malloc.h>
 #include <prometheus/exposer.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
@@ -15,6 +14,7 @@
 #include "attnd/server/grpc_server.h"
 #include "attnd/server/lanes.h"
 #include "attnd/server/logging.h"
+#include "attnd/server/trimmer.h"
 
 namespace attnd::server {
 namespace {
@@ -96,6 +96,7 @@ void serve(Flags flags) {
   flags.engine.keeps_times = true;
   Engine engine(flags.engine);
   log_description(engine.describe());
+  const std::jthread trimmer = start_trimmer();
   const auto metrics = std::make_shared<Metrics>(engine);
   Calls calls(flags.load.calls, access, *metrics);
   Intake intake(engine, *metrics, flags.load.queued_bytes, [&] { calls.cancel_unread(); });

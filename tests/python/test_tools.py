@@ -40,7 +40,7 @@ def test_grpcurl_lists_and_calls_by_reflection(tmp_path):
 
         assert SERVICE in run(*grpcurl, daemon.address, "list").split()
         assert f"{SERVICE}.AppendAttend" in run(*grpcurl, daemon.address, "list", SERVICE).split()
-        assert call(f"{SERVICE}/Describe")["cache"]["headDim"] == 64
+        assert call(f"{SERVICE}/Describe")["cache"]["head_dim"] == 64
         ones = {"dtype": "DTYPE_F32", "shape": [1, 2, 64], "data": "AACAPwAAgD8AAIA/" * 42 + "AACAPwAAgD8="}
         handle = call(f"{SERVICE}/Open", name="me")["handle"]
         assert (
