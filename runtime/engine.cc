@@ -78,6 +78,11 @@ struct Engine::State {
         handle, {}, [](const Sequences&) { return Objection{}; }, act);
   }
 
+  Result<> check(Handle handle, const auto& work) {
+    const auto check = [&](const Sequences& sequences) { return keeper.check(sequences, work); };
+    return call(handle, validate(work, config.cache, config.limits), check, [](Name&) { return std::monostate{}; });
+  }
+
   Pending start(std::unique_ptr<Job> job, Handle handle, Name& name, Work work, std::span<const Row> rows) {
     job->handle = handle;
     job->shape = shapes.shape_of(work, rows, name.sequences);
@@ -210,6 +215,10 @@ Result<Pending> Engine::read_cache(Handle handle, const CacheRead& read) {
     return s.start(make_job(read, s.config.cache, s.buffers), handle, name, {}, {&row, 1});
   });
 }
+
+Result<> Engine::check(Handle handle, const Step& step) { return state_->check(handle, step); }
+
+Result<> Engine::check(Handle handle, const CacheRead& read) { return state_->check(handle, read); }
 
 Result<> Engine::fork(Handle handle, SequenceId source, std::span<const SequenceId> targets,
                       std::optional<uint32_t> length) {

@@ -70,6 +70,9 @@ class Engine {
   // Every later call sees the step, so dependent steps can be submitted back to back.
   Result<Pending> submit(Handle handle, const Step& step);
   Result<Pending> read_cache(Handle handle, const CacheRead& read);
+  // The refusal that those two would give now. Like any call, it renews the lease.
+  Result<> check(Handle handle, const Step& step);
+  Result<> check(Handle handle, const CacheRead& read);
 
   Result<> fork(Handle handle, SequenceId source, std::span<const SequenceId> targets,
                 std::optional<uint32_t> length = std::nullopt);

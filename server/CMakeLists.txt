@@ -8,13 +8,25 @@ add_library(attnd_flags STATIC flags.cc model_config.cc)
 attnd_folder(attnd_flags)
 target_link_libraries(attnd_flags PUBLIC attnd_runtime spdlog::spdlog PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 
+set(root ${PROJECT_BINARY_DIR}/include/attnd_standard)
+set(out ${root}/attnd/server)
+file(MAKE_DIRECTORY ${out})
+add_custom_command(
+  OUTPUT ${out}/standard.pb.cc ${out}/standard.pb.h
+  COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${out} standard.proto
+  DEPENDS standard.proto
+  VERBATIM)
+add_library(attnd_standard STATIC ${out}/standard.pb.cc)
+target_include_directories(attnd_standard SYSTEM PUBLIC ${root})
+target_link_libraries(attnd_standard PUBLIC protobuf::libprotobuf)
+
 # The rest, which tests and fuzzers link too.
 add_library(attnd_server STATIC
   access.cc budget.cc call.cc connections.cc cost.cc grpc_server.cc intake.cc lane.cc lanes.cc listener.cc logging.cc
-  metrics.cc screen.cc service.cc status.cc step_stream.cc trimmer.cc turns.cc wire.cc)
+  metrics.cc screen.cc service.cc standard.cc status.cc step_stream.cc trimmer.cc turns.cc wire.cc)
 target_link_libraries(attnd_server
   PUBLIC attnd_flags attnd_lane attnd_proto prometheus-cpp::core
-  PRIVATE attnd_channel gRPC::grpc++_reflection nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  PRIVATE attnd_channel attnd_standard nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd_server prometheus-cpp::pull)

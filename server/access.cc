@@ -6,7 +6,6 @@
 #include <strings.h>
 
 #include "attnd/proto/channel/secrets.h"
-#include "attnd/server/status.h"
 
 namespace attnd::server {
 namespace {
@@ -43,18 +42,19 @@ std::shared_ptr<grpc::ServerCredentials> Access::credentials() const {
 }
 
 // Digests are compared, and in constant time, so that the time tells of neither the token's bytes nor its length.
-void Access::check(const grpc::ServerContext& context) const {
-  if (!token_) return;
+Objection Access::check(const grpc::ServerContext& context) const {
+  if (!token_) return {};
   const auto found = context.client_metadata().find(channel::kAuthorizationKey);
   const std::string_view value =
       found == context.client_metadata().end() ? "" : std::string_view(found->second.data(), found->second.size());
   const size_t prefix = channel::kBearer.size();
   if (value.size() < prefix || strncasecmp(value.data(), channel::kBearer.data(), prefix) != 0) {
-    throw Refused({Reason::kUnauthenticated, "the call has no bearer token, but this daemon needs one"});
+    return refuse(Reason::kUnauthenticated, "the call has no bearer token, but this daemon needs one");
   }
   if (CRYPTO_memcmp(digest_of(value.substr(prefix)).data(), token_->data(), token_->size()) != 0) {
-    throw Refused({Reason::kUnauthenticated, "the call's bearer token is not this daemon's"});
+    return refuse(Reason::kUnauthenticated, "the call's bearer token is not this daemon's");
   }
+  return {};
 }
 
 Access::Digest Access::digest_of(std::string_view token) {

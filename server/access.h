@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 
+#include "attnd/runtime/refuse.h"
 #include "attnd/server/flags.h"
 #include "attnd/server/listener.h"
 
@@ -19,8 +20,8 @@ class Access {
   Access(const AccessFlags& flags, const Listener& listener);
 
   std::shared_ptr<grpc::ServerCredentials> credentials() const;
-  // Throws Refused unless the call has the token, or none is needed.
-  void check(const grpc::ServerContext& context) const;
+  // Objects unless the call has the token, or none is needed.
+  Objection check(const grpc::ServerContext& context) const;
 
  private:
   using Digest = std::array<unsigned char, 32>;

@@ -1,6 +1,6 @@
 #include "attnd/server/budget.h"
 
-#include <numeric>
+#include <algorithm>
 
 #include "attnd/runtime/refuse.h"
 #include "attnd/server/on_exit.h"
@@ -37,38 +37,45 @@ Budget::~Budget() {
 
 bool Budget::try_resize(Share& share, uint64_t bytes, const Caller& caller) {
   const std::scoped_lock lock(mutex_);
-  if (bytes > share.bytes_) return try_take(share, bytes, caller, waiting_.empty() || share.pool_ == &main_);
+  if (bytes > share.bytes_) return try_take(share, bytes, caller, share.pool_ == &main_ || is_next(waiting_.end()));
   if (bytes < share.bytes_) set(share, share.pool_, bytes);
   return true;
 }
 
-void Budget::wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, Caller& caller) {
+void Budget::wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, const Caller& caller,
+                  const std::function<void()>& on_wait) {
   const auto no_room = [&] {
-    return Refused(refuse(Reason::kNoSlots, "the call needs {} bytes, but others hold the {} of --max-queued-bytes",
-                          bytes, limit_));
+    return Refused(refuse(Reason::kNoSlots,
+                          "the call needs {} bytes, but others hold {} of the {} of --max-queued-bytes, and {} wait",
+                          bytes, main_, limit_, waiting_.size()));
   };
   share = {};
   on_shortage_();
   std::unique_lock lock(mutex_);
-  if (!waiting_.empty() && std::accumulate(waiting_.begin(), waiting_.end(), waiting_bytes) > limit_ / 2) {
-    throw no_room();
-  }
-  const auto place = waiting_.insert(waiting_.end(), waiting_bytes);
+  uint64_t all_waiting = waiting_bytes;
+  for (const Waiter& other : waiting_) all_waiting += other.bytes;
+  if (!waiting_.empty() && all_waiting > limit_ / 2) throw no_room();
+  const auto place = waiting_.insert(waiting_.end(), {waiting_bytes, &caller});
   const OnExit leave([&] {
     waiting_.erase(place);
     changed_.notify_all();
   });
 
   auto deadline = std::chrono::steady_clock::now() + kLongestWait;
-  while (!try_take(share, bytes, caller, place == waiting_.begin())) {
+  while (!try_take(share, bytes, caller, is_next(place))) {
     if (std::chrono::steady_clock::now() > deadline) throw no_room();
     changed_.wait_for(lock, kCallerCheckInterval);
     lock.unlock();
     const OnExit relock([&] { lock.lock(); });
     on_shortage_();
-    if (caller.is_gone()) throw Abandoned();
+    on_wait();
     if (caller.is_owed_replies) deadline = std::chrono::steady_clock::now() + kLongestWait;  // it is merely held back
   }
+}
+
+// A caller that is owed replies can make its own wait as long as it likes, so nobody has to wait behind it.
+bool Budget::is_next(std::list<Waiter>::const_iterator place) const {
+  return std::all_of(waiting_.begin(), place, [](const Waiter& other) { return other.caller->is_owed_replies.load(); });
 }
 
 uint64_t Budget::used_bytes() const {

@@ -47,13 +47,20 @@ class Budget {
 
   // False, with nothing changed, if it would have to wait.
   bool try_resize(Share& share, uint64_t bytes, const Caller& caller);
-  // Gives back the share, and waits for one of `bytes`. Meanwhile the request takes `waiting_bytes`.
-  // Throws Abandoned, or Refused if too much is waiting already or there is still no room after kLongestWait.
-  void wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, Caller& caller);
+  // Gives back the share, and waits for one of `bytes`. Meanwhile the request takes `waiting_bytes`, and `on_wait` is
+  // called now and then. Throws what that does, or Refused if too much is waiting already or for kLongestWait.
+  void wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, const Caller& caller,
+            const std::function<void()>& on_wait);
 
   uint64_t used_bytes() const;
 
  private:
+  struct Waiter {
+    uint64_t bytes;
+    const Caller* caller;
+  };
+
+  bool is_next(std::list<Waiter>::const_iterator place) const;
   bool try_take(Share& share, uint64_t bytes, const Caller& caller, bool is_next);
   void set(Share& share, uint64_t* pool, uint64_t bytes);
 
@@ -64,7 +71,7 @@ class Budget {
   std::condition_variable changed_;
   uint64_t main_ = 0;
   uint64_t reserve_ = 0;
-  std::list<uint64_t> waiting_;  // the waiting bytes of each request, oldest first
+  std::list<Waiter> waiting_;  // oldest first
 };
 
 }  // namespace attnd::server

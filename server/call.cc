@@ -33,7 +33,7 @@ void Call::cancel(grpc::StatusCode code, const char* message) {
 // gRPC's own handler sends the status, and waits for the last reply to leave. The Call outlives that.
 class Calls::Handler : public grpc::internal::MethodHandler {
  public:
-  Handler(Calls& calls, Serve serve) : calls_(calls), serve_(std::move(serve)) {}
+  Handler(Calls& calls, Kind kind, Serve serve) : calls_(calls), kind_(kind), serve_(std::move(serve)) {}
 
   void RunHandler(const HandlerParameter& parameter) override {
     Call call;
@@ -41,13 +41,14 @@ class Calls::Handler : public grpc::internal::MethodHandler {
     const auto run = [&](Handler*, grpc::ServerContext* context, auto* stream) {
       call.context_ = context;
       call.stream_ = stream;
-      return calls_.run(call, serve_);
+      return calls_.run(call, kind_, serve_);
     };
     grpc::internal::BidiStreamingHandler<Handler, grpc::ByteBuffer, grpc::ByteBuffer>(run, this).RunHandler(parameter);
   }
 
  private:
   Calls& calls_;
+  const Kind kind_;
   const Serve serve_;
 };
 
@@ -58,14 +59,15 @@ Calls::Calls(uint32_t most, const Access& access, Metrics& metrics) : most_(most
   });
 }
 
-grpc::internal::MethodHandler* Calls::make_handler(Serve serve) { return new Handler(*this, std::move(serve)); }
+grpc::internal::MethodHandler* Calls::make_handler(Kind kind, Serve serve) {
+  return new Handler(*this, kind, std::move(serve));
+}
 
-grpc::Status Calls::run(Call& call, const Serve& serve) {
+grpc::Status Calls::run(Call& call, Kind kind, const Serve& serve) {
   try {
-    access_.check(*call.context_);
-    add(call);
+    kind == Kind::kProbe ? add_probe(call) : add(call);
     serve(call);
-    return grpc::Status::OK;
+    return call.status_;
   } catch (const Refused& refused) {
     metrics_.count(refused);
     call.context_->AddTrailingMetadata("attnd-refused", name_of(refused.reason));
@@ -80,6 +82,7 @@ grpc::Status Calls::run(Call& call, const Serve& serve) {
 }
 
 void Calls::add(Call& call) {
+  if (const Objection objection = access_.check(call.context())) throw Refused(*objection);
   const std::scoped_lock lock(mutex_);
   if (calls_.size() >= most_) {
     throw Refused(refuse(Reason::kNoSlots, "{} calls and streams are in progress, which is --max-calls", most_));
@@ -87,9 +90,17 @@ void Calls::add(Call& call) {
   calls_.insert(&call);
 }
 
+void Calls::add_probe(Call& call) {
+  const std::scoped_lock lock(mutex_);
+  probes_.push_back(&call);
+  if (probes_.size() <= kMostProbes) return;
+  probes_.front()->cancel(grpc::RESOURCE_EXHAUSTED, "too many health calls are in progress");
+  probes_.pop_front();
+}
+
 void Calls::remove(Call& call) {
   const std::scoped_lock lock(mutex_);
-  calls_.erase(&call);
+  if (calls_.erase(&call) == 0) probes_.remove(&call);
 }
 
 void Calls::cancel_unread() {

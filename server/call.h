@@ -10,6 +10,7 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <unordered_set>
 
@@ -29,7 +30,10 @@ class Call final : public Caller {
   // Returns at once. The reply goes with the status.
   void write_last(const grpc::ByteBuffer& reply);
 
+  // In place of OK, for when the handler returns.
+  void end_with(grpc::Status status) { status_ = std::move(status); }
   void cancel(grpc::StatusCode code, const char* message);
+  const grpc::ServerContext& context() const { return *context_; }
   bool is_gone() override { return context_->IsCancelled(); }
 
  private:
@@ -40,6 +44,7 @@ class Call final : public Caller {
 
   grpc::ServerContext* context_ = nullptr;
   grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>* stream_ = nullptr;
+  grpc::Status status_;
   std::atomic<Clock::time_point> unread_after_ = Clock::time_point::max();  // for the reply that is being written
 };
 
@@ -47,11 +52,15 @@ class Calls {
  public:
   using Serve = std::function<void(Call&)>;
 
+  // A probe needs no token, and is not counted against `most`. One more than this cancels the oldest.
+  static constexpr size_t kMostProbes = 128;
+  enum class Kind { kOrdinary, kProbe };
+
   Calls(uint32_t most, const Access& access, Metrics& metrics);
 
   // For gRPC to own. If `serve` throws Refused, the call gets the contract's code and trailer. Any other exception
   // gives a status with no trailer: outcome unknown.
-  grpc::internal::MethodHandler* make_handler(Serve serve);
+  grpc::internal::MethodHandler* make_handler(Kind kind, Serve serve);
 
   // Cancels the calls whose client has left a reply unread for 2 s, and 1 s more for each 128 MiB of it.
   void cancel_unread();
@@ -59,8 +68,9 @@ class Calls {
  private:
   class Handler;
 
-  grpc::Status run(Call& call, const Serve& serve);
+  grpc::Status run(Call& call, Kind kind, const Serve& serve);
   void add(Call& call);
+  void add_probe(Call& call);
   void remove(Call& call);
 
   const uint32_t most_;
@@ -69,6 +79,7 @@ class Calls {
 
   std::mutex mutex_;
   std::unordered_set<Call*> calls_;
+  std::list<Call*> probes_;  // oldest first
 };
 
 }  // namespace attnd::server

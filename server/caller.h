@@ -14,7 +14,10 @@ class Caller {
   // It has cancelled, run out of time or disconnected. This may cost a system call.
   virtual bool is_gone() = 0;
 
-  // Another thread is answering its earlier steps, whose memory will then be free.
+  // Answers those of its earlier steps that each finish within `patience`, if no other thread does so.
+  virtual void catch_up(std::chrono::nanoseconds /*patience*/) {}
+
+  // It has earlier steps, whose memory will be free once they are answered.
   std::atomic<bool> is_owed_replies = false;
 
  protected:

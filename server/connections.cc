@@ -22,9 +22,9 @@ ino_t inode_of(int descriptor) {
   return fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
-bool has_room(const lane::FileDescriptor& socket, int milliseconds) {
+bool has_room(const lane::FileDescriptor& socket) {
   pollfd watched{socket.get(), POLLOUT};
-  return poll(&watched, 1, milliseconds) != 0;
+  return poll(&watched, 1, 0) != 0;
 }
 
 }  // namespace
@@ -52,31 +52,46 @@ size_t Connections::count_open() {
   return connections_.size();
 }
 
+// Keepalive misses a peer that has stopped with the socket full: gRPC's ping waits behind the write, and so does the
+// end of every call, with its memory.
 void Connections::watch(const std::stop_token& stop) {
   std::condition_variable_any never;
   std::unique_lock lock(mutex_);
   while (!never.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
     count_open();
-    for (auto& [descriptor, connection] : connections_) close_if_stuck(descriptor, connection);
+    std::vector<lane::FileDescriptor> suspects;
+    for (auto& [descriptor, connection] : connections_) {
+      lane::FileDescriptor socket(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));  // which gRPC cannot close under us
+      if (seems_stuck(socket, connection)) suspects.push_back(std::move(socket));
+    }
+    lock.unlock();
+    close_if_still_full(suspects);
+    lock.lock();
   }
 }
 
-// Keepalive misses a peer that has stopped with the socket full: gRPC's ping waits behind the write, and so does the
-// end of every call, with its memory.
-void Connections::close_if_stuck(int descriptor, Connection& connection) {
-  const lane::FileDescriptor socket(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));  // which gRPC cannot close under us
+bool Connections::seems_stuck(const lane::FileDescriptor& socket, Connection& connection) const {
   int unsent_bytes = 0;
-  const bool is_stuck = inode_of(socket.get()) == connection.inode && !has_room(socket, 0) &&
+  const bool is_still = inode_of(socket.get()) == connection.inode && !has_room(socket) &&
                         (ioctl(socket.get(), SIOCOUTQ, &unsent_bytes),
                          std::exchange(connection.unsent_bytes, unsent_bytes) == unsent_bytes);
-  connection.stuck_for = is_stuck ? connection.stuck_for + kWatchInterval : std::chrono::milliseconds(0);
-  if (connection.stuck_for < flags_.peer_timeout) return;
-
-  // A socket that is refilled as fast as it drains looks the same at every glance.
+  connection.stuck_for = is_still ? connection.stuck_for + kWatchInterval : std::chrono::milliseconds(0);
+  if (connection.stuck_for < flags_.peer_timeout) return false;
   connection.stuck_for = {};
-  if (has_room(socket, kLastChanceMilliseconds)) return;
-  shutdown(socket.get(), SHUT_RDWR);
-  metrics_.count(Drop::kStuckConnection);
+  return true;
+}
+
+// A socket that is refilled as fast as it drains looks the same at every glance, so these are watched for a while.
+void Connections::close_if_still_full(const std::vector<lane::FileDescriptor>& sockets) {
+  std::vector<pollfd> full;
+  for (const lane::FileDescriptor& socket : sockets) full.push_back({socket.get(), POLLOUT});
+  while (!full.empty() && poll(full.data(), full.size(), kLastChanceMilliseconds) != 0) {
+    std::erase_if(full, [](const pollfd& socket) { return socket.revents != 0; });
+  }
+  for (const pollfd& socket : full) {
+    shutdown(socket.fd, SHUT_RDWR);
+    metrics_.count(Drop::kStuckConnection);
+  }
 }
 
 }  // namespace attnd::server

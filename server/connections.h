@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "attnd/proto/lane/posix.h"
 #include "attnd/server/flags.h"
@@ -33,7 +34,8 @@ class Connections {
 
   size_t count_open();
   void watch(const std::stop_token& stop);
-  void close_if_stuck(int descriptor, Connection& connection);
+  bool seems_stuck(const lane::FileDescriptor& socket, Connection& connection) const;
+  void close_if_still_full(const std::vector<lane::FileDescriptor>& sockets);
 
   const LoadFlags flags_;
   Metrics& metrics_;

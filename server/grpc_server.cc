@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <grpc/grpc.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
 
 #include <algorithm>
@@ -17,8 +15,10 @@ constexpr uint64_t kOversizeAllowance = 64U << 20;
 constexpr int kWindowBytes = 512 << 10;
 // Idle gRPC threads to keep. With the default of 2, concurrent clients make it start a thread for most calls.
 constexpr int kIdleThreads = 64;
-// Beyond --max-calls: for refusals, health and reflection.
-constexpr int kSpareCalls = 256;
+// Beyond --max-calls: for health and refusals.
+constexpr int kSpareCalls = Calls::kMostProbes + 256;
+// gRPC's C++ client looks at an idle connection only every 5 s.
+constexpr int kLeastPingMilliseconds = 6000;
 
 void set_limits(grpc::ServerBuilder& builder, const LoadFlags& load, uint64_t message_bytes) {
   const uint64_t most_received = message_bytes + kOversizeAllowance;
@@ -40,10 +40,11 @@ void set_limits(grpc::ServerBuilder& builder, const LoadFlags& load, uint64_t me
 // A peer is pinged after half of the timeout, and has the other half to answer. It may ping once a second itself.
 void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeout) {
   const auto milliseconds = static_cast<int>(timeout.count());
+  const int to_answer = std::max(milliseconds / 2, kLeastPingMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, milliseconds);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, milliseconds / 2);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, milliseconds / 2);
-  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", milliseconds / 2);  // where a current gRPC looks for that
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, to_answer);
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", to_answer);  // where a current gRPC looks for that
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
@@ -54,8 +55,6 @@ void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeo
 GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Metrics& metrics)
     : connections_(flags.load, metrics) {
   grpc_init();  // never undone: gRPC's last shutdown joins a thread that may be polling for another 10 s
-  grpc::EnableDefaultHealthCheckService(true);
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   inlet_ = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, access.credentials());
@@ -64,7 +63,6 @@ GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& servic
   builder.RegisterService(&service);
   server_ = builder.BuildAndStart();
   if (!server_) throw std::runtime_error("gRPC could not start; --log-level debug shows why");
-  server_->GetHealthCheckService()->SetServingStatus(kServiceName, true);
   acceptor_ = listener.accept_all(std::bind_front(&GrpcServer::serve, this));
 }
 
@@ -73,11 +71,6 @@ void GrpcServer::serve(lane::FileDescriptor socket) {
   lane::require(fcntl(socket.get(), F_SETFL, O_NONBLOCK) == 0, "make a socket non-blocking");
   grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{.fd = socket.release()};
   inlet_->HandleNewConnection(&connection);
-}
-
-void GrpcServer::stop_listening() {
-  server_->GetHealthCheckService()->Shutdown();
-  acceptor_ = {};
 }
 
 void GrpcServer::finish_calls(std::chrono::milliseconds grace) {

@@ -1,4 +1,4 @@
-// gRPC's server: its limits, health and reflection, on connections from a Listener.
+// gRPC's server: its limits and keepalive, on connections from a Listener.
 #pragma once
 
 #include <grpcpp/server.h>
@@ -19,8 +19,7 @@ class GrpcServer {
   // Serves from now on. Throws std::runtime_error.
   GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Metrics& metrics);
 
-  // Turns health to not serving, and takes no more connections.
-  void stop_listening();
+  void stop_listening() { acceptor_ = {}; }
   // Returns when every call is over. Those that outlast the grace are cancelled.
   void finish_calls(std::chrono::milliseconds grace);
 

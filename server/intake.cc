@@ -1,7 +1,6 @@
 #include "attnd/server/intake.h"
 
 #include "attnd/runtime/refuse.h"
-#include "attnd/runtime/validate.h"
 #include "attnd/server/cost.h"
 #include "attnd/server/status.h"
 
@@ -26,53 +25,68 @@ Intake::Intake(Engine& engine, Metrics& metrics, uint64_t queued_bytes, std::fun
 }
 
 // Most steps go on to stage about twice their size, and it is cheaper to wait for that before they are parsed.
-void Intake::make_room_to_parse(Arrival& arrival, uint64_t list_bytes) {
-  arrival.parsed_bytes = arrival.bytes + list_bytes;
+void Intake::make_room_to_parse(Arrival& arrival, const Screened& screened) {
+  arrival.handle = screened.handle;
+  arrival.parsed_bytes = arrival.bytes + screened.list_bytes;
   const uint64_t likely = arrival.parsed_bytes + 2 * arrival.bytes;
   if (budget_.try_resize(arrival.share, likely, arrival.caller)) return;
   require_fits("the request", arrival.bytes);
-  budget_.wait(arrival.share, likely, arrival.bytes, arrival.caller);
+  wait_for_room(arrival, likely, arrival.bytes);
 }
 
 Budget::Share Intake::make_room(Arrival& arrival, uint64_t bytes) {
   const uint64_t all = arrival.parsed_bytes + bytes;
-  if (!budget_.try_resize(arrival.share, all, arrival.caller)) {
-    budget_.wait(arrival.share, all, arrival.parsed_bytes, arrival.caller);
-  }
+  if (!budget_.try_resize(arrival.share, all, arrival.caller)) wait_for_room(arrival, all, arrival.parsed_bytes);
   return arrival.share.split(bytes);
 }
 
-SubmittedStep Intake::submit(Arrival& arrival, Handle handle, const Step& step) {
-  return submit_work(arrival, handle, step, step.q || step.k ? reply_bytes(outputs_of(step)) : 0, &Engine::submit);
+void Intake::wait_for_room(Arrival& arrival, uint64_t bytes, uint64_t waiting_bytes) {
+  arrival.caller.catch_up(kCallerCheckInterval);
+  budget_.wait(arrival.share, bytes, waiting_bytes, arrival.caller, [&] { std::ignore = tend(arrival); });
 }
 
-SubmittedStep Intake::submit(Arrival& arrival, Handle handle, const CacheRead& read) {
-  return submit_work(arrival, handle, read, reply_bytes(outputs_of(read, description_.cache)), &Engine::read_cache);
+// What a request needs done while it waits. It renews the lease, and gives the refusal that any call would now get.
+Result<uint32_t> Intake::tend(Arrival& arrival) {
+  if (arrival.caller.is_gone()) throw Abandoned();
+  arrival.caller.catch_up({});
+  return engine_.release(arrival.handle, {});
 }
 
-// The engine validates, so that is done here only for work that would otherwise wait for its refusal.
+SubmittedStep Intake::submit(Arrival& arrival, const Step& step) {
+  return submit_work(arrival, step, step.q || step.k ? reply_bytes(outputs_of(step)) : 0, &Engine::submit);
+}
+
+SubmittedStep Intake::submit(Arrival& arrival, const CacheRead& read) {
+  return submit_work(arrival, read, reply_bytes(outputs_of(read, description_.cache)), &Engine::read_cache);
+}
+
+// The engine checks what it is given, so that is done here only for work that would otherwise wait for its refusal.
 template <typename Work>
-SubmittedStep Intake::submit_work(Arrival& arrival, Handle handle, const Work& work, uint64_t reply_bytes,
+SubmittedStep Intake::submit_work(Arrival& arrival, const Work& work, uint64_t reply_bytes,
                                   Result<Pending> (Engine::*start)(Handle, const Work&)) {
+  bool is_checked = false;
+  const auto check_once = [&] {
+    if (std::exchange(is_checked, true)) return;
+    require_valid(work);
+    require_fits("the request", arrival.bytes);
+    require_fits("the reply", reply_bytes);
+    accepted(engine_.check(arrival.handle, work));
+  };
   const Cost cost = cost_of(work, description_);
   // The engine limits the tensors alone, so a message that its other fields push over the limit is refused here.
   if (std::max(arrival.bytes, reply_bytes) > description_.limits.message_bytes ||
       !budget_.try_resize(arrival.share, arrival.parsed_bytes + cost.bytes, arrival.caller)) {
-    require_valid(work);
-    require_fits("the request", arrival.bytes);
-    require_fits("the reply", reply_bytes);
+    check_once();
   }
   Budget::Share share = make_room(arrival, cost.bytes);
 
   if (arrival.bytes >= kSlowBytes && arrival.caller.is_gone()) throw Abandoned();
-  bool is_valid = false;
-  const auto should_wait = [&] {
-    if (!std::exchange(is_valid, true)) require_valid(work);
-    if (arrival.caller.is_gone()) throw Abandoned();
-    return engine_.release(handle, {}).ok();  // which also renews the lease
+  const auto on_wait = [&] {
+    check_once();
+    accepted(tend(arrival));
   };
-  const auto submit = [&] { return accepted((engine_.*start)(handle, work)); };
-  Pending pending = turns_.take(handle, cost.time, std::cref(should_wait), std::cref(submit));
+  const auto submit = [&] { return accepted((engine_.*start)(arrival.handle, work)); };
+  Pending pending = turns_.take(arrival.handle, cost.time, std::cref(on_wait), std::cref(submit));
   return {std::move(share), std::move(pending), arrival.time};
 }
 
@@ -80,14 +94,6 @@ const Outputs& Intake::finish(SubmittedStep& step) const {
   const Outputs& outputs = step.pending.wait();
   metrics_.observe(step.arrived, step.pending.times());
   return outputs;
-}
-
-void Intake::require_valid(const Step& step) const {
-  if (const Objection objection = validate(step, description_.cache, description_.limits)) throw Refused(*objection);
-}
-
-void Intake::require_valid(const CacheRead& read) const {
-  if (const Objection objection = validate(read, description_.cache, description_.limits)) throw Refused(*objection);
 }
 
 void Intake::require_fits(const char* what, uint64_t bytes) const {

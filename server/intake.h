@@ -6,8 +6,10 @@
 #include <cstdint>
 
 #include "attnd/runtime/engine.h"
+#include "attnd/runtime/validate.h"
 #include "attnd/server/budget.h"
 #include "attnd/server/metrics.h"
+#include "attnd/server/status.h"
 #include "attnd/server/turns.h"
 #include "attnd/server/wire.h"
 
@@ -23,6 +25,7 @@ struct Arrival {
   Caller& caller;
   uint64_t bytes;  // as limits.message_bytes counts them
   std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+  Handle handle{};  // if it has one
   uint64_t parsed_bytes = 0;
   Budget::Share share;  // for the parsed message, and at first for what it is likely to need besides
 };
@@ -51,19 +54,22 @@ class Intake {
   // Takes `bytes` more for the parsed request's work and reply.
   Budget::Share make_room(Arrival& arrival, uint64_t bytes);
 
-  SubmittedStep submit(Arrival& arrival, Handle handle, const Step& step);
-  SubmittedStep submit(Arrival& arrival, Handle handle, const CacheRead& read);
+  SubmittedStep submit(Arrival& arrival, const Step& step);
+  SubmittedStep submit(Arrival& arrival, const CacheRead& read);
   // Waits for a step's results, and records its times. Throws EngineError.
   const Outputs& finish(SubmittedStep& step) const;
 
-  void require_valid(const Step& step) const;
-  void require_valid(const CacheRead& read) const;
+  void require_valid(const auto& work) const {
+    if (const Objection objection = validate(work, description_.cache, description_.limits)) throw Refused(*objection);
+  }
   void require_fits(const char* what, uint64_t bytes) const;
 
  private:
-  void make_room_to_parse(Arrival& arrival, uint64_t list_bytes);
+  void make_room_to_parse(Arrival& arrival, const Screened& screened);
+  void wait_for_room(Arrival& arrival, uint64_t bytes, uint64_t waiting_bytes);
+  Result<uint32_t> tend(Arrival& arrival);
   template <typename Work>
-  SubmittedStep submit_work(Arrival& arrival, Handle handle, const Work& work, uint64_t reply_bytes,
+  SubmittedStep submit_work(Arrival& arrival, const Work& work, uint64_t reply_bytes,
                             Result<Pending> (Engine::*start)(Handle, const Work&));
 
   Engine& engine_;

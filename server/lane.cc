@@ -88,9 +88,19 @@ bool Lane::is_gone() {
   return poll(&hang_up, 1, 0) > 0;
 }
 
+// The newest of those taken is the one that waits.
+void Lane::catch_up(std::chrono::nanoseconds patience) {
+  while (taken_.size() > 1) {
+    if (auto& oldest = taken_.front().step; oldest && !oldest->pending.wait_for(patience)) break;
+    answer_oldest();
+  }
+  is_owed_replies = taken_.size() > 1;
+}
+
 void Lane::take() {
   lane::Request request;
   copy_once(&request, &mapping_->header().requests[(answered_ + taken_.size()) % lane::kSlots], sizeof request);
+  is_owed_replies.store(!taken_.empty(), std::memory_order_relaxed);
   Taken& taken = taken_.emplace_back();
   if (request.refusals != refusals_) return set_note(taken.answer, lane::Outcome::kSkipped, "");
   try {
@@ -135,7 +145,7 @@ SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
   }
   step.destinations = lay_out(outputs, results);
   arrival.bytes += bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
-  SubmittedStep submitted = intake_.submit(arrival, Handle{parsed.handle()}, step);
+  SubmittedStep submitted = intake_.submit(arrival, step);
 
   // The answer is made while the step runs.
   auto& reply = *v1::AppendAttendResponse::default_instance().New(&arena);

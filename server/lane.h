@@ -19,6 +19,7 @@ class Lane final : public Caller {
   void serve(const std::stop_token& stop);
 
   bool is_gone() override;
+  void catch_up(std::chrono::nanoseconds patience) override;
 
  private:
   struct Taken {

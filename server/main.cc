@@ -76,7 +76,8 @@ std::unique_ptr<prometheus::Exposer> expose(const std::shared_ptr<Metrics>& metr
   if (!claim) return nullptr;
   const std::string address = claim->address();
   claim.reset();
-  auto exposer = std::make_unique<prometheus::Exposer>(address);
+  auto exposer = std::make_unique<prometheus::Exposer>(
+      std::vector<std::string>{"listening_ports", address, "num_threads", "16", "request_timeout_ms", "2000"});
   exposer->RegisterCollectable(metrics);
   spdlog::info("metrics are at http://{}/metrics", address);
   return exposer;
@@ -100,7 +101,8 @@ void serve(Flags flags) {
   const auto metrics = std::make_shared<Metrics>(engine);
   Calls calls(flags.load.calls, access, *metrics);
   Intake intake(engine, *metrics, flags.load.queued_bytes, [&] { calls.cancel_unread(); });
-  Service service(intake, calls);
+  Health health(access);
+  Service service(intake, calls, health);
   GrpcServer server(listener, access, service, flags, *metrics);
   std::optional<Lanes> lanes;
   if (lane_listener) lanes.emplace(*lane_listener, intake, flags.lanes);
@@ -112,6 +114,7 @@ void serve(Flags flags) {
   const std::chrono::milliseconds grace = exit_code == EXIT_SUCCESS ? flags.drain_timeout : kFailureGrace;
   exit_within(grace + kStopAllowance);
   engine.drain();
+  health.stop_serving();
   server.stop_listening();
   spdlog::info("draining: calls in progress have {} ms to finish", grace.count());
   server.finish_calls(grace);

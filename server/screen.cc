@@ -49,12 +49,15 @@ void require_at_most(const char* what, uint64_t count, uint64_t most, const char
                        limit_name, limit));
 }
 
-// No message of a request contains itself, or a repeated message other than rows. Its only lists of 64 bits are of ids.
+// No message of a request contains itself, or a repeated message other than rows. Its only lists of 64 bits are of ids,
+// and its only fixed64 is the handle.
 class Screen {
  public:
   Screen(pb::io::CodedInputStream& bytes, const Limits& limits) : bytes_(bytes), limits_(limits) {}
 
-  uint64_t memory() const { return rows_ * kBytesForRow + ids_ * kBytesForId + values_ * kBytesForValue; }
+  Screened result() const {
+    return {rows_ * kBytesForRow + ids_ * kBytesForId + values_ * kBytesForValue, Handle{handle_}};
+  }
 
   bool pass_fields(const Path& path) {
     while (const uint32_t tag = bytes_.ReadTag()) {
@@ -76,6 +79,7 @@ class Screen {
     count(field, 1);
     if (field.message_type() != nullptr) return pass_message(path, field);
     if (field.enum_type() != nullptr) return pass_enum(path, field);
+    if (field.type() == pb::FieldDescriptor::TYPE_FIXED64) return bytes_.ReadLittleEndian64(&handle_);
     return Wire::SkipField(&bytes_, tag);
   }
 
@@ -132,13 +136,14 @@ class Screen {
   uint64_t rows_ = 0;
   uint64_t ids_ = 0;
   uint64_t values_ = 0;
+  uint64_t handle_ = 0;
 };
 
 }  // namespace
 
-std::optional<uint64_t> screen(pb::io::CodedInputStream& bytes, const pb::Descriptor& type, const Limits& limits) {
+std::optional<Screened> screen(pb::io::CodedInputStream& bytes, const pb::Descriptor& type, const Limits& limits) {
   Screen screen(bytes, limits);
-  return screen.pass_fields({type}) ? std::optional(screen.memory()) : std::nullopt;
+  return screen.pass_fields({type}) ? std::optional(screen.result()) : std::nullopt;
 }
 
 }  // namespace attnd::server

@@ -8,13 +8,18 @@
 #include <optional>
 
 #include "attnd/runtime/config.h"
+#include "attnd/runtime/step.h"
 
 namespace attnd::server {
 
-// Gives a bound on the memory that the parsed message and its checks take beside its own bytes, or nothing if they are
-// not a message at all. Throws Refused for an unknown field or enum value at any depth, and for lists that are far
-// beyond what the limits could allow.
-std::optional<uint64_t> screen(google::protobuf::io::CodedInputStream& bytes, const google::protobuf::Descriptor& type,
+struct Screened {
+  uint64_t list_bytes = 0;  // a bound on what the parsed message and its checks take beside its own bytes
+  Handle handle{};
+};
+
+// Gives nothing if the bytes are not a message at all. Throws Refused for an unknown field or enum value at any depth,
+// and for lists that are far beyond what the limits could allow.
+std::optional<Screened> screen(google::protobuf::io::CodedInputStream& bytes, const google::protobuf::Descriptor& type,
                                const Limits& limits);
 
 }  // namespace attnd::server

@@ -10,32 +10,43 @@
 #include "attnd/server/step_stream.h"
 
 namespace attnd::server {
+namespace {
 
 using grpc::ByteBuffer;
 
-Service::Service(Intake& intake, Calls& calls) : intake_(intake), engine_(intake.engine()), calls_(calls) {
+std::string path_of(const char* method) { return std::string("/attnd.v1.AttentionService/") + method; }
+
+}  // namespace
+
+Service::Service(Intake& intake, Calls& calls, const Health& health)
+    : intake_(intake), engine_(intake.engine()), calls_(calls) {
   add_unary("Describe", &Service::describe);
   add_unary("Open", &Service::open);
   add_unary("Close", &Service::close);
   add_unary("AppendAttend", [this](Call& call, ByteBuffer& request) {
     return reply_to(intake_, submit_request(intake_, call, request));
   });
-  add_stream("StreamAppendAttend", [this](Call& call) { serve_steps(intake_, call); });
+  add(path_of("StreamAppendAttend"), [this](Call& call) { serve_steps(intake_, call); });
   add_unary("Fork", &Service::fork);
   add_unary("Release", &Service::release);
   add_unary("ReadCache", &Service::read_cache);
   add_unary("ListSequences", &Service::list_sequences);
   add_unary("ReadMetrics", &Service::read_metrics);
+
+  add("/grpc.health.v1.Health/Check", std::bind_front(&Health::check, &health), Calls::Kind::kProbe);
+  add("/grpc.health.v1.Health/Watch", std::bind_front(&Health::watch, &health), Calls::Kind::kProbe);
+  add("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", serve_reflection);
+  add("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", serve_reflection);
 }
 
-void Service::add_stream(const char* method, Calls::Serve serve) {
-  const std::string& path = paths_.emplace_back(fmt::format("/{}/{}", kServiceName, method));
-  AddMethod(new grpc::internal::RpcServiceMethod(path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING,
-                                                 calls_.make_handler(std::move(serve))));
+void Service::add(std::string path, Calls::Serve serve, Calls::Kind kind) {
+  AddMethod(new grpc::internal::RpcServiceMethod(paths_.emplace_back(std::move(path)).c_str(),
+                                                 grpc::internal::RpcMethod::BIDI_STREAMING,
+                                                 calls_.make_handler(kind, std::move(serve))));
 }
 
 void Service::add_unary(const char* method, std::function<ByteBuffer(Call&, ByteBuffer&)> handler) {
-  add_stream(method, [handler = std::move(handler)](Call& call) {
+  add(path_of(method), [handler = std::move(handler)](Call& call) {
     if (ByteBuffer request; call.read(request)) return call.write_last(handler(call, request));
     if (call.is_gone()) throw Abandoned();
     throw Refused(malformed("the call has no request, but must have one"));
@@ -84,8 +95,7 @@ ByteBuffer Service::release(Arrival& /*arrival*/, const v1::ReleaseRequest& requ
 }
 
 ByteBuffer Service::read_cache(Arrival& arrival, const v1::ReadCacheRequest& request) {
-  const auto read =
-      std::make_shared<SubmittedStep>(intake_.submit(arrival, Handle{request.handle()}, to_cache_read(request)));
+  const auto read = std::make_shared<SubmittedStep>(intake_.submit(arrival, to_cache_read(request)));
   return serialize_read_reply(read->pending.wait(), read);
 }
 

@@ -1,4 +1,4 @@
-// AttentionService, on an engine.
+// AttentionService on an engine, with health and reflection beside it.
 #pragma once
 
 #include <grpcpp/impl/service_type.h>
@@ -10,19 +10,18 @@
 #include "attnd/proto/attention.pb.h"
 #include "attnd/server/call.h"
 #include "attnd/server/intake.h"
+#include "attnd/server/standard.h"
 
 namespace attnd::server {
-
-inline constexpr const char* kServiceName = "attnd.v1.AttentionService";
 
 // Its methods take and give bytes, where the generated service would take messages. That way a request that does not
 // parse gets the contract's refusal, and a reply's tensors are not first copied into a message.
 class Service : public grpc::Service {
  public:
-  Service(Intake& intake, Calls& calls);
+  Service(Intake& intake, Calls& calls, const Health& health);
 
  private:
-  void add_stream(const char* method, Calls::Serve serve);
+  void add(std::string path, Calls::Serve serve, Calls::Kind kind = Calls::Kind::kOrdinary);
   void add_unary(const char* method, std::function<grpc::ByteBuffer(Call&, grpc::ByteBuffer& request)> handler);
   // The same, for a handler that takes the parsed request.
   template <typename Request>

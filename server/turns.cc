@@ -7,10 +7,10 @@
 
 namespace attnd::server {
 
-Pending Turns::take(Handle handle, std::chrono::nanoseconds cost, const std::function<bool()>& should_wait,
+Pending Turns::take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
                     const std::function<Pending()>& submit) {
   Lock lock(mutex_);
-  if (!waiters_.empty() || !has_room()) wait(lock, handle, cost, should_wait);
+  if (!waiters_.empty() || !has_room()) wait(lock, handle, cost, on_wait);
   backlog_ += cost;
   lock.unlock();
 
@@ -41,13 +41,13 @@ bool Turns::has_room() {
   return backlog_ < kHorizon;
 }
 
-void Turns::wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const std::function<bool()>& should_wait) {
-  const auto unlocked = [&](auto action) {
+void Turns::wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait) {
+  const auto unlocked = [&](const auto& action) {
     lock.unlock();
     const OnExit relock([&] { lock.lock(); });
-    return action();
+    action();
   };
-  if (!unlocked(std::cref(should_wait))) return;
+  unlocked(on_wait);
 
   if (waiters_.empty()) clock_ = {};
   std::chrono::nanoseconds start = clock_;
@@ -67,7 +67,7 @@ void Turns::wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const
     } else {
       waiter.woken.wait_for(lock, kCallerCheckInterval);
     }
-    if (!unlocked(std::cref(should_wait))) return;
+    unlocked(on_wait);
   }
   clock_ += cost / static_cast<int64_t>(waiters_.size());
 }

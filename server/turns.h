@@ -21,9 +21,9 @@ class Turns {
 
   explicit Turns(Engine& engine) : engine_(engine) {}
 
-  // Calls `submit` when it is this step's turn. Before it waits, and now and then until it is over, it calls
-  // `should_wait`. That may throw, or give false for a step that the engine is going to refuse.
-  Pending take(Handle handle, std::chrono::nanoseconds cost, const std::function<bool()>& should_wait,
+  // Calls `submit` when it is this step's turn. Before it waits, and now and then until it is over, it calls `on_wait`,
+  // which may throw.
+  Pending take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
                const std::function<Pending()>& submit);
 
   size_t waiting() const;
@@ -37,7 +37,7 @@ class Turns {
   };
 
   bool has_room();
-  void wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const std::function<bool()>& should_wait);
+  void wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait);
   void wake_first();
 
   Engine& engine_;

@@ -11,7 +11,6 @@
 #include "attnd/proto/lane/layout.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/validate.h"
-#include "attnd/server/screen.h"
 #include "attnd/server/status.h"
 
 namespace attnd::server {
@@ -76,11 +75,11 @@ void check_parsed(bool parsed, size_t bytes, const pb::Message& request) {
   if (!parsed) throw Refused(malformed("the request's {} bytes do not parse as {}", bytes, request.GetTypeName()));
 }
 
-uint64_t screen_input(pb::io::CodedInputStream&& input, size_t bytes, const pb::Message& request,
+Screened screen_input(pb::io::CodedInputStream&& input, size_t bytes, const pb::Message& request,
                       const Limits& limits) {
-  const std::optional<uint64_t> memory = screen(input, *request.GetDescriptor(), limits);
-  check_parsed(memory.has_value(), bytes, request);
-  return *memory;
+  const std::optional<Screened> screened = screen(input, *request.GetDescriptor(), limits);
+  check_parsed(screened.has_value(), bytes, request);
+  return *screened;
 }
 
 grpc::Slice lend(std::span<const std::byte> bytes, Owner owner) {
@@ -101,13 +100,13 @@ void add_tensor(std::vector<grpc::Slice>& slices, const Owner& owner, int number
 
 }  // namespace
 
-uint64_t screen(grpc::ByteBuffer& bytes, const pb::Message& request, const Limits& limits) {
+Screened screen(grpc::ByteBuffer& bytes, const pb::Message& request, const Limits& limits) {
   grpc::ProtoBufferReader reader(&bytes);
   check_parsed(reader.status().ok(), bytes.Length(), request);
   return screen_input(pb::io::CodedInputStream(&reader), bytes.Length(), request, limits);
 }
 
-uint64_t screen(const std::string& bytes, const pb::Message& request, const Limits& limits) {
+Screened screen(const std::string& bytes, const pb::Message& request, const Limits& limits) {
   const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
   return screen_input(pb::io::CodedInputStream(data, static_cast<int>(bytes.size())), bytes.size(), request, limits);
 }

@@ -10,13 +10,14 @@
 #include "attnd/proto/attention.pb.h"
 #include "attnd/runtime/config.h"
 #include "attnd/runtime/step.h"
+#include "attnd/server/screen.h"
 
 namespace attnd::server {
 
 // What `screen` gives and refuses. These four also refuse as malformed bytes that do not parse.
-uint64_t screen(grpc::ByteBuffer& bytes, const google::protobuf::Message& request, const Limits& limits);
-uint64_t screen(const std::string& bytes, const google::protobuf::Message& request, const Limits& limits);
-// The bytes must have been screened. They are freed.
+Screened screen(grpc::ByteBuffer& bytes, const google::protobuf::Message& request, const Limits& limits);
+Screened screen(const std::string& bytes, const google::protobuf::Message& request, const Limits& limits);
+// The bytes must have been screened, or be few. They are freed.
 void parse(grpc::ByteBuffer& bytes, google::protobuf::Message& request);
 void parse(std::string& bytes, google::protobuf::Message& request);
 

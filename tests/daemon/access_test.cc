@@ -59,6 +59,8 @@ TEST_CASE("With --token-file every method needs the token, but health does not",
     const std::string method = "/attnd.v1.AttentionService/" + std::string(service.method(i)->name());
     CHECK(outcome_of([&] { raw_call(stranger, method, "\xff"); }) == "unauthenticated");
   }
+  CHECK(outcome_of([&] { raw_call(stranger, "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ""); }) ==
+        "unauthenticated");
   CHECK(raw_call(stranger, "/grpc.health.v1.Health/Check", "") == "\x08\x01");
 
   CHECK(smoke(daemon, {"--token-file", token}) == 0);

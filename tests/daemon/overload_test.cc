@@ -48,12 +48,11 @@ class DeafStream {
   std::future<void> sender_;
 };
 
-// Enough work to fill the daemon's horizon on any backend.
-Step long_step(Scheduler& s) {
-  constexpr uint32_t kContext = 1 << 20;
+// By default, enough work to fill the daemon's horizon on any backend.
+Step long_step(Scheduler& s, uint64_t sequences = 16, uint32_t context = 1 << 20) {
   std::vector<v1::Row> rows;
-  for (uint64_t id = 100; id < 116; ++id) {
-    rows.push_back(with_pages(row(id, kContext - 1), std::vector<uint32_t>(kContext / kPageSize)));
+  for (uint64_t id = 100; id < 100 + sequences; ++id) {
+    rows.push_back(with_pages(row(id, context - 1), std::vector<uint32_t>(context / kPageSize)));
   }
   Step step = s.make_step(rows);
   step.clear_k();
@@ -126,6 +125,31 @@ TEST_CASE("Clients that read are only held back when memory is short", "[overloa
   for (auto& each : clients) CHECK_NOTHROW(each.get());
 }
 
+TEST_CASE("A lane that needs the memory of its own earlier steps answers those first", "[overload]") {
+  const TempFolder folder;
+  const Daemon daemon({"--max-queued-bytes=1MiB", "--max-rows=1024", "--lane", folder.path("lane")});
+  Scheduler s(daemon);
+  Step step = long_step(s, 1024, kPageSize);
+  client::Lane lane = s.session.lane(folder.path("lane"));
+  for (int i = 0; i < 8; ++i) lane.send(step);
+  for (int i = 0; i < 8; ++i) CHECK_NOTHROW(lane.receive());
+}
+
+TEST_CASE("A step that waits for memory keeps its lease, and one that will be refused does not wait", "[overload]") {
+  const Daemon daemon({"--test-hang-after=0", "--stall-timeout=10m", "--max-queued-bytes=1MiB"});
+  Scheduler hog(daemon);
+  client::Stream busy = hog.session.stream();
+  Step blocker = hog.make_bulky_step();
+  busy.send(blocker);
+  REQUIRE(eventually([&] { return hog.metric("steps_total") == 1; }));
+
+  Scheduler s(daemon);
+  s.session = s.client.open(s.name, 1s);
+  CHECK(outcome_of([&] { s.run({row(1, 1'000'000)}); }) == "no-sequence");
+  CHECK(outcome_of([&] { s.run(s.make_bulky_step()); }) == "no-slots");
+  CHECK(s.session.list().empty());
+}
+
 TEST_CASE("A compressed request is not inflated", "[overload]") {
   Scheduler s;
   grpc::ClientContext context;
@@ -154,6 +178,7 @@ TEST_CASE("A step that waits for its turn is dropped if its caller goes, and kee
   step.set_layer(0);
   s.session = client::Client(daemon.address(), 300ms).open(s.name, 1s);
   CHECK(outcome_of([&] { s.session.step(step); }) == "outcome unknown");
+  CHECK(outcome_of([&] { s.run({row(1, 5)}); }) == "no-sequence");
   CHECK(waiting(0));
 
   s.session = s.client.open(s.name, 1s);
@@ -190,6 +215,16 @@ TEST_CASE("A client that has stopped loses its connection, with replies on their
   stopped.signal(SIGSTOP);
   CHECK(eventually([&] { return metric("attnd_connections") == 1; }));
   CHECK(eventually([&] { return metric("attnd_calls") == 1 && metric("attnd_queued_bytes") == 0; }));
+}
+
+TEST_CASE("An idle client keeps its connection, however short the timeout", "[overload]") {
+  const Daemon daemon({"--peer-timeout", "1s"});
+  Scheduler s(daemon);
+  client::Stream stream = s.session.stream();
+  Step step = s.make_step({row(1, 0)});
+  std::this_thread::sleep_for(5500ms);
+  stream.send(step);
+  CHECK_NOTHROW(stream.receive());
 }
 
 TEST_CASE("A stream that is not read does not hold up a stop", "[overload]") {

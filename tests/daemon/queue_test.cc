@@ -26,7 +26,11 @@ struct FakeCaller final : server::Caller {
 
 struct Waiter {
   Waiter(Budget& budget, uint64_t bytes, uint64_t waiting_bytes = 0)
-      : done(std::async(std::launch::async, [=, this, &budget] { budget.wait(share, bytes, waiting_bytes, caller); })) {
+      : done(std::async(std::launch::async, [=, this, &budget] {
+          budget.wait(share, bytes, waiting_bytes, caller, [this] {
+            if (caller.is_gone()) throw server::Abandoned();
+          });
+        })) {
     REQUIRE(eventually([&] { return caller.questions > 0 || is_done(); }));
   }
 
@@ -80,6 +84,21 @@ TEST_CASE("Requests get memory in the order that they came, unless their caller 
   CHECK(budget.used_bytes() == 1000);
 }
 
+TEST_CASE("Nobody waits behind a caller that is owed replies", "[overload]") {
+  Budget budget(3200, [] {});
+  Waiter reply(budget, 1000);
+  Waiter slow_reader(budget, 9999);
+  FakeCaller other;
+  Budget::Share share;
+  CHECK_FALSE(budget.try_resize(share, 1000, other));
+  slow_reader.caller.is_owed_replies = true;
+  CHECK(budget.try_resize(share, 1000, other));
+  Waiter(budget, 1000).done.get();
+  share = {};
+  reply.share = {};
+  slow_reader.done.get();
+}
+
 TEST_CASE("A request is refused if too much waits already, or if it waits too long", "[overload]") {
   Budget budget(3200, [] {});
   Waiter holder(budget, 3200);
@@ -108,7 +127,7 @@ TEST_CASE("Behind a busy engine, short steps go first, and names share the rest 
     const size_t before = turns.waiting() + engine.statistics().steps;
     started[label] = std::async(std::launch::async, [&, name, cost] {
       return turns.take(
-          Handle{name}, cost, [] { return true; }, [&] { return engine.submit(handle, step).value(); });
+          Handle{name}, cost, [] {}, [&] { return engine.submit(handle, step).value(); });
     });
     REQUIRE(eventually([&] { return turns.waiting() + engine.statistics().steps > before; }));
   };

@@ -10,8 +10,6 @@
 namespace attnd::testing {
 namespace {
 
-using namespace std::string_literals;
-
 std::vector<uint32_t> listed(const google::protobuf::RepeatedField<uint32_t>& values) {
   return {values.begin(), values.end()};
 }
@@ -27,18 +25,6 @@ TEST_CASE("Describe reports the flags") {
         "120");
   CHECK(d.limits().ShortDebugString() ==
         "rows: 32 tokens: 65536 q_heads: 256 context: 1048576 sequences: 16384 message_bytes: 1048576");
-}
-
-TEST_CASE("Health says serving, and reflection gives the contract") {
-  const client::Client client(shared_daemon().address());
-  const std::string service = "attnd.v1.AttentionService";
-  const std::string sized_name = static_cast<char>(service.size()) + service;
-  CHECK(raw_call(client, "/grpc.health.v1.Health/Check", "") == "\x08\x01");
-  CHECK(raw_call(client, "/grpc.health.v1.Health/Check", "\x0a" + sized_name) == "\x08\x01");
-
-  const std::string reflection = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo";
-  CHECK_THAT(raw_call(client, reflection, "\x3a\x00"s), ContainsSubstring(service));  // list_services
-  CHECK_THAT(raw_call(client, reflection, "\x22" + sized_name), ContainsSubstring("StreamAppendAttend"));  // by symbol
 }
 
 TEST_CASE("Rows extend, decode and attend, between padding, in independent layers") {

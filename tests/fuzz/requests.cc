@@ -40,6 +40,7 @@ class Session {
     arrival.bytes = bytes.size();
     Request request;
     target_.intake.parse(arrival, bytes, request);
+    arrival.handle = handle_;
     return request;
   }
 
@@ -54,7 +55,7 @@ class Session {
     if (tokens < 128 && (choice & 2) == 0) fill(*request.mutable_k(), tokens, Target::kKvHeads, byte);
     if (tokens < 128 && (choice & 2) == 0) fill(*request.mutable_v(), tokens, Target::kKvHeads, byte);
     std::vector<Row> rows;
-    server::SubmittedStep submitted = target_.intake.submit(arrival, handle_, server::to_step(request, rows));
+    server::SubmittedStep submitted = target_.intake.submit(arrival, server::to_step(request, rows));
     const Outputs& outputs = target_.intake.finish(submitted);
     require(server::serialize_step_reply(outputs, nullptr).Length() <= server::reply_bytes(outputs),
             "a reply is no larger than was allowed for");
@@ -62,7 +63,7 @@ class Session {
 
   void read(server::Arrival& arrival) {
     const CacheRead read = server::to_cache_read(parse<v1::ReadCacheRequest>(arrival));
-    target_.intake.submit(arrival, handle_, read);
+    target_.intake.submit(arrival, read);
   }
 
   void fork(server::Arrival& arrival) {

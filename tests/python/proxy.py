@@ -21,6 +21,7 @@ class Proxy(grpc.GenericRpcHandler):
     def __init__(self, upstream):
         self.loses = lambda method, stage: False
         self.losses = 0
+        self.is_full = lambda method: False  # then the call is refused as no-slots
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")
         self.address = f"unix:{self._folder.name}/socket"
         self._channel = grpc.insecure_channel(upstream)
@@ -59,6 +60,9 @@ class Proxy(grpc.GenericRpcHandler):
         return grpc.unary_unary_rpc_method_handler(unary)
 
     def _pass(self, method, stage, context):
+        if stage == REQUEST and self.is_full(method):
+            context.set_trailing_metadata([("attnd-refused", "no-slots")])
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the proxy is full")
         if self.loses(method, stage):
             self.losses += 1
             time.sleep(0.01)  # the steps behind it get to run

@@ -1,5 +1,6 @@
 """Connecting, and recovering from calls of unknown outcome."""
 
+import itertools
 import random
 import signal
 import threading
@@ -80,6 +81,15 @@ def test_a_lost_refusal_is_not_turned_into_a_rewind(client, proxy):
     with pytest.raises(attnd.BadPosition):
         client.append_attend([Row(1, 0)], *draw(1, 1))
     assert_equal(client.read(1)[0], draw(0, 1)[1])
+
+
+@pytest.mark.parametrize("first_refused", [0, 1])  # the question before Open, or the release of the targets
+def test_recovery_outlasts_a_daemon_that_is_full(client, proxy, first_refused):
+    releases = itertools.count()
+    proxy.is_full = lambda method: method == "Release" and first_refused <= next(releases) < first_refused + 2
+    proxy.lose(("Fork", REPLY))
+    client.fork(1, [2])
+    assert list(lengths(client)) == [1, 2]
 
 
 def test_a_lost_fork_is_repeated_and_spares_a_target_in_use(client, proxy):

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import grpc
 
 from attnd._credentials import Credentials
-from attnd._errors import Draining, Lost, Malformed, Refused, StaleHandle, Unreachable, refusal
+from attnd._errors import Draining, Lost, Malformed, NoSlots, Refused, StaleHandle, Unreachable, refusal
 from attnd._lane import Lane, Parcel
 from attnd._wire import REPLIES, REQUESTS, SERVICE
 
@@ -114,7 +114,7 @@ class Link:
             self.mend()
             try:
                 if attempt > 0 and undo:
-                    self.attempt("Release", REQUESTS["Release"](sequences=undo))
+                    self._attempt_repair("Release", REQUESTS["Release"](sequences=undo))
                 return self.attempt(method, request)
             except Lost as lost:
                 cause = lost
@@ -141,19 +141,27 @@ class Link:
             try:
                 self._reopen(max(deadline - time.monotonic(), 1))
                 self.is_broken = False
-            except Lost as lost:
+            except (Lost, NoSlots) as lost:  # a full daemon has not said what became of the lost call
                 if time.monotonic() + pause > deadline:
                     raise self.unreachable(lost) from None
                 time.sleep(pause)
                 pause = min(2 * pause, 0.5)
 
-    def unreachable(self, cause: Lost) -> Unreachable:
+    def unreachable(self, cause: Lost | NoSlots) -> Unreachable:
         self.is_gone = True
         return Unreachable(f"attnd at {self._address!r} does not answer ({cause})")
 
     def close(self) -> None:
         self._is_closed, self._lane = True, None
         self._channel.close()
+
+    def _attempt_repair(self, method: str, request: Any) -> None:
+        """A `NoSlots` here would pass for the refusal of the call that is being repaired, which may have run."""
+        try:
+            self.attempt(method, request)
+        except NoSlots as refused:
+            self.is_broken = True
+            raise Lost(str(refused)) from None
 
     def _explain(self, error: Any) -> Refused | Lost:
         for key, reason in error.trailing_metadata() or ():
