@@ -4,7 +4,7 @@ attnd_find(prometheus-cpp prometheus-cpp-dev GLOBAL)
 find_package(spdlog REQUIRED)
 
 # The command line alone, without gRPC, so that tests can read it without starting a daemon.
-add_library(attnd_flags STATIC flags.cc model_config.cc)
+add_library(attnd_flags STATIC flags.cc model_config.cc quote.cc)
 attnd_folder(attnd_flags)
 target_link_libraries(attnd_flags PUBLIC attnd_runtime spdlog::spdlog PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 
@@ -26,7 +26,7 @@ add_library(attnd_server STATIC
   metrics.cc screen.cc service.cc standard.cc status.cc step_stream.cc trimmer.cc turns.cc wire.cc)
 target_link_libraries(attnd_server
   PUBLIC attnd_flags attnd_lane attnd_proto prometheus-cpp::core
-  PRIVATE attnd_channel attnd_standard nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  PRIVATE attnd_channel attnd_standard OpenSSL::Crypto)
 
 add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd_server prometheus-cpp::pull)

@@ -11,6 +11,7 @@
 
 #include "attnd/runtime/engine.h"
 #include "attnd/server/model_config.h"
+#include "attnd/server/quote.h"
 
 namespace attnd::server {
 namespace {
@@ -50,7 +51,7 @@ uint64_t parse(const std::string& flag, const std::string& text, const Quantity&
   const auto unit = kind.units.find(CLI::detail::to_lower(CLI::detail::trim_copy(end)));
   const bool fraction_of_one = *end == '\0' && number != std::floor(number);
   if (error != std::errc() || !(number >= 0) || fraction_of_one || (unit == kind.units.end() && text != "0")) {
-    throw std::runtime_error(fmt::format("{} is {:?}, but must be {}", flag, text, kind.rule));
+    throw std::runtime_error(fmt::format("{} is {}, but must be {}", flag, quote(text), kind.rule));
   }
   if (number > 0) number = std::ceil(number * unit->second);
   if (number < static_cast<double>(least) || number > static_cast<double>(most)) {
@@ -105,7 +106,7 @@ class Group {
     return text(flag, names, help, [=, &to](const std::string& value) {
       const auto chosen = std::ranges::find(choices, value, &std::pair<std::string, T>::first);
       if (chosen == choices.end())
-        throw std::runtime_error(fmt::format("{} is {:?}, but must be {}", flag, value, names));
+        throw std::runtime_error(fmt::format("{} is {}, but must be {}", flag, quote(value), names));
       to = chosen->second;
     });
   }

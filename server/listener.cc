@@ -17,6 +17,8 @@
 #include <set>
 #include <stdexcept>
 
+#include "attnd/server/quote.h"
+
 namespace attnd::server {
 namespace {
 
@@ -99,7 +101,7 @@ FileDescriptor lock_file(const std::string& path) {
     if (flock(file.get(), LOCK_EX | LOCK_NB) != 0) fail_with(errno == EWOULDBLOCK ? EADDRINUSE : errno);
     struct stat status {};
     if (fstat(file.get(), &status) != 0) fail_with(errno);
-    if (status.st_size > 0) throw std::runtime_error(fmt::format("{:?} is in the way of the lock file", path));
+    if (status.st_size > 0) throw std::runtime_error(fmt::format("{} is in the way of the lock file", quote(path)));
     if (status.st_nlink > 0) return file;  // else a daemon that was leaving deleted it after we opened it
   }
 }
@@ -109,7 +111,7 @@ FileDescriptor lock_file(const std::string& path) {
 Listener::Listener(const std::string& address, mode_t mode) try : address_(address) {
   address.starts_with(kUnix) ? listen_on_unix(address.substr(kUnix.size()), mode) : listen_on_tcp();
 } catch (const std::runtime_error& error) {
-  throw std::runtime_error(fmt::format("cannot listen on {:?}: {}", address, error.what()));
+  throw std::runtime_error(fmt::format("cannot listen on {}: {}", quote(address), error.what()));
 }
 
 Listener::~Listener() {

@@ -4,9 +4,8 @@
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 
-#include <nlohmann/json.hpp>
-
 #include "attnd/proto/channel/grpc_log.h"
+#include "attnd/server/quote.h"
 
 namespace attnd::server {
 namespace {
@@ -15,8 +14,7 @@ namespace {
 class QuotedMessage : public spdlog::custom_flag_formatter {
  public:
   void format(const spdlog::details::log_msg& line, const std::tm& /*time*/, spdlog::memory_buf_t& to) override {
-    const nlohmann::json text = std::string(line.payload.begin(), line.payload.end());
-    to.append(text.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    to.append(quote({line.payload.data(), line.payload.size()}));
   }
 
   std::unique_ptr<custom_flag_formatter> clone() const override { return std::make_unique<QuotedMessage>(); }
@@ -31,7 +29,7 @@ void start_logging(const LogFlags& flags) {
   spdlog::set_default_logger(spdlog::stderr_logger_mt("attnd"));
   spdlog::set_formatter(std::move(formatter));
   spdlog::set_level(flags.level);
-  channel::divert_grpc_log([](std::string_view line) { spdlog::debug("gRPC: {:?}", line); });
+  channel::divert_grpc_log([](std::string_view line) { spdlog::debug("gRPC: {}", quote(line)); });
 }
 
 }  // namespace attnd::server

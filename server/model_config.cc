@@ -12,6 +12,8 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "attnd/server/quote.h"
+
 namespace attnd::server {
 namespace {
 
@@ -179,7 +181,7 @@ ModelShape read_model_shape(const std::string& path, ModelShape given) {
     require_values_as_wide(config, *given.head_dim);
     return given;
   } catch (const std::exception& error) {
-    throw std::runtime_error(fmt::format("--model {:?}: {:.300}", path, error.what()));
+    throw std::runtime_error(fmt::format("--model {}: {:.300}", quote(path), error.what()));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "attnd/runtime/refuse.h"
+#include "attnd/server/quote.h"
 #include "attnd/server/status.h"
 #include "attnd/server/step_stream.h"
 
@@ -70,7 +71,7 @@ ByteBuffer Service::describe(Arrival& /*arrival*/, const v1::DescribeRequest& /*
 
 ByteBuffer Service::open(Arrival& /*arrival*/, const v1::OpenRequest& request) {
   const Opened opened = accepted(engine_.open(request.name(), std::chrono::seconds(request.lease_seconds())));
-  spdlog::debug("{} the name {:?}", opened.resumed ? "reopened" : "opened", request.name());
+  spdlog::debug("{} the name {}", opened.resumed ? "reopened" : "opened", quote(request.name()));
   v1::OpenResponse reply;
   reply.set_handle(static_cast<uint64_t>(opened.handle));
   reply.set_resumed(opened.resumed);

@@ -51,6 +51,19 @@ TEST_CASE("Each limit has its flag") {
                               config.cpu_threads} == std::vector<uint64_t>{1, 2, 3, 4, 5, 6, 7, 8});
 }
 
+TEST_CASE("Each limit on load has its flag") {
+  const char* const words[] = {"attnd",
+                               "--max-connections=1",
+                               "--max-calls=2",
+                               "--max-arriving-bytes=3",
+                               "--max-queued-bytes=4MB",
+                               "--peer-timeout=5s"};
+  const server::LoadFlags load = server::parse_flags(std::size(words), words).value().load;
+  CHECK(std::vector<uint64_t>{load.connections, load.calls, load.arriving_bytes, load.queued_bytes} ==
+        std::vector<uint64_t>{1, 2, 3, 4'000'000});
+  CHECK(load.peer_timeout == 5s);
+}
+
 TEST_CASE("A bad value is an error that names its flag") {
   for (const Words& flag : std::vector<Words>{{"--pages", "0"},
                                               {"--pages", "-1"},
@@ -65,6 +78,10 @@ TEST_CASE("A bad value is an error that names its flag") {
                                               {"--cache-size", "nan"},
                                               {"--park-after", "50"},
                                               {"--park-after", "infs"},
+                                              {"--lane-size", "\xca"},
+                                              {"--peer-timeout", "999ms"},
+                                              {"--max-calls", "16385"},
+                                              {"--max-queued-bytes", "1048575"},
                                               {"--max-message-bytes", "2GiB"},
                                               {"--kv-dtype", "f32"},
                                               {"--backend", "1"}}) {

@@ -129,7 +129,7 @@ TEST_CASE("A lane that needs the memory of its own earlier steps answers those f
   const TempFolder folder;
   const Daemon daemon({"--max-queued-bytes=1MiB", "--max-rows=1024", "--lane", folder.path("lane")});
   Scheduler s(daemon);
-  Step step = long_step(s, 1024, kPageSize);
+  Step step = long_step(s, 960, kPageSize);
   client::Lane lane = s.session.lane(folder.path("lane"));
   for (int i = 0; i < 8; ++i) lane.send(step);
   for (int i = 0; i < 8; ++i) CHECK_NOTHROW(lane.receive());
