@@ -14,7 +14,7 @@ namespace {
 class QuotedMessage : public spdlog::custom_flag_formatter {
  public:
   void format(const spdlog::details::log_msg& line, const std::tm& /*time*/, spdlog::memory_buf_t& to) override {
-    to.append(quote({line.payload.data(), line.payload.size()}));
+    to.append(json_string({line.payload.data(), line.payload.size()}));
   }
 
   std::unique_ptr<custom_flag_formatter> clone() const override { return std::make_unique<QuotedMessage>(); }

@@ -5,7 +5,9 @@
 
 namespace attnd::server {
 
-// Any bytes as a JSON string. fmt's `{:?}`, as Debian's spdlog has it, aborts on a cut UTF-8 sequence.
+// In both, bytes that are not UTF-8 become U+FFFD.
+std::string json_string(std::string_view text);
+// For people: whatever is not printable is escaped.
 std::string quote(std::string_view text);
 
 }  // namespace attnd::server
