@@ -1,16 +1,15 @@
 #include "attnd/client/client.h"
 
-#include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <string_view>
 #include <utility>
 
 #include "attnd/client/connection.h"
 #include "attnd/proto/channel/secrets.h"
+#include "attnd/proto/channel/start.h"
 
 namespace attnd::client {
 namespace {
@@ -83,10 +82,7 @@ v1::Row& add_row(Step& step, uint64_t sequence, uint32_t position, uint32_t toke
 }
 
 Client::Client(const std::string& address, std::chrono::milliseconds timeout, const Credentials& credentials) {
-  // Never undone: gRPC's last shutdown joins a thread that may be polling for another 10 s.
-  static std::once_flag initialised;
-  std::call_once(initialised, grpc_init);
-
+  channel::start_grpc();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);

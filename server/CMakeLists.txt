@@ -29,4 +29,4 @@ target_link_libraries(attnd_server
   PRIVATE attnd_channel attnd_standard OpenSSL::Crypto)
 
 add_executable(attnd main.cc)
-target_link_libraries(attnd PRIVATE attnd_server prometheus-cpp::pull)
+target_link_libraries(attnd PRIVATE attnd_channel attnd_server prometheus-cpp::pull)

@@ -1,7 +1,6 @@
 #include "attnd/server/grpc_server.h"
 
 #include <fcntl.h>
-#include <grpc/grpc.h>
 #include <grpcpp/resource_quota.h>
 
 #include <algorithm>
@@ -54,7 +53,6 @@ void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeo
 
 GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Metrics& metrics)
     : connections_(flags.load, metrics) {
-  grpc_init();  // never undone: gRPC's last shutdown joins a thread that may be polling for another 10 s
   grpc::ServerBuilder builder;
   inlet_ = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, access.credentials());
@@ -69,7 +67,8 @@ GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& servic
 void GrpcServer::serve(lane::FileDescriptor socket) {
   if (!connections_.add(socket)) return;
   lane::require(fcntl(socket.get(), F_SETFL, O_NONBLOCK) == 0, "make a socket non-blocking");
-  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{.fd = socket.release()};
+  const int descriptor = socket.release();  // also as the listener's, which a current gRPC demands but does not use
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{descriptor, descriptor};
   inlet_->HandleNewConnection(&connection);
 }
 

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "attnd/proto/channel/start.h"
 #include "attnd/server/flags.h"
 #include "attnd/server/grpc_server.h"
 #include "attnd/server/lanes.h"
@@ -86,6 +87,7 @@ std::unique_ptr<prometheus::Exposer> expose(const std::shared_ptr<Metrics>& metr
 void serve(Flags flags) {
   prepare_process();
   const sigset_t stop_signals = block_stop_signals();
+  channel::start_grpc();
   Listener listener(flags.listen, flags.access.socket_mode);
   const Access access(flags.access, listener);
   std::optional<Listener> lane_listener;

@@ -44,7 +44,7 @@ struct RawLane {
   // Returns the reason for the step's refusal, or else "accepted".
   std::string call(
       const Step& step, const std::function<void(lane::Request&)>& edit = [](lane::Request&) {}) {
-    step.SerializeToArray(mapping->space().data(), 1024);
+    REQUIRE(step.SerializeToArray(mapping->space().data(), 1024));
     lane::Header& header = mapping->header();
     lane::Request& request = header.requests[sent % lane::kSlots];
     request = {{0, step.ByteSizeLong()}, {1024, 8192}, {16384, 8192}, refusals};
@@ -193,7 +193,7 @@ TEST_CASE("A client that scribbles on its lane harms only itself", "[lane]") {
   lane::Header& header = raw.mapping->header();
   std::mt19937 random(1);
   for (uint32_t round = 0; round < 100; ++round) {
-    step.SerializeToArray(raw.mapping->space().data(), 1024);
+    REQUIRE(step.SerializeToArray(raw.mapping->space().data(), 1024));
     std::ranges::fill(header.requests,
                       lane::Request{{0, step.ByteSizeLong()}, {1024, 8192}, {16384, 8192}, raw.refusals});
     header.requested.ring(raw.sent += lane::kSlots, raw.socket.get());

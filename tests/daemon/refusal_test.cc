@@ -109,9 +109,9 @@ TEST_CASE("Lists that would be far larger once parsed are refused before they ar
   CHECK_THROWS_WITH(s.session.fork(1, std::vector<uint64_t>(kSpare + 11)), ContainsSubstring("the number of ids"));
 
   Step step = s.make_step({row(1, 0)});
-  step.mutable_q()->mutable_shape()->Resize(kSpare, 1);
+  while (step.q().shape_size() < kSpare) step.mutable_q()->add_shape(1);
   CHECK(try_step(s, step) == "malformed");
-  step.mutable_q()->mutable_shape()->Resize(kSpare + 200, 1);
+  for (int i = 0; i < 200; ++i) step.mutable_q()->add_shape(1);
   CHECK(try_step(s, step) == "over-limit");
 
   for (const std::string& field : {std::string("\x10\x01"), std::string("\x3a\x00", 2)}) {  // layer, and options

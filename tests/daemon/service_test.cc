@@ -1,4 +1,6 @@
 // Every field of every call reaches the engine, and every result comes back.
+#include <google/protobuf/text_format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <future>
@@ -10,6 +12,14 @@
 namespace attnd::testing {
 namespace {
 
+std::string text_of(const google::protobuf::Message& message) {
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  std::string text;
+  REQUIRE(printer.PrintToString(message, &text));
+  return text.substr(0, text.size() - 1);
+}
+
 std::vector<uint32_t> listed(const google::protobuf::RepeatedField<uint32_t>& values) {
   return {values.begin(), values.end()};
 }
@@ -20,10 +30,10 @@ TEST_CASE("Describe reports the flags") {
   CHECK_FALSE(d.version().empty());
   CHECK_FALSE(d.device().empty());
   CHECK_FALSE(d.batch_invariant());
-  CHECK(d.cache().ShortDebugString() ==
+  CHECK(text_of(d.cache()) ==
         "layers: 2 kv_heads: 2 head_dim: 64 dtype: DTYPE_BF16 page_size: 16 pages: 128 scheduler_pages: 8 free_pages: "
         "120");
-  CHECK(d.limits().ShortDebugString() ==
+  CHECK(text_of(d.limits()) ==
         "rows: 32 tokens: 65536 q_heads: 256 context: 1048576 sequences: 16384 message_bytes: 1048576");
 }
 
@@ -49,7 +59,7 @@ TEST_CASE("Rows extend, decode and attend, between padding, in independent layer
 
   const std::vector<v1::Sequence> sequences = s.session.list();
   REQUIRE(sequences.size() == 2);
-  CHECK(sequences[0].ShortDebugString() == "id: 1 lengths: 19 lengths: 2 pages: 2");
+  CHECK(text_of(sequences[0]) == "id: 1 lengths: 19 lengths: 2 pages: 2");
   CHECK(sequences[1].id() == UINT64_MAX);
   CHECK(s.session.release({1, 404}) == kFreePages - 1);
   s.session.close();
@@ -99,7 +109,7 @@ TEST_CASE("A scheduler's page table changes by deltas") {
   s.run({with_pages(row(1, 0, 32), {7, 3})});
   s.run({with_pages(row(1, 32), {0}, 2)});
   s.run({row(1, 33)});
-  CHECK(s.session.list().at(0).ShortDebugString() == "id: 1 pages: 3");
+  CHECK(text_of(s.session.list().at(0)) == "id: 1 pages: 3");
   CHECK(s.free_pages() == kFreePages);
 }
 

@@ -1,0 +1,8 @@
+#pragma once
+
+namespace attnd::channel {
+
+// Starts gRPC, for the rest of the process's life. To be called, any number of times, before it or OpenSSL is used.
+void start_grpc();
+
+}  // namespace attnd::channel
