@@ -40,12 +40,12 @@ class Client:
     def __init__(self, daemon: Daemon) -> None:
         options = {"max_receive_message_length": -1, "use_local_subchannel_pool": 1, "http2.bdp_probe": 0}
         options |= {"enable_http_proxy": 0, "enable_retries": 0}
-        self.channel = grpc.insecure_channel(daemon.address, [(f"grpc.{key}", value) for key, value in options.items()])
+        self.channel: Any = grpc.insecure_channel(daemon.address, [(f"grpc.{k}", v) for k, v in options.items()])
         opened = self.call("Open", REQUESTS["Open"](name=f"load-{id(self)}").SerializeToString())
         self.handle = REPLIES["Open"].FromString(opened).handle
 
-    def call(self, method: str, request: bytes) -> bytes:
-        return self.channel.unary_unary(f"/{SERVICE.full_name}/{method}")(request, timeout=120)  # type: ignore[no-any-return]
+    def call(self, method: str, request: bytes) -> Any:
+        return self.channel.unary_unary(f"/{SERVICE.full_name}/{method}")(request, timeout=120)
 
     def stream(self, method: str, requests: Iterator[bytes]) -> Any:
         return self.channel.stream_stream(f"/{SERVICE.full_name}/{method}")(requests)

@@ -12,7 +12,7 @@ def identity(tmp_path):
 
     def make(name):
         cert, key = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes".split()
+        command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
         command += ["-subj", f"/CN={name}", "-addext", f"subjectAltName=IP:127.0.0.1,DNS:{name}"]
         subprocess.run([*command, "-out", cert, "-keyout", key], check=True, capture_output=True)
         return cert, key
