@@ -97,6 +97,15 @@ TEST_CASE("Over TLS each end checks the other's certificate", "[access]") {
   CHECK(smoke(mutual, {"--tls-cert", member.cert}) == 2);
 }
 
+TEST_CASE("The debug log gives the cause of a failed handshake", "[access]") {
+  const TempFolder folder;
+  const Identity server(folder, "server");
+  Daemon daemon({"--tls-cert", server.cert, "--tls-key", server.key, "--log-level=debug", "--drain-timeout=0"});
+  CHECK(outcome_with(daemon, {}) == "outcome unknown");
+  daemon.signal(SIGTERM);
+  CHECK_THAT(daemon.wait().err, ContainsSubstring("wrong version number"));
+}
+
 TEST_CASE("A bad token, certificate or key is an error that names its file", "[access]") {
   const TempFolder folder;
   const Identity one(folder, "one");
