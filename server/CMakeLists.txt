@@ -2,6 +2,8 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 attnd_find(prometheus-cpp prometheus-cpp-dev GLOBAL)
 find_package(spdlog REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 
 # The command line alone, without gRPC, so that tests can read it without starting a daemon.
 add_library(attnd_flags STATIC flags.cc model_config.cc quote.cc)
@@ -29,4 +31,4 @@ target_link_libraries(attnd_server
   PRIVATE attnd_channel attnd_standard OpenSSL::Crypto)
 
 add_executable(attnd main.cc)
-target_link_libraries(attnd PRIVATE attnd_channel attnd_server prometheus-cpp::pull)
+target_link_libraries(attnd PRIVATE attnd_channel attnd_server PkgConfig::systemd prometheus-cpp::pull)

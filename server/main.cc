@@ -2,6 +2,7 @@
 #include <prometheus/exposer.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
+#include <systemd/sd-daemon.h>
 
 #include <algorithm>
 #include <atomic>
@@ -110,11 +111,13 @@ void serve(Flags flags) {
   if (lane_listener) lanes.emplace(*lane_listener, intake, flags.lanes);
   const auto exposer = expose(metrics, metrics_claim);
   spdlog::info("listening on {}", listener.address());
+  sd_notify(/*unset_environment=*/0, "READY=1");
 
   int signal = 0;
   sigwait(&stop_signals, &signal);
   const std::chrono::milliseconds grace = exit_code == EXIT_SUCCESS ? flags.drain_timeout : kFailureGrace;
   exit_within(grace + kStopAllowance);
+  sd_notify(/*unset_environment=*/0, "STOPPING=1");
   engine.drain();
   health.stop_serving();
   server.stop_listening();
