@@ -35,3 +35,5 @@ endif()
 if(ATTND_GRPC)
   add_subdirectory(demo) # after enable_testing, as it has tests of its own
 endif()
+
+include(cmake/install.cmake)

@@ -3,6 +3,9 @@ attnd_find(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module)
 attnd_find(spdlog libspdlog-dev)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+foreach(cached nanobind_DIR NB_SUFFIX NB_SUFFIX_S) # so that a build folder can change its interpreter
+  unset(${cached} CACHE)
+endforeach()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/engine.cc native/lane.cc native/module.cc)
@@ -20,6 +23,6 @@ add_custom_command(
   VERBATIM)
 add_custom_target(attnd_python ALL DEPENDS attention.binpb _native)
 
-install(TARGETS _native LIBRARY DESTINATION attnd COMPONENT python)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/attention.binpb DESTINATION attnd COMPONENT python)
-install(DIRECTORY attnd DESTINATION . COMPONENT python PATTERN __pycache__ EXCLUDE)
+install(TARGETS _native LIBRARY DESTINATION attnd COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/attention.binpb DESTINATION attnd COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY attnd DESTINATION . COMPONENT python EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)
