@@ -12,7 +12,10 @@ if(ATTND_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # CMake 3.25.1 does not know that nvcc has C++20
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-    find_package(CUDAToolkit REQUIRED)
+    block(PROPAGATE CUDAToolkit_VERSION_MAJOR)
+      set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24) # or CMake 3.25.1 fails without nvToolsExt, which CUDA 13 lacks
+      find_package(CUDAToolkit REQUIRED)
+    endblock()
     add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>")
     set(ATTND_WITH_CUDA ON)
   endif()
