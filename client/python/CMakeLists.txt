@@ -3,9 +3,6 @@ attnd_find(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module)
 attnd_find(spdlog libspdlog-dev)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-foreach(cached nanobind_DIR NB_SUFFIX NB_SUFFIX_S) # so that a build folder can change its interpreter
-  unset(${cached} CACHE)
-endforeach()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/engine.cc native/lane.cc native/module.cc)
