@@ -4,13 +4,16 @@ if(NOT ATTND_WITH_CUDA)
   return()
 endif()
 
+option(ATTND_PLAIN_BARRIERS "Build slower kernels that racecheck and synccheck can follow" OFF)
+
 add_library(attnd_cuda STATIC backend.cc)
 target_link_libraries(attnd_cuda PUBLIC attnd_abi PRIVATE CUDA::cudart_static)
 
 function(attnd_add_kernel kernel cache dim timeline)
   add_library(${kernel} OBJECT kernel.cu)
   target_link_libraries(${kernel} PRIVATE attnd_abi)
-  target_compile_definitions(${kernel} PRIVATE ATTND_CACHE=k${cache} ATTND_DIM=${dim} ATTND_TIMELINE=${timeline})
+  target_compile_definitions(${kernel} PRIVATE ATTND_CACHE=k${cache} ATTND_DIM=${dim} ATTND_TIMELINE=${timeline}
+                                               ATTND_PLAIN_BARRIERS=$<BOOL:${ATTND_PLAIN_BARRIERS}>)
   target_compile_options(${kernel} PRIVATE -Xptxas=-v --compress-mode=size)
   set_property(TARGET ${kernel}
     PROPERTY CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-ptxas ${CMAKE_CUDA_COMPILER_LAUNCHER})

@@ -5,16 +5,26 @@
 
 namespace attnd::cuda {
 
+// compute-sanitizer 13.0 misreads two forms that PTX allows. racecheck does not count what a warp's other lanes did
+// before a __syncwarp as released by the one that arrives, and synccheck miscounts a cp.async.mbarrier.arrive that has
+// no .noinc, even libcu++'s. Plain barriers have the same phases without those forms, and are slower.
+constexpr bool kPlainBarriers = ATTND_PLAIN_BARRIERS;
+
+// Waits until this thread's `copy_chunk`s have landed.
+ATTND_DEVICE void wait_for_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // An mbarrier in shared memory. A phase ends when its arrivals, and the bytes that they announced, are all in.
 class Barrier {
  public:
   ATTND_DEVICE void init(uint32_t arrivals) {
+    if (kPlainBarriers) arrivals *= kLanes;
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
   // Releases the whole warp's writes, as `count` arrivals.
   ATTND_DEVICE void arrive_as_warp(uint32_t count = 1) {
     __syncwarp();
+    if (kPlainBarriers) return arrive(count);
     asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }"
                  :
                  : "r"(address()), "r"(count)
@@ -24,6 +34,7 @@ class Barrier {
   // One arrival, which also holds the phase open for that many bytes of bulk copies.
   ATTND_DEVICE void arrive_as_warp_expecting(uint32_t bytes) {
     __syncwarp();
+    if (kPlainBarriers) return expect(bytes / kLanes), arrive(1);
     asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }"
                  :
                  : "r"(address()), "r"(bytes)
@@ -37,6 +48,7 @@ class Barrier {
 
   // Holds the phase open until this thread's `copy_chunk`s have landed. It is not one of the phase's arrivals.
   ATTND_DEVICE void expect_chunks() {
+    if (kPlainBarriers) return wait_for_chunks();
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
@@ -60,6 +72,10 @@ class Barrier {
   ATTND_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
+  ATTND_DEVICE void arrive(uint32_t count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+
   uint64_t state_;
 };
 

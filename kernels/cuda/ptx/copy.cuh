@@ -36,8 +36,6 @@ ATTND_DEVICE void copy_chunk(void* to, const void* from, bool real) {
                : "memory");
 }
 
-ATTND_DEVICE void wait_for_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Bulk copies and wgmma go through the async proxy, which sees ordinary stores and chunks only after such a fence.
 ATTND_DEVICE void show_shared_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 ATTND_DEVICE void show_global_to_async_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
