@@ -24,8 +24,13 @@ def prefix(tmp_path_factory):
 
 @pytest.fixture
 def configure(prefix, tmp_path):
-    # ATTND_GRPC=current keeps its gRPC in the build folder, and the client must get the same one.
-    search = (f"-DCMAKE_PREFIX_PATH={prefix};{BIN.parent / 'grpc'}", "-DCMAKE_FIND_PACKAGE_PREFER_CONFIG=ON")
+    search = [f"-DCMAKE_PREFIX_PATH={prefix}"]
+    if (grpc := BIN.parent / "grpc").exists():  # of ATTND_GRPC=current, whose libstdc++ the client needs too
+        search = [
+            f"-DCMAKE_PREFIX_PATH={prefix};{grpc}",
+            "-DCMAKE_FIND_PACKAGE_PREFER_CONFIG=ON",
+            f"-DCMAKE_EXE_LINKER_FLAGS=-L{grpc}/lib",
+        ]
 
     def cmake(source, *options):
         command = ["cmake", "-GNinja", "-S", source, "-B", tmp_path / "build", *search, *options]
