@@ -29,7 +29,7 @@ def configure(prefix, tmp_path):
         search = [
             f"-DCMAKE_PREFIX_PATH={prefix};{grpc}",
             "-DCMAKE_FIND_PACKAGE_PREFER_CONFIG=ON",
-            f"-DCMAKE_EXE_LINKER_FLAGS=-L{grpc}/lib",
+            f"-DCMAKE_EXE_LINKER_FLAGS=-L{grpc}/lib -Wl,-rpath,{grpc}/lib",
         ]
 
     def cmake(source, *options):

@@ -14,7 +14,7 @@ import attnd
 
 pytestmark = pytest.mark.skipif(not (BIN.parent / "build.ninja").exists(), reason="needs a build folder")
 
-SYSTEM = re.compile(r"lib(c|m|gcc_s|stdc\+\+)\.so")
+SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 
 
 def run(*command, **variables):
