@@ -103,6 +103,11 @@ std::map<std::string, double> Client::metrics() const {
   return {response.values().begin(), response.values().end()};
 }
 
+std::vector<v1::Name> Client::names() const {
+  const auto response = call(*connection_, &Stub::ListNames, v1::ListNamesRequest());
+  return {response.names().begin(), response.names().end()};
+}
+
 Session Client::open(const std::string& name, std::chrono::seconds lease) const {
   v1::OpenRequest request;
   request.set_name(name);
@@ -120,6 +125,12 @@ Reply Session::step(Step& step) const {
   return call(*connection_, &Stub::AppendAttend, step);
 }
 
+void Session::reserve(const Step* step) const {
+  auto request = request_from<v1::ReserveRequest>(*this);
+  if (step != nullptr) *request.mutable_step() = *step;
+  call(*connection_, &Stub::Reserve, request);
+}
+
 Stream Session::stream() const { return {connection_, handle()}; }
 
 Lane Session::lane(const std::string& path) const { return {*connection_, path, handle()}; }
@@ -130,6 +141,15 @@ void Session::fork(uint64_t source, const std::vector<uint64_t>& targets, std::o
   request.mutable_targets()->Assign(targets.begin(), targets.end());
   if (length) request.set_length(*length);
   call(*connection_, &Stub::Fork, request);
+}
+
+uint32_t Session::truncate(uint32_t layer, const std::vector<uint64_t>& sequences,
+                           const std::vector<uint32_t>& lengths) const {
+  auto request = request_from<v1::TruncateRequest>(*this);
+  request.set_layer(layer);
+  request.mutable_sequences()->Assign(sequences.begin(), sequences.end());
+  request.mutable_lengths()->Assign(lengths.begin(), lengths.end());
+  return call(*connection_, &Stub::Truncate, request).free_pages();
 }
 
 uint32_t Session::release(const std::vector<uint64_t>& sequences) const {
@@ -146,6 +166,13 @@ v1::ReadCacheResponse Session::read(v1::ReadCacheRequest request) const {
 std::vector<v1::Sequence> Session::list() const {
   const auto response = call(*connection_, &Stub::ListSequences, request_from<v1::ListSequencesRequest>(*this));
   return {response.sequences().begin(), response.sequences().end()};
+}
+
+void Session::rename(const std::string& name, std::chrono::seconds lease) const {
+  auto request = request_from<v1::RenameRequest>(*this);
+  request.set_name(name);
+  request.set_lease_seconds(static_cast<uint32_t>(lease.count()));
+  call(*connection_, &Stub::Rename, request);
 }
 
 void Session::close() const { call(*connection_, &Stub::Close, request_from<v1::CloseRequest>(*this)); }

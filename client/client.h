@@ -59,6 +59,7 @@ class Client {
   v1::DescribeResponse describe() const;
   // As in ReadMetricsResponse.
   std::map<std::string, double> metrics() const;
+  std::vector<v1::Name> names() const;
   // Fences the name's earlier sessions. A lease of 0 never ends.
   Session open(const std::string& name, std::chrono::seconds lease = {}) const;
 
@@ -140,16 +141,20 @@ class Session {
 
   // Sets the step's handle, and waits for its reply.
   Reply step(Step& step) const;
+  // Null ends the reservation.
+  void reserve(const Step* step) const;
   Stream stream() const;
   // `path` is the daemon's --lane. Throws Refused if it has no lane to spare.
   Lane lane(const std::string& path) const;
 
   void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {}) const;
-  // Returns the number of free pages.
+  // These two return the number of free pages.
+  uint32_t truncate(uint32_t layer, const std::vector<uint64_t>& sequences, const std::vector<uint32_t>& lengths) const;
   uint32_t release(const std::vector<uint64_t>& sequences) const;
   // Sets the request's handle.
   v1::ReadCacheResponse read(v1::ReadCacheRequest request) const;
   std::vector<v1::Sequence> list() const;
+  void rename(const std::string& name, std::chrono::seconds lease = {}) const;
   // Forgets the name, and releases all of its sequences.
   void close() const;
 

@@ -16,7 +16,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kWatchInterval = 10ms;
-constexpr size_t kMostNameBytes = 128;
 
 BatcherConfig batcher_config(const EngineConfig& config, const Backend& backend) {
   const bool on_gpu = config.backend == BackendChoice::kCuda;
@@ -55,7 +54,7 @@ struct Engine::State {
   }
 
   // The frame of every call with a handle. Under the lock, it gives the first refusal that applies, or else acts.
-  // `objection` is what is wrong with the call by itself; `check` finds what is wrong given the name's sequences.
+  // `objection` is what is wrong with the call by itself; `check` finds what is wrong given the name.
   template <typename Check, typename Act>
   auto call(Handle handle, Objection objection, Check check, Act act) -> Result<std::invoke_result_t<Act, Name&>> {
     throw_if_failed();
@@ -66,7 +65,7 @@ struct Engine::State {
                                          "handle is not current: its name was reopened or closed, its lease ran out, "
                                          "or the daemon restarted"));
     }
-    if (!objection || objection->reason != Reason::kMalformed) objection = first_of(objection, check(name->sequences));
+    if (!objection || objection->reason != Reason::kMalformed) objection = first_of(objection, check(*name));
     if (!objection) objection = check_not_draining();
     if (objection) return *std::move(objection);
     return act(*name);
@@ -75,11 +74,16 @@ struct Engine::State {
   template <typename Act>
   auto call(Handle handle, Act act) {
     return call(
-        handle, {}, [](const Sequences&) { return Objection{}; }, act);
+        handle, {}, [](const Name&) { return Objection{}; }, act);
   }
 
+  Objection check_against(const Name& name, const Step& step) const {
+    return keeper.check(name.sequences, step, name.reservation);
+  }
+  Objection check_against(const Name& name, const auto& work) const { return keeper.check(name.sequences, work); }
+
   Result<> check(Handle handle, const auto& work) {
-    const auto check = [&](const Sequences& sequences) { return keeper.check(sequences, work); };
+    const auto check = [&](const Name& name) { return check_against(name, work); };
     return call(handle, validate(work, config.cache, config.limits), check, [](Name&) { return std::monostate{}; });
   }
 
@@ -103,7 +107,9 @@ struct Engine::State {
   }
 
   void close(Handle handle) {
-    keeper.release_all(names.find(handle)->sequences);
+    Name& name = *names.find(handle);
+    keeper.cancel(name.reservation);
+    keeper.release_all(name.sequences);
     names.erase(handle);
   }
 
@@ -169,12 +175,9 @@ void Engine::wait_for(uint64_t number, std::chrono::nanoseconds limit) {
 Result<Opened> Engine::open(std::string_view name, std::chrono::milliseconds lease) {
   State& s = *state_;
   s.throw_if_failed();
-  if (name.empty() || name.size() > kMostNameBytes) {
-    return malformed("name has {} bytes, but must have 1 to {}", name.size(), kMostNameBytes);
-  }
-  if (lease.count() < 0) return malformed("lease is {} ms, but must not be negative", lease.count());
+  if (auto objection = validate_name(name, lease)) return *objection;
   const std::scoped_lock lock(s.mutex);
-  if (s.names.size() >= s.config.limits.names && !s.names.contains(name)) {
+  if (s.names.size() >= s.config.limits.names && !s.names.handle_of(name)) {
     return refuse(Reason::kNoSlots, "name is new, but {} are open, which is the limit", s.names.size());
   }
   if (auto objection = s.check_not_draining()) return *objection;
@@ -188,14 +191,34 @@ Result<> Engine::close(Handle handle) {
   });
 }
 
+Result<> Engine::rename(Handle handle, std::string_view name, std::chrono::milliseconds lease) {
+  State& s = *state_;
+  const auto namesake = [&] { return s.names.handle_of(name).value_or(handle); };
+  const auto check = [&](const Name&) -> Objection {
+    if (namesake() == handle || !s.names.has_sequences(namesake())) return {};
+    return refuse(Reason::kSequenceExists, "name is in use, and has sequences");
+  };
+  return s.call(handle, validate_name(name, lease), check, [&](Name&) {
+    if (namesake() != handle) s.close(namesake());
+    s.names.rename(handle, name, lease);
+    return std::monostate{};
+  });
+}
+
+std::vector<NameInfo> Engine::list_names() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->names.list();
+}
+
 Result<Pending> Engine::submit(Handle handle, const Step& step) {
   State& s = *state_;
   const Objection objection = validate(step, s.config.cache, s.config.limits);
   auto job = objection ? nullptr : make_job(step, s.config.cache, s.buffers);
-  const auto check = [&](const Sequences& sequences) { return s.keeper.check(sequences, step); };
+  const auto check = [&](const Name& name) { return s.check_against(name, step); };
   Job* const ordered = step.stream ? job.get() : nullptr;
   if (ordered) s.follow(*step.stream, *job);
   Result<Pending> result = s.call(handle, objection, check, [&](Name& name) {
+    s.keeper.cancel(name.reservation);
     job->copies = s.keeper.apply(name.sequences, step);
     const Work work{step.k.has_value(), job->args.group, job->args.window, step.late_positions.has_value()};
     return s.start(std::move(job), handle, name, work, step.rows);
@@ -209,7 +232,7 @@ Result<Pending> Engine::submit(Handle handle, const Step& step) {
 Result<Pending> Engine::read_cache(Handle handle, const CacheRead& read) {
   State& s = *state_;
   const Objection objection = validate(read, s.config.cache, s.config.limits);
-  const auto check = [&](const Sequences& sequences) { return s.keeper.check(sequences, read); };
+  const auto check = [&](const Name& name) { return s.check_against(name, read); };
   return s.call(handle, objection, check, [&](Name& name) {
     const Row row{.sequence = read.sequence, .position = read.position, .tokens = read.tokens};
     return s.start(make_job(read, s.config.cache, s.buffers), handle, name, {}, {&row, 1});
@@ -220,12 +243,29 @@ Result<> Engine::check(Handle handle, const Step& step) { return state_->check(h
 
 Result<> Engine::check(Handle handle, const CacheRead& read) { return state_->check(handle, read); }
 
+Result<> Engine::reserve(Handle handle, const std::optional<Step>& step) {
+  State& s = *state_;
+  const Objection objection = step ? validate_outline(*step, s.config.cache, s.config.limits) : Objection{};
+  const auto check = [&](const Name& name) { return step ? s.check_against(name, *step) : Objection{}; };
+  return s.call(handle, objection, check, [&](Name& name) {
+    step ? s.keeper.reserve(name.sequences, *step, name.reservation) : s.keeper.cancel(name.reservation);
+    return std::monostate{};
+  });
+}
+
+Result<uint32_t> Engine::truncate(Handle handle, const Truncation& truncation) {
+  State& s = *state_;
+  const auto check = [&](const Name& name) { return s.check_against(name, truncation); };
+  return s.call(handle, validate(truncation, s.config.cache, s.config.limits), check, [&](Name& name) {
+    s.keeper.apply(name.sequences, truncation, name.reservation);
+    return s.keeper.free_pages();
+  });
+}
+
 Result<> Engine::fork(Handle handle, SequenceId source, std::span<const SequenceId> targets,
                       std::optional<uint32_t> length) {
   State& s = *state_;
-  const auto check = [&](const Sequences& sequences) {
-    return s.keeper.check_fork(sequences, source, targets, length);
-  };
+  const auto check = [&](const Name& name) { return s.keeper.check_fork(name.sequences, source, targets, length); };
   return s.call(handle, validate_fork(targets, length, s.config.limits), check, [&](Name& name) {
     s.keeper.fork(name.sequences, source, targets, length);
     return std::monostate{};

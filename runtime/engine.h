@@ -1,7 +1,7 @@
 // attnd as a library: one paged K/V cache and the backend that attends over it.
 //
 // The calls are those of attention.proto, with its ordering and refusals. Any thread may make any of them. Once the
-// backend has failed, every call but `describe`, `statistics`, `finished` and `drain` throws EngineError.
+// backend has failed, every call but `describe`, `statistics`, `list_names`, `finished` and `drain` throws EngineError.
 #pragma once
 
 #include <chrono>
@@ -65,6 +65,8 @@ class Engine {
   // A lease of 0 never ends.
   Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {});
   Result<> close(Handle handle);
+  Result<> rename(Handle handle, std::string_view name, std::chrono::milliseconds lease = {});
+  std::vector<NameInfo> list_names() const;
 
   // Validates the step, gives it its place in the order and hands it to the backend, without waiting for it.
   // Every later call sees the step, so dependent steps can be submitted back to back.
@@ -73,10 +75,13 @@ class Engine {
   // The refusal that those two would give now. Like any call, it renews the lease.
   Result<> check(Handle handle, const Step& step);
   Result<> check(Handle handle, const CacheRead& read);
+  // The same, but it ignores the tensors' data, and keeps what the step needs from other names.
+  Result<> reserve(Handle handle, const std::optional<Step>& step);
 
   Result<> fork(Handle handle, SequenceId source, std::span<const SequenceId> targets,
                 std::optional<uint32_t> length = std::nullopt);
-  // Returns the number of free pages.
+  // These two return the number of free pages.
+  Result<uint32_t> truncate(Handle handle, const Truncation& truncation);
   Result<uint32_t> release(Handle handle, std::span<const SequenceId> sequences);
   Result<std::vector<SequenceInfo>> list_sequences(Handle handle);
 

@@ -2,6 +2,25 @@
 
 namespace attnd {
 
+std::optional<Handle> Names::handle_of(std::string_view text) const {
+  const auto found = handles_.find(text);
+  return found == handles_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<NameInfo> Names::list() const {
+  std::vector<NameInfo> list;
+  for (const auto& [text, handle] : handles_) {
+    const Name& name = names_.at(handle);
+    NameInfo info{.name = text, .lease = name.lease, .sequences = static_cast<uint32_t>(name.sequences.size())};
+    for (const auto& [id, sequence] : name.sequences) {
+      info.scheduler_sequences += sequence.in_scheduler_pages();
+      info.pages += sequence.in_scheduler_pages() ? 0 : sequence.table.size();
+    }
+    list.push_back(std::move(info));
+  }
+  return list;
+}
+
 Opened Names::open(std::string_view text, std::chrono::milliseconds lease) {
   Handle handle{};
   while (handle == Handle{} || names_.contains(handle)) handle = Handle{uint64_t{random_()} << 32 | random_()};
@@ -21,6 +40,15 @@ Name* Names::find(Handle handle) {
   Name& name = found->second;
   if (name.lease.count() > 0) name.last_call = Name::Clock::now();
   return &name;
+}
+
+void Names::rename(Handle handle, std::string_view text, std::chrono::milliseconds lease) {
+  Name& name = names_.at(handle);
+  handles_.erase(name.text);
+  handles_.emplace(text, handle);
+  name.text = text;
+  name.lease = lease;
+  name.last_call = Name::Clock::now();
 }
 
 void Names::erase(Handle handle) { handles_.erase(names_.extract(handle).mapped().text); }

@@ -20,17 +20,22 @@ struct Name {
   Clock::time_point last_call;
   uint64_t last_job = 0;  // the lease does not run while this job does
   Sequences sequences;
+  Reservation reservation;
 };
 
 class Names {
  public:
   size_t size() const { return names_.size(); }
-  bool contains(std::string_view text) const { return handles_.contains(text); }
+  std::optional<Handle> handle_of(std::string_view text) const;
+  std::vector<NameInfo> list() const;
 
   // Gives the name, known or not, a new handle.
   Opened open(std::string_view text, std::chrono::milliseconds lease);
+  bool has_sequences(Handle handle) const { return !names_.at(handle).sequences.empty(); }
   // Null if the handle is stale. Renews the lease.
   Name* find(Handle handle);
+  // No other handle may have that text.
+  void rename(Handle handle, std::string_view text, std::chrono::milliseconds lease);
   void erase(Handle handle);
 
   // The handles whose lease has run out, given that jobs up to `finished_jobs` are over.

@@ -50,33 +50,38 @@ SequenceKeeper::SequenceKeeper(const CacheConfig& cache, const Limits& limits)
 
 // Steps
 
-Objection SequenceKeeper::check(const Sequences& sequences, const Step& step) const {
-  const bool appends = step.k.has_value();
+std::vector<SequenceKeeper::Claim> SequenceKeeper::claims_of(const Sequences& sequences, const Step& step) {
   std::vector<Claim> claims;
   claims.reserve(step.rows.size());
-  Objection objection;
   for (size_t i = 0; i < step.rows.size(); ++i) {
-    if (step.rows[i].tokens == 0) continue;
-    claims.push_back({step.rows[i], i, find(sequences, step.rows[i].sequence)});
-    if (auto wrong_kind = claims.back().check_kind()) return wrong_kind;
-    if (step.late_positions && !claims.back().in_scheduler_pages()) {
-      return malformed("late_positions is set, but rows[{}] is not in the scheduler's pages", i);
-    }
-    if (auto found = check_position(claims.back(), step)) objection = first_of(objection, found);
+    if (step.rows[i].tokens > 0) claims.push_back({step.rows[i], i, find(sequences, step.rows[i].sequence)});
   }
-  if (appends && !step.late_positions) objection = first_of(objection, check_slots_differ(claims));
-  if (!objection && appends) objection = check_free_pages(claims, step.layer);
-  if (objection) return objection;
+  return claims;
+}
 
-  uint64_t more_sequences = 0;
-  int64_t more_entries = 0;
+Objection SequenceKeeper::check(const Sequences& sequences, const Step& step, const Reservation& own) const {
+  const std::vector<Claim> claims = claims_of(sequences, step);
+  Objection objection;
   for (const Claim& claim : claims) {
-    const bool grows = appends && !claim.in_scheduler_pages();
-    const size_t entries = grows ? entries_after(claim.sequence, claim.row, step.layer) : claim.entries();
-    more_sequences += claim.sequence == nullptr;
-    more_entries += static_cast<int64_t>(entries) - static_cast<int64_t>(claim.entries_before());
+    if (auto wrong_kind = claim.check_kind()) return wrong_kind;
+    if (step.late_positions && !claim.in_scheduler_pages()) {
+      return malformed("late_positions is set, but rows[{}] is not in the scheduler's pages", claim.index);
+    }
+    if (auto found = check_position(claim, step)) objection = first_of(objection, found);
   }
-  return check_room(more_sequences, more_entries);
+  if (step.k && !step.late_positions) objection = first_of(objection, check_slots_differ(claims));
+  return objection ? objection : check_room(room_for(claims, step), own.value_or(Room{}));
+}
+
+Room SequenceKeeper::room_for(std::span<const Claim> claims, const Step& step) const {
+  Room room{.pages = step.k ? pages_for(claims, step.layer) : 0};
+  for (const Claim& claim : claims) {
+    const bool grows = step.k && !claim.in_scheduler_pages();
+    const size_t entries = grows ? entries_after(claim.sequence, claim.row, step.layer) : claim.entries();
+    room.sequences += claim.sequence == nullptr;
+    room.entries += static_cast<int64_t>(entries) - static_cast<int64_t>(claim.entries_before());
+  }
+  return room;
 }
 
 Objection SequenceKeeper::check_position(const Claim& claim, const Step& step) const {
@@ -127,17 +132,16 @@ Objection SequenceKeeper::check_slots_differ(std::span<const Claim> claims) cons
 }
 
 // Plays `apply` through on the holder counts alone.
-Objection SequenceKeeper::check_free_pages(std::span<const Claim> claims, uint32_t layer) const {
+int64_t SequenceKeeper::pages_for(std::span<const Claim> claims, uint32_t layer) const {
   std::unordered_map<PageId, uint32_t> left;  // how many holders have let go of a shared page
   const auto is_last_holder = [&](PageId page) {
     return pages_.holders(page) == 1 || ++left[page] == pages_.holders(page);
   };
-  uint64_t available = free_pages();
-  uint64_t needed = 0;
+  int64_t needed = 0;
   for (const auto& [row, index, sequence] : claims) {
     if (!row.rewind || !sequence) continue;
     for (size_t i = entries_after(sequence, row, layer); i < sequence->table.size(); ++i) {
-      available += is_last_holder(sequence->table[i]);
+      needed -= is_last_holder(sequence->table[i]);
     }
   }
   for (const Claim& claim : claims) {
@@ -146,18 +150,21 @@ Objection SequenceKeeper::check_free_pages(std::span<const Claim> claims, uint32
       needed += i >= claim.entries_before() || !is_last_holder(claim.sequence->table[i]);
     }
   }
-  if (needed <= available) return {};
-  return refuse(Reason::kNoPages, "the rows need {} more pages, but {} are free", needed, available);
+  return needed;
 }
 
-Objection SequenceKeeper::check_room(uint64_t more_sequences, int64_t more_entries) const {
-  if (sequences_ + more_sequences > limits_.sequences) {
-    return refuse(Reason::kNoSlots, "the call makes {} sequences in all, but the limit is {}",
-                  sequences_ + more_sequences, limits_.sequences);
+Objection SequenceKeeper::check_room(const Room& wanted, const Room& own) const {
+  if (const int64_t available = free_pages() + own.pages; wanted.pages > available) {
+    return refuse(Reason::kNoPages, "the rows need {} more pages, but {} are free", wanted.pages, available);
   }
-  if (entries_ + more_entries > limits_.table_entries) {
+  const Room more = reserved_ - own + wanted;
+  if (sequences_ + more.sequences > limits_.sequences) {
+    return refuse(Reason::kNoSlots, "the call makes {} sequences in all, but the limit is {}",
+                  sequences_ + more.sequences, limits_.sequences);
+  }
+  if (entries_ + more.entries > limits_.table_entries) {
     return refuse(Reason::kNoSlots, "the call makes {} page table entries in all, but the limit is {}",
-                  entries_ + more_entries, limits_.table_entries);
+                  entries_ + more.entries, limits_.table_entries);
   }
   return {};
 }
@@ -231,6 +238,50 @@ void SequenceKeeper::make_writable(Sequence& sequence, const Row& row, std::vect
 
 // The other calls
 
+void SequenceKeeper::reserve(const Sequences& sequences, const Step& step, Reservation& own) {
+  const Room room = room_for(claims_of(sequences, step), step);
+  cancel(own);
+  own = Room{std::max<int64_t>(room.pages, 0), room.sequences, std::max<int64_t>(room.entries, 0)};
+  reserved_ = reserved_ + *own;
+}
+
+void SequenceKeeper::cancel(Reservation& own) {
+  if (own) reserved_ = reserved_ - *own;
+  own.reset();
+}
+
+Objection SequenceKeeper::check(const Sequences& sequences, const Truncation& truncation) const {
+  Objection objection;
+  for (size_t i = 0; i < truncation.sequences.size(); ++i) {
+    const SequenceId id = truncation.sequences[i];
+    const Sequence* sequence = find(sequences, id);
+    if (!sequence) {
+      objection = first_of(objection, no_sequence("one of sequences", id));
+    } else if (sequence->in_scheduler_pages()) {
+      return malformed("sequence {} is in the scheduler's pages, where it has no length", id);
+    } else if (const uint32_t held = sequence->lengths[truncation.layer]; truncation.lengths[i] > held) {
+      objection = first_of(
+          objection, refuse(Reason::kBadPosition, "lengths[{}] is {}, but sequence {} has {} tokens in layer {}", i,
+                            truncation.lengths[i], id, held, truncation.layer));
+    }
+  }
+  return objection;
+}
+
+void SequenceKeeper::apply(Sequences& sequences, const Truncation& truncation, Reservation& own) {
+  const auto unused = [&] { return Room{.pages = pages_.free_pages(), .entries = -static_cast<int64_t>(entries_)}; };
+  const Room before = unused();
+  for (size_t i = 0; i < truncation.sequences.size(); ++i) {
+    Sequence& sequence = sequences.at(truncation.sequences[i]);
+    sequence.lengths[truncation.layer] = truncation.lengths[i];
+    truncate(sequence, divide_up(std::ranges::max(sequence.lengths), cache_.page_size));
+  }
+  if (!own) return;
+  const Room freed = unused() - before;
+  own = *own + freed;
+  reserved_ = reserved_ + freed;
+}
+
 uint64_t SequenceKeeper::readable(const Sequence& sequence, uint32_t layer) const {
   return sequence.in_scheduler_pages() ? sequence.table.size() * cache_.page_size : sequence.lengths[layer];
 }
@@ -259,7 +310,7 @@ Objection SequenceKeeper::check_fork(const Sequences& sequences, SequenceId sour
                   shortest);
   }
   const size_t entries = length ? divide_up(*length, cache_.page_size) : parent->table.size();
-  return check_room(targets.size(), static_cast<int64_t>(targets.size() * entries));
+  return check_room({.sequences = std::ssize(targets), .entries = static_cast<int64_t>(targets.size() * entries)});
 }
 
 void SequenceKeeper::fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,

@@ -25,18 +25,42 @@ struct Sequence {
 // One name's sequences.
 using Sequences = std::unordered_map<SequenceId, Sequence>;
 
+// What a call takes of the cache. It is negative where the call gives some back.
+struct Room {
+  int64_t pages = 0;
+  int64_t sequences = 0;
+  int64_t entries = 0;
+
+  Room operator+(const Room& more) const {
+    return {pages + more.pages, sequences + more.sequences, entries + more.entries};
+  }
+  Room operator-(const Room& less) const {
+    return {pages - less.pages, sequences - less.sequences, entries - less.entries};
+  }
+};
+
+// The room that is kept for a name's next step.
+using Reservation = std::optional<Room>;
+
 // Keeps the books for all names' sequences. Calls must have passed `validate`, or at worst be over a limit.
 class SequenceKeeper {
  public:
   SequenceKeeper(const CacheConfig& cache, const Limits& limits);
 
-  uint32_t free_pages() const { return pages_.free_pages(); }
+  uint32_t free_pages() const { return pages_.free_pages() - reserved_.pages; }
   uint64_t sequences() const { return sequences_; }
   uint64_t table_entries() const { return entries_; }
 
-  Objection check(const Sequences& sequences, const Step& step) const;
+  Objection check(const Sequences& sequences, const Step& step, const Reservation& own = {}) const;
   // Returns the shared pages that must be copied before the step's appends.
   std::vector<PageCopy> apply(Sequences& sequences, const Step& step);
+
+  // Each replaces `own`. The step must have passed its check.
+  void reserve(const Sequences& sequences, const Step& step, Reservation& own);
+  void cancel(Reservation& own);
+
+  Objection check(const Sequences& sequences, const Truncation& truncation) const;
+  void apply(Sequences& sequences, const Truncation& truncation, Reservation& own);
 
   Objection check(const Sequences& sequences, const CacheRead& read) const;
 
@@ -53,8 +77,11 @@ class SequenceKeeper {
 
   Objection check_position(const Claim& claim, const Step& step) const;
   Objection check_slots_differ(std::span<const Claim> claims) const;
-  Objection check_free_pages(std::span<const Claim> claims, uint32_t layer) const;
-  Objection check_room(uint64_t more_sequences, int64_t more_entries) const;
+  Objection check_room(const Room& wanted, const Room& own = {}) const;
+
+  static std::vector<Claim> claims_of(const Sequences& sequences, const Step& step);
+  Room room_for(std::span<const Claim> claims, const Step& step) const;
+  int64_t pages_for(std::span<const Claim> claims, uint32_t layer) const;
 
   // The length of an engine-paged table once the row is appended.
   size_t entries_after(const Sequence* sequence, const Row& row, uint32_t layer) const;
@@ -70,6 +97,7 @@ class SequenceKeeper {
   PageAllocator pages_;
   uint64_t sequences_ = 0;
   uint64_t entries_ = 0;
+  Room reserved_;  // by all names
   uint64_t versions_ = 0;
 };
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "attnd/kernels/abi/dtype.h"
@@ -130,6 +131,20 @@ struct SequenceInfo {
   SequenceId id;
   std::vector<uint32_t> lengths;  // by layer; empty in the scheduler's pages
   uint32_t pages;
+};
+
+struct NameInfo {
+  std::string name;
+  std::chrono::milliseconds lease;
+  uint32_t sequences;
+  uint32_t scheduler_sequences;  // of those, the ones in the scheduler's pages
+  uint64_t pages;                // entries in the others' tables
+};
+
+struct Truncation {
+  uint32_t layer = 0;
+  std::span<const SequenceId> sequences;
+  std::span<const uint32_t> lengths;  // one for each
 };
 
 }  // namespace attnd

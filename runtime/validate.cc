@@ -10,6 +10,8 @@
 namespace attnd {
 namespace {
 
+constexpr size_t kMostNameBytes = 128;
+
 bool is_wire_dtype(DType dtype) { return dtype == DType::kF32 || dtype == DType::kF16 || dtype == DType::kBF16; }
 
 bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
@@ -20,10 +22,15 @@ std::optional<SequenceId> find_repeated(std::vector<SequenceId> ids) {
   return repeated == ids.end() ? std::nullopt : std::optional(*repeated);
 }
 
+Objection check_layer(uint32_t layer, const CacheConfig& cache) {
+  if (layer < cache.layers) return {};
+  return malformed("layer is {}, but must be below {}", layer, cache.layers);
+}
+
 // What steps and cache reads have in common.
 template <typename Call>
 Objection check_cache_access(const Call& call, const CacheConfig& cache) {
-  if (call.layer >= cache.layers) return malformed("layer is {}, but must be below {}", call.layer, cache.layers);
+  if (auto objection = check_layer(call.layer, cache)) return objection;
   if (call.output_dtype != DType::kUnspecified && !is_wire_dtype(call.output_dtype)) {
     return malformed("output_dtype is {}, but must be f32, f16 or bf16", name_of(call.output_dtype));
   }
@@ -84,11 +91,16 @@ Objection check_tensor(char name, const Tensor& tensor, DType dtype, uint64_t to
                      name == 'q' ? "a multiple of " : "", cache.kv_heads);
   }
   if (dim != cache.head_dim) return malformed("{}.shape[2] is {}, but head_dim is {}", name, dim, cache.head_dim);
-  if (tensor.data.size() != bytes_of(tensor)) {
-    return malformed("{}.data has {} bytes, but its shape and dtype need {}", name, tensor.data.size(),
+  return {};
+}
+
+Objection check_data(char name, const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  if (tensor->data.size() != bytes_of(tensor)) {
+    return malformed("{}.data has {} bytes, but its shape and dtype need {}", name, tensor->data.size(),
                      bytes_of(tensor));
   }
-  if (tensor.memory != Memory::kHost && !is_aligned(tensor.data.data())) {
+  if (tensor->memory != Memory::kHost && !is_aligned(tensor->data.data())) {
     return malformed("{}.data is read in place, but is not aligned to 16 bytes", name);
   }
   return {};
@@ -230,6 +242,14 @@ Outputs outputs_of(const CacheRead& read, const CacheConfig& cache) {
 }
 
 Objection validate(const Step& step, const CacheConfig& cache, const Limits& limits) {
+  Objection objection = validate_outline(step, cache, limits);
+  for (const auto& [name, tensor] : {std::pair('q', &step.q), std::pair('k', &step.k), std::pair('v', &step.v)}) {
+    if (auto found = check_data(name, *tensor)) objection = first_of(objection, found);
+  }
+  return objection;
+}
+
+Objection validate_outline(const Step& step, const CacheConfig& cache, const Limits& limits) {
   if (auto objection = check_cache_access(step, cache)) return objection;
   if (auto objection = check_tensors(step, cache)) return objection;
   if (auto objection = check_rows(step, cache)) return objection;
@@ -249,6 +269,26 @@ Objection validate(const CacheRead& read, const CacheConfig& cache, const Limits
   const uint64_t end = uint64_t{read.position} + read.tokens;
   if (auto over = check_limit("position + tokens", end, "context", limits.context)) return over;
   return check_result_size(outputs_of(read, cache), limits);
+}
+
+Objection validate(const Truncation& truncation, const CacheConfig& cache, const Limits& limits) {
+  const auto& [layer, sequences, lengths] = truncation;
+  if (auto objection = check_layer(layer, cache)) return objection;
+  if (lengths.size() != sequences.size()) {
+    return malformed("lengths has {} values, but there are {} sequences", lengths.size(), sequences.size());
+  }
+  if (const auto id = find_repeated({sequences.begin(), sequences.end()})) {
+    return malformed("sequences has {} twice, but each must differ", *id);
+  }
+  return check_limit("the number of sequences", sequences.size(), "sequences", limits.sequences);
+}
+
+Objection validate_name(std::string_view name, std::chrono::milliseconds lease) {
+  if (name.empty() || name.size() > kMostNameBytes) {
+    return malformed("name has {} bytes, but must have 1 to {}", name.size(), kMostNameBytes);
+  }
+  if (lease.count() < 0) return malformed("lease is {} ms, but must not be negative", lease.count());
+  return {};
 }
 
 Objection validate_fork(std::span<const SequenceId> targets, std::optional<uint32_t> length, const Limits& limits) {

@@ -1,7 +1,9 @@
 // The rules that a call must meet whatever the cache holds: all that is malformed or over a limit by itself.
 #pragma once
 
+#include <chrono>
 #include <span>
+#include <string_view>
 
 #include "attnd/runtime/config.h"
 #include "attnd/runtime/refuse.h"
@@ -10,8 +12,12 @@
 namespace attnd {
 
 Objection validate(const Step& step, const CacheConfig& cache, const Limits& limits);
+// All of that but the tensors' data.
+Objection validate_outline(const Step& step, const CacheConfig& cache, const Limits& limits);
+Objection validate(const Truncation& truncation, const CacheConfig& cache, const Limits& limits);
 Objection validate(const CacheRead& read, const CacheConfig& cache, const Limits& limits);
 Objection validate_fork(std::span<const SequenceId> targets, std::optional<uint32_t> length, const Limits& limits);
+Objection validate_name(std::string_view name, std::chrono::milliseconds lease);
 
 // The tensors that a well-formed call returns: their types and shapes, with no data.
 Outputs outputs_of(const Step& step);

@@ -3,9 +3,11 @@
 #include <spdlog/spdlog.h>
 
 #include <chrono>
+#include <random>
 #include <utility>
 
 #include "attnd/runtime/refuse.h"
+#include "attnd/runtime/validate.h"
 #include "attnd/server/quote.h"
 #include "attnd/server/status.h"
 #include "attnd/server/step_stream.h"
@@ -17,10 +19,15 @@ using grpc::ByteBuffer;
 
 std::string path_of(const char* method) { return std::string("/attnd.v1.AttentionService/") + method; }
 
+uint64_t random_instance() {
+  std::random_device random;
+  return std::uniform_int_distribution<uint64_t>()(random);
+}
+
 }  // namespace
 
 Service::Service(Intake& intake, Calls& calls, const Health& health)
-    : intake_(intake), engine_(intake.engine()), calls_(calls) {
+    : intake_(intake), engine_(intake.engine()), calls_(calls), instance_(random_instance()) {
   add_unary("Describe", &Service::describe);
   add_unary("Open", &Service::open);
   add_unary("Close", &Service::close);
@@ -32,6 +39,10 @@ Service::Service(Intake& intake, Calls& calls, const Health& health)
   add_unary("Release", &Service::release);
   add_unary("ReadCache", &Service::read_cache);
   add_unary("ListSequences", &Service::list_sequences);
+  add_unary("Truncate", &Service::truncate);
+  add_unary("Reserve", &Service::reserve);
+  add_unary("Rename", &Service::rename);
+  add_unary("ListNames", &Service::list_names);
   add_unary("ReadMetrics", &Service::read_metrics);
 
   add("/grpc.health.v1.Health/Check", std::bind_front(&Health::check, &health), Calls::Kind::kProbe);
@@ -66,7 +77,9 @@ void Service::add_unary(const char* method, ByteBuffer (Service::*handler)(Arriv
 }
 
 ByteBuffer Service::describe(Arrival& /*arrival*/, const v1::DescribeRequest& /*request*/) {
-  return serialize(to_reply(engine_.describe()));
+  v1::DescribeResponse reply = to_reply(engine_.describe());
+  reply.set_instance(instance_);
+  return serialize(reply);
 }
 
 ByteBuffer Service::open(Arrival& /*arrival*/, const v1::OpenRequest& request) {
@@ -106,6 +119,40 @@ ByteBuffer Service::list_sequences(Arrival& arrival, const v1::ListSequencesRequ
   const auto share =
       std::make_shared<Budget::Share>(intake_.make_room(arrival, engine_.statistics().sequences * bytes_each));
   ByteBuffer reply = serialize(to_reply(accepted(engine_.list_sequences(Handle{request.handle()}))), share);
+  intake_.require_fits("the reply", reply.Length());
+  return reply;
+}
+
+ByteBuffer Service::truncate(Arrival& /*arrival*/, const v1::TruncateRequest& request) {
+  v1::TruncateResponse reply;
+  reply.set_free_pages(accepted(engine_.truncate(Handle{request.handle()}, to_truncation(request))));
+  return serialize(reply);
+}
+
+ByteBuffer Service::reserve(Arrival& /*arrival*/, const v1::ReserveRequest& request) {
+  std::vector<Row> rows;
+  std::optional<Step> step;
+  if (request.has_step()) {
+    step = to_step(request.step(), rows);
+    const Description& engine = intake_.description();
+    if (const Objection objection = validate_outline(*step, engine.cache, engine.limits)) throw Refused(*objection);
+    intake_.require_fits("the request", request_bytes(request.step(), *step));
+    intake_.require_fits("the reply", reply_bytes(outputs_of(*step)));
+  }
+  accepted(engine_.reserve(Handle{request.handle()}, step));
+  return serialize(v1::ReserveResponse());
+}
+
+ByteBuffer Service::rename(Arrival& /*arrival*/, const v1::RenameRequest& request) {
+  accepted(engine_.rename(Handle{request.handle()}, request.name(), std::chrono::seconds(request.lease_seconds())));
+  return serialize(v1::RenameResponse());
+}
+
+ByteBuffer Service::list_names(Arrival& arrival, const v1::ListNamesRequest& /*request*/) {
+  constexpr uint64_t kBytesEach = 768;
+  const auto share =
+      std::make_shared<Budget::Share>(intake_.make_room(arrival, engine_.statistics().names * kBytesEach));
+  ByteBuffer reply = serialize(to_reply(engine_.list_names()), share);
   intake_.require_fits("the reply", reply.Length());
   return reply;
 }

@@ -34,11 +34,16 @@ class Service : public grpc::Service {
   grpc::ByteBuffer release(Arrival& arrival, const v1::ReleaseRequest& request);
   grpc::ByteBuffer read_cache(Arrival& arrival, const v1::ReadCacheRequest& request);
   grpc::ByteBuffer list_sequences(Arrival& arrival, const v1::ListSequencesRequest& request);
+  grpc::ByteBuffer truncate(Arrival& arrival, const v1::TruncateRequest& request);
+  grpc::ByteBuffer reserve(Arrival& arrival, const v1::ReserveRequest& request);
+  grpc::ByteBuffer rename(Arrival& arrival, const v1::RenameRequest& request);
+  grpc::ByteBuffer list_names(Arrival& arrival, const v1::ListNamesRequest& request);
   grpc::ByteBuffer read_metrics(Arrival& arrival, const v1::ReadMetricsRequest& request);
 
   Intake& intake_;
   Engine& engine_;
   Calls& calls_;
+  const uint64_t instance_;
   std::deque<std::string> paths_;  // gRPC keeps pointers to them
 };
 

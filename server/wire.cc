@@ -158,6 +158,16 @@ CacheRead to_cache_read(const v1::ReadCacheRequest& request) {
           .output_dtype = static_cast<DType>(request.output_dtype())};
 }
 
+Truncation to_truncation(const v1::TruncateRequest& request) {
+  return {request.layer(), span_of(request.sequences()), span_of(request.lengths())};
+}
+
+uint64_t request_bytes(const v1::AppendAttendRequest& outline, const Step& step) {
+  constexpr uint64_t kHandleAndLengths = 48;
+  const uint64_t sent = outline.q().data().size() + outline.k().data().size() + outline.v().data().size();
+  return outline.ByteSizeLong() - sent + kHandleAndLengths + bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
+}
+
 grpc::ByteBuffer serialize(const pb::Message& reply, const Owner& owner) {
   const auto held = std::make_shared<std::pair<Owner, std::string>>(owner, reply.SerializeAsString());
   const grpc::Slice slice = lend(std::as_bytes(std::span(held->second)), held);
@@ -198,6 +208,19 @@ v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences) {
     sequence.set_id(info.id);
     sequence.mutable_lengths()->Assign(info.lengths.begin(), info.lengths.end());
     sequence.set_pages(info.pages);
+  }
+  return reply;
+}
+
+v1::ListNamesResponse to_reply(const std::vector<NameInfo>& names) {
+  v1::ListNamesResponse reply;
+  for (const NameInfo& info : names) {
+    v1::Name& name = *reply.add_names();
+    name.set_name(info.name);
+    name.set_lease_seconds(std::chrono::ceil<std::chrono::seconds>(info.lease).count());
+    name.set_sequences(info.sequences);
+    name.set_scheduler_sequences(info.scheduler_sequences);
+    name.set_pages(info.pages);
   }
   return reply;
 }

@@ -33,6 +33,9 @@ std::span<const T> span_of(const google::protobuf::RepeatedField<T>& values) {
 Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows,
              std::optional<std::span<std::byte>> lane_inputs = std::nullopt);
 CacheRead to_cache_read(const v1::ReadCacheRequest& request);
+Truncation to_truncation(const v1::TruncateRequest& request);
+// At least the size on the wire of a well-formed step, once `outline` has its handle and its tensors' data.
+uint64_t request_bytes(const v1::AppendAttendRequest& outline, const Step& step);
 
 // gRPC holds a reply's owner until it has sent or dropped the last of the bytes.
 using Owner = std::shared_ptr<void>;
@@ -40,6 +43,7 @@ using Owner = std::shared_ptr<void>;
 grpc::ByteBuffer serialize(const google::protobuf::Message& reply, const Owner& owner = nullptr);
 v1::DescribeResponse to_reply(const Description& description);
 v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences);
+v1::ListNamesResponse to_reply(const std::vector<NameInfo>& names);
 
 // An AppendAttendResponse and a ReadCacheResponse, whose tensors stay in the engine's memory.
 grpc::ByteBuffer serialize_step_reply(const Outputs& outputs, const Owner& owner);

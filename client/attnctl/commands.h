@@ -24,6 +24,12 @@ struct BadUsage : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A call to one of two daemons failed. The text says to which, and where the sequences are now.
+struct MoveFailed : std::runtime_error {
+  MoveFailed(const std::string& text, bool refused) : std::runtime_error(text), was_refused(refused) {}
+  bool was_refused;
+};
+
 struct Interrupted : std::runtime_error {
   explicit Interrupted(int number) : std::runtime_error("interrupted"), signal(number) {}
   int signal;
@@ -74,10 +80,20 @@ struct TopOptions {
   uint64_t count = 0;  // 0 means until it is interrupted
 };
 
+struct MoveOptions {
+  std::string name;
+  std::string to;
+  std::optional<std::string> to_tls_server_name;
+  uint32_t chunk_mib = 4;
+};
+
 Report status(const Daemon& daemon);
 Report smoke(const Daemon& daemon);
 Report run(const Daemon& daemon, const RunOptions& options);
 Report load(const Daemon& daemon, const LoadOptions& options);
+Report move(const Daemon& daemon, const MoveOptions& options);
+// A report for each name.
+std::vector<Report> names(const Daemon& daemon);
 // This one makes a report after each interval.
 void top(const Daemon& daemon, const TopOptions& options, const std::function<void(const Report&)>& show);
 

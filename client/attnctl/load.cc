@@ -1,6 +1,5 @@
 // Clients that each decode their own rows, layer after layer. Every step rewinds one token, so the context stays put.
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -8,6 +7,7 @@
 #include <future>
 #include <memory>
 
+#include "attnd/client/attnctl/progress.h"
 #include "attnd/client/attnctl/scratch.h"
 
 namespace attnd::attnctl {
@@ -98,27 +98,6 @@ class Worker {
   Scratch scratch_;
   std::mt19937 random_;
   std::vector<float> latencies_;
-};
-
-// A line on stderr: rewritten in place on a terminal, and otherwise added once a second.
-class ProgressLine {
- public:
-  ~ProgressLine() {
-    if (terminal_) fmt::print(stderr, "\r\33[K");
-  }
-
-  void show(const std::string& text) {
-    if (terminal_) {
-      fmt::print(stderr, "\r\33[K{}", text);
-    } else if (Clock::now() >= next_) {
-      fmt::print(stderr, "{}\n", text);
-      next_ = Clock::now() + 1s;
-    }
-  }
-
- private:
-  bool terminal_ = isatty(STDERR_FILENO) != 0;
-  Clock::time_point next_;
 };
 
 // Runs `task` on every worker at once, and calls `tick` meanwhile. An error in any of them, or Ctrl-C, stops them all.

@@ -38,6 +38,7 @@ struct Arguments {
   RunOptions run;
   LoadOptions load;
   TopOptions top;
+  MoveOptions move;
 };
 
 // Unlike CLI::Range, it turns NaN away.
@@ -104,6 +105,13 @@ void add_top_flags(CLI::App& command, TopOptions& options) {
   command.add_option("--count", options.count, "Lines to print; 0 is until Ctrl-C")->transform(whole(0));
 }
 
+void add_move_flags(CLI::App& command, MoveOptions& options) {
+  command.add_option("name", options.name, "The name to move")->required();
+  command.add_option("--to", options.to, "The daemon that takes it, with the same credentials")->required();
+  command.add_option("--to-tls-server-name", options.to_tls_server_name, "Its --tls-server-name, if that differs");
+  command.add_option("--chunk-mib", options.chunk_mib, "Most MiB a message")->transform(whole(1, 1024));
+}
+
 void print_json(const Json& json, int indent = 2) {
   fmt::print("{}\n", json.dump(indent, ' ', false, Json::error_handler_t::replace));
 }
@@ -145,6 +153,17 @@ void print_line(const Report& report, bool as_json, uint32_t line) {
   flush();
 }
 
+// A name is a client's text, so it is shown as a JSON string, in ASCII.
+void print_names(std::vector<Report> names, bool as_json) {
+  Json list = Json::array();
+  for (uint32_t line = 0; Report & name : names) {
+    list.push_back(json_of(name));
+    name.back().value = list.back()["name"].dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+    if (!as_json) print_line(name, false, line++);
+  }
+  if (as_json) print_json({{"names", list}});
+}
+
 int fail(const Arguments& arguments, int code, std::string cause) {
   if (arguments.json) print_json({{"ok", false}, {"error", cause}, {"exit_code", code}});
   std::ranges::replace_if(
@@ -168,6 +187,8 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
   add_run_flags(*app.add_subcommand("run", "Attend over q, k and v from a file, and save the results"), arguments.run);
   add_load_flags(*app.add_subcommand("load", "Measure decoding from several clients"), arguments.load);
   add_top_flags(*app.add_subcommand("top", "Watch the daemon's traffic, a line a second"), arguments.top);
+  app.add_subcommand("names", "List the open names, with their sequences and pages");
+  add_move_flags(*app.add_subcommand("move", "Move a name's sequences to another daemon"), arguments.move);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& answer) {
@@ -187,11 +208,16 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
         [&, line = 0U](const Report& report) mutable { print_line(report, arguments.json, line++); });
     return std::nullopt;
   }
+  if (app.got_subcommand("names")) {
+    print_names(names(daemon), arguments.json);
+    return std::nullopt;
+  }
   catch_interrupts();
+  if (app.got_subcommand("move")) return move(daemon, arguments.move);
   if (app.got_subcommand("smoke")) return smoke(daemon);
   if (app.got_subcommand("run")) return run(daemon, arguments.run);
   if (app.got_subcommand("load")) return load(daemon, arguments.load);
-  throw BadUsage("give a command: status, top, smoke, run or load (see --help)");
+  throw BadUsage("give a command: status, top, names, move, smoke, run or load (see --help)");
 }
 
 int execute(int argc, const char* const* argv) {
@@ -203,6 +229,8 @@ int execute(int argc, const char* const* argv) {
     return EXIT_SUCCESS;
   } catch (const WrongResult& error) {
     return fail(arguments, kExitWrongResult, fmt::format("a wrong result: {}", error.what()));
+  } catch (const MoveFailed& error) {
+    return fail(arguments, error.was_refused ? kExitRefused : kExitNoAnswer, error.what());
   } catch (const client::OutcomeUnknown& error) {
     return fail(arguments, kExitNoAnswer, fmt::format("no answer from {}: {}", arguments.address, error.what()));
   } catch (const client::Refused& error) {

@@ -39,11 +39,16 @@ Scratch::~Scratch() {
   // After one failure the rest are left to their leases, or each of load's clients would wait out the timeout in turn.
   static std::atomic<bool> unanswered = false;
   try {
-    if (!unanswered) session_.close();
+    if (!unanswered && !is_published_) session_.close();
   } catch (const client::OutcomeUnknown&) {
     unanswered = true;
   } catch (const client::Refused&) {  // NOLINT(bugprone-empty-catch): the name is gone, or the daemon is going
   }
+}
+
+void Scratch::publish(const std::string& name, std::chrono::seconds lease) {
+  session_.rename(name, lease);
+  is_published_ = true;
 }
 
 client::Step Scratch::new_step(uint32_t layer, float k_scale, float v_scale) const {

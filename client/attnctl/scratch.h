@@ -22,6 +22,9 @@ class Scratch {
   const v1::Cache& cache() const { return description_.cache(); }
   const client::Session& session() const { return session_; }
 
+  // Gives the sequences to that name, which outlasts this.
+  void publish(const std::string& name, std::chrono::seconds lease);
+
   // An empty step, with scales if the cache needs them.
   client::Step new_step(uint32_t layer, float k_scale = 1, float v_scale = 1) const;
   // The most tokens, up to `wanted`, whose request and reply are within the limits in any dtype.
@@ -33,6 +36,7 @@ class Scratch {
   client::Client client_;
   v1::DescribeResponse description_;
   client::Session session_;
+  bool is_published_ = false;
 };
 
 // Multiples of 1/8 from -2 to 2. Every dtype holds them exactly, FP8 included, so read-back must equal them.

@@ -30,4 +30,15 @@ Report status(const Daemon& daemon) {
           {"limits.message_bytes", limits.message_bytes()}};
 }
 
+std::vector<Report> names(const Daemon& daemon) {
+  std::vector<Report> reports;
+  for (const v1::Name& name : daemon.connect().names()) {
+    reports.push_back({{"sequences", name.sequences()},
+                       {"pages", name.pages()},
+                       {"lease_s", name.lease_seconds()},
+                       {"name", name.name()}});
+  }
+  return reports;
+}
+
 }  // namespace attnd::attnctl

@@ -13,8 +13,8 @@ def shared_daemon():
     daemons = {}
     with contextlib.ExitStack() as stack:
 
-        def get(**settings):
-            key = tuple(sorted(settings.items()))
+        def get(shard=None, **settings):
+            key = (shard, *sorted(settings.items()))
             if key not in daemons:
                 daemons[key] = stack.enter_context(Daemon(**settings))
             return daemons[key]
@@ -22,7 +22,7 @@ def shared_daemon():
         yield get
 
 
-@pytest.fixture(params=["engine", "client", "lane"])
+@pytest.fixture(params=["engine", "client", "lane", "shards"])
 def make_cache(request, shared_daemon):
     """Makes caches of one kind, so that a case runs on each."""
     names = (f"{request.node.name[:100]}-{i}" for i in itertools.count())
@@ -31,6 +31,10 @@ def make_cache(request, shared_daemon):
         def make(**settings):
             if request.param == "engine":
                 return stack.enter_context(attnd.Engine(backend=BACKEND, **SHAPE | settings))
+            if request.param == "shards":
+                heads = (SHAPE | settings)["kv_heads"]
+                shards = [shared_daemon(i, **settings | {"kv_heads": (heads + i) // 2}) for i in (0, 1)]
+                return stack.enter_context(attnd.connect([each.address for each in shards], name=next(names)))
             daemon = shared_daemon(**settings)
             lane = daemon.lane if request.param == "lane" else None
             return stack.enter_context(attnd.connect(daemon.address, name=next(names), lane=lane))
@@ -48,3 +52,10 @@ def daemon():
     """One that a case may stop."""
     with Daemon() as own:
         yield own
+
+
+@pytest.fixture
+def daemons():
+    """Starts as many of those as a case needs, each with its own settings."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(Daemon(**settings))

@@ -1,5 +1,6 @@
 """Daemons, data, and a float64 reference that shares no code with the package."""
 
+import json
 import os
 import re
 import subprocess
@@ -89,6 +90,15 @@ def assert_equal(got, want):
 
 def lengths(cache):
     return {info.id: info.lengths for info in cache.list_sequences()}
+
+
+def holdings(daemon):
+    """The number of sequences that each name has, and the free pages."""
+
+    def ask(command):
+        return json.loads(subprocess.check_output([BIN / "attnctl", command, "--json", "-a", daemon.address]))
+
+    return {each["name"]: each["sequences"] for each in ask("names")["names"]}, ask("status")["cache"]["free_pages"]
 
 
 def python_blocks(page):

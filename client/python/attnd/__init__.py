@@ -1,11 +1,13 @@
-"""Paged attention for LLM serving, from a daemon (`connect`) or in this process (`Engine`).
+"""Paged attention for LLM serving, from daemons (`connect`) or in this process (`Engine`).
 
 `attnd.paged` is a drop-in for callers with a pool of their own, and `attnd.transformers` puts a model on a cache.
 Only those two import PyTorch.
 """
 
 from attnd._cache import Cache, Pending
-from attnd._client import Client, connect
+from attnd._client import Client
+from attnd._cluster import Cluster
+from attnd._connect import connect
 from attnd._credentials import Tls
 from attnd._engine import Engine
 from attnd._errors import (
@@ -14,12 +16,14 @@ from attnd._errors import (
     Draining,
     EngineError,
     Malformed,
+    Mismatch,
     NoPages,
     NoSequence,
     NoSlots,
     OverLimit,
     Refused,
     SequenceExists,
+    ShardLost,
     StaleHandle,
     Unauthenticated,
     Unreachable,
@@ -34,12 +38,14 @@ __all__ = [
     "Cache",
     "CacheInfo",
     "Client",
+    "Cluster",
     "Description",
     "Draining",
     "Engine",
     "EngineError",
     "Limits",
     "Malformed",
+    "Mismatch",
     "NoPages",
     "NoSequence",
     "NoSlots",
@@ -52,6 +58,7 @@ __all__ = [
     "Row",
     "SequenceExists",
     "SequenceInfo",
+    "ShardLost",
     "StaleHandle",
     "StepOptions",
     "Tls",

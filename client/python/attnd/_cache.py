@@ -1,4 +1,4 @@
-"""The interface that the client and the embedded engine share."""
+"""The interface that a client, a cluster and the embedded engine share."""
 
 from __future__ import annotations
 

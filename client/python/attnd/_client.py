@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from typing import Any
 
 from attnd import _wire
 from attnd._cache import Cache, Pending
-from attnd._calls import Read, Step, real, whole
-from attnd._credentials import Credentials, Tls
-from attnd._errors import Draining, Lost, Malformed, StaleHandle
+from attnd._calls import Read, Step
+from attnd._errors import Draining, Lost, StaleHandle
 from attnd._lengths import Lengths
 from attnd._link import Link
 from attnd._pipeline import Pipeline
@@ -20,54 +18,6 @@ from attnd._wire import REQUESTS
 
 _HASTY_SECONDS = 2.0
 _MOST_IDS = 1 << 20  # in a request, on any daemon
-_YEAR = 365 * 86400
-
-
-def connect(
-    address: str = "127.0.0.1:50051",
-    *,
-    name: str,
-    lane: str | os.PathLike[str] | None = None,
-    tls: Tls | None = None,
-    token_file: str | os.PathLike[str] | None = None,
-    lease: int = 0,
-    timeout: float = 60.0,
-    reconnect_timeout: float = 30.0,
-) -> Client:
-    """Opens a name on the daemon at HOST:PORT or unix:PATH, taking over its sequences if it has any.
-
-    With `lane`, which is the daemon's --lane, steps go through shared memory unless they are too large for it.
-    `tls` and `token_file` are for a daemon with --tls-cert and --token-file.
-    All times are in seconds. The daemon closes the name after a `lease` without a call, unless that is 0. A call with
-    no answer after `timeout` is sent again, and `Unreachable` is raised after `reconnect_timeout` with no daemon.
-    """
-    if not isinstance(address, str) or not isinstance(name, str):
-        raise Malformed(f"the address is {address!r} and the name {name!r}, but both must be strings")
-    if not 0 < real("timeout", timeout) <= _YEAR:
-        raise Malformed(f"timeout is {timeout}, but must be positive, and at most a year")
-    if not real("reconnect_timeout", reconnect_timeout) >= 0:
-        raise Malformed(f"reconnect_timeout is {reconnect_timeout}, but must not be negative")
-    lane_path = None if lane is None else os.fspath(lane)
-    link = Link(
-        address,
-        Credentials(tls, token_file),
-        lane_path,
-        name,
-        whole("lease", lease),
-        float(timeout),
-        float(reconnect_timeout),
-    )
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(link.close)
-        try:
-            description = _wire.description(link.attempt("Describe", REQUESTS["Describe"]()))
-            lane_bytes = 0 if lane is None else link.lane().space_bytes
-            resumed = link.open()
-        except Lost as lost:
-            raise link.unreachable(lost) from None
-        held = _wire.sequences(link.call("ListSequences", REQUESTS["ListSequences"]())) if resumed else []
-        on_failure.pop_all()
-    return Client(link, description, held, resumed, lane_bytes)
 
 
 class Client(Cache):
@@ -76,11 +26,12 @@ class Client(Cache):
     resumed: bool
     """Whether the daemon knew the name already."""
 
-    def __init__(
-        self, link: Link, description: Description, held: list[SequenceInfo], resumed: bool, lane_bytes: int
-    ) -> None:
+    def __init__(self, link: Link, description: Description) -> None:
+        with link.first_contact():
+            lane_bytes = link.lane().space_bytes if link.has_lane else 0
+            self.resumed = link.open()
+        held = _wire.sequences(link.call("ListSequences", REQUESTS["ListSequences"]())) if self.resumed else []
         super().__init__(description.cache, Lengths(description.cache.layers, held), takes_cuda=False)
-        self.resumed = resumed
         self._link = link
         self._pipeline = Pipeline(link, self._lengths, description.limits.message_bytes, lane_bytes)
         self._most_ids = min(max(description.limits.message_bytes // 10 - 2, 1), _MOST_IDS)  # each has up to 10 bytes

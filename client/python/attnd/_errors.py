@@ -75,6 +75,18 @@ class Unreachable(AttndError, ConnectionError):
     """The daemon does not answer. Once it does, the call is safe to repeat."""
 
 
+class Mismatch(AttndError, ValueError):
+    """The daemons do not fit together as one cache, or do not hold the same sequences."""
+
+
+class ShardLost(AttndError):
+    """One of a cluster's daemons is gone, or no longer serves this client. The cause says which."""
+
+    address: str
+    sequences: list[int]
+    """All that needed it, in rising order."""
+
+
 class EngineError(AttndError, RuntimeError):
     """The embedded engine could not start, or its backend has failed."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from attnd._calls import Step
 from attnd._errors import Malformed
@@ -25,6 +25,17 @@ class Lengths:
         if lengths is None or layer >= self._layers:
             return 0
         return lengths[layer] if lengths else None
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._held)
+
+    def by_layer(self, sequence: int) -> list[int] | None:
+        """None if there is no such sequence."""
+        return self._held.get(sequence)
+
+    def truncate(self, layer: int, lengths: dict[int, int]) -> None:
+        for sequence, length in lengths.items():
+            self._held[sequence][layer] = length
 
     def record(self, step: Step) -> None:
         for sequence, position, tokens, _, table, _ in step.rows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Iterator
@@ -48,10 +49,11 @@ class Link:
         timeout: float,
         reconnect_timeout: float,
     ) -> None:
-        self._address = address
+        self.address = address
         self._target = _target(address)
         self._credentials = credentials
         self._lane_path = lane_path
+        self.has_lane = lane_path is not None
         self._lane: Lane | None = None
         self._open_request = REQUESTS["Open"](name=name, lease_seconds=lease)
         self._timeout = timeout
@@ -62,6 +64,14 @@ class Link:
         self.is_broken = False  # a call was lost, and may still run
         self.is_gone = False  # the last news of the daemon is that it is stopping, or does not answer
         self._channel, self._stubs = self._connect()
+
+    @contextlib.contextmanager
+    def first_contact(self) -> Iterator[None]:
+        """For the attempts that `connect` makes, which does not wait for a daemon."""
+        try:
+            yield
+        except Lost as lost:
+            raise self.unreachable(lost) from None
 
     def open(self, timeout: float | None = None) -> bool:
         """Fences the calls made so far. Returns whether the daemon knew the name."""
@@ -149,7 +159,7 @@ class Link:
 
     def unreachable(self, cause: Lost | NoSlots) -> Unreachable:
         self.is_gone = True
-        return Unreachable(f"attnd at {self._address!r} does not answer ({cause})")
+        return Unreachable(f"attnd at {self.address!r} does not answer ({cause})")
 
     def close(self) -> None:
         self._is_closed, self._lane = True, None

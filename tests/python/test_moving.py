@@ -1,0 +1,284 @@
+"""Moving a sequence with `Cluster.move`, and a name with `attnctl move`."""
+
+import json
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import ml_dtypes
+import numpy as np
+import pytest
+from proxy import REQUEST, Proxy
+from support import BIN, FREE_PAGES, assert_close, assert_equal, attend, draw, holdings, lengths
+
+import attnd
+from attnd import PageTable, Row
+
+EMPTY = ({}, FREE_PAGES)
+NUMPY_TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "fp8": ml_dtypes.float8_e4m3fn}
+
+
+def fill(cache, sequence, tokens):
+    _, k, v = draw(sequence, tokens, kv_heads=cache.describe().cache.kv_heads)
+    cache.append_attend([Row(sequence, tokens=tokens)], k=k, v=v)
+    cache.append_attend([Row(sequence, tokens=tokens - 1)], k=v[1:], v=k[1:], layer=1)
+
+
+def contents(cache, **options):
+    return {
+        (sequence, layer): [side.tobytes() for side in cache.read(sequence, layer=layer, **options)]
+        for sequence in lengths(cache)
+        for layer in (0, 1)
+    }
+
+
+def attnctl(*arguments, code=0):
+    finished = subprocess.run([BIN / "attnctl", *arguments], capture_output=True, text=True, timeout=120, check=False)
+    assert finished.returncode == code, finished.stderr
+    return finished
+
+
+def on_call(proxy, method, count, action):
+    """Runs `action` before that call of the method is passed on."""
+    calls = iter(range(1, 10**9))
+
+    def hook(called, stage):
+        if (called, stage) == (method, REQUEST) and next(calls) == count:
+            action()
+
+    proxy.loses = hook
+
+
+@pytest.mark.parametrize("how", ["cluster", "attnctl"])
+@pytest.mark.parametrize("dtype", NUMPY_TYPES)
+def test_every_value_keeps_its_bits(daemons, dtype, how):
+    kind = np.dtype(NUMPY_TYPES[dtype])
+    values = np.arange(2**16).astype(f"u{kind.itemsize}").view(kind).astype(np.float32).reshape(-1, 2, 64)
+    options = {"cache_scales": (0.25, 4.0)} if dtype == "fp8" else {}
+    k_scale, v_scale = options.get("cache_scales", (1, 1))
+    old, new = daemons(kv_dtype=dtype, max_message_bytes=600_000), daemons(kv_dtype=dtype, max_tokens=100)
+    groups = {"old": old.address, "new": new.address}
+    cache = attnd.connect(groups, name="me")
+    with np.errstate(invalid="ignore"):
+        cache.append_attend([Row(1, tokens=512)], k=values * k_scale, v=values[::-1] * v_scale, **options)
+    before = contents(cache, **options)
+    with np.errstate(invalid="ignore"):
+        assert_equal(cache.read(1, **options)[0], values * k_scale)
+    if how == "cluster":
+        cache.move(1, "new")
+    cache.detach()
+    if how == "attnctl":
+        attnctl("move", "me", "-a", old.address, "--to", new.address)
+    with attnd.connect(new.address, name="me") as moved:
+        assert contents(moved, **options) == before
+    assert holdings(old)[1] == FREE_PAGES
+
+
+def test_a_move_between_groups_of_unlike_shards(daemons):
+    whole, split = daemons(), [daemons(kv_heads=1), daemons(kv_heads=1)]
+    with attnd.connect({"whole": whole.address, "split": [each.address for each in split]}, name="me") as cache:
+        fill(cache, 1, 100)
+        cache.fork(1, [2])
+        cache.fork(1, [3], length=0)
+        before = contents(cache)
+        for to in ("split", "split", "whole"):
+            for sequence in (1, 2, 3):
+                cache.move(sequence, to, chunk_bytes=5000)
+                assert (cache.group_of(sequence), contents(cache)) == (to, before)
+        assert [holdings(each) for each in split] == [({f"me#{i}/2": 0}, FREE_PAGES) for i in (0, 1)]
+
+
+@pytest.mark.parametrize("at_read", [1, 4, 9])
+@pytest.mark.parametrize("rewound_to", [0, 30, 95, 100])
+def test_what_is_appended_or_rewound_meanwhile_is_carried_over(shared_daemon, at_read, rewound_to):
+    """The step runs while the move waits to write a chunk that it has read."""
+    q, k, v = draw(0, 110)
+    stale = draw(1, 100)[1]
+    with Proxy(shared_daemon("new").address) as proxy, ThreadPoolExecutor(1) as thread:
+        with attnd.connect({"old": shared_daemon("old").address, "new": proxy.address}, name="carried") as cache:
+            cache.admit_to(["old"])
+            first = [np.concatenate([side[:rewound_to], stale[rewound_to:]]) for side in (k, v)]
+            cache.append_attend([Row(1, tokens=100)], None, *first)
+            rows, new = [Row(1, rewound_to, 9, rewind=True)], slice(rewound_to, rewound_to + 9)
+            replies = iter(range(1, 10**9))
+            steps = []
+
+            def hook(method, stage):
+                if (method, stage) == ("StreamAppendAttend", "reply") and next(replies) == at_read:
+                    steps.append(thread.submit(cache.append_attend, rows, None, k[new], v[new]))
+                    wait(steps, timeout=1)
+
+            proxy.loses = hook
+            cache.move(1, "new", chunk_bytes=10 * 512)
+            steps[0].result()
+            end = new.stop + 1
+            out = cache.append_attend([1], q[end - 1 : end], k[end - 1 : end], v[end - 1 : end]).out
+            assert_equal(cache.read(1)[0], k[:end])
+            assert_close(out, attend(q[end - 1 : end], k[:end], v[:end])[0])
+
+
+def test_a_sequence_keeps_decoding_while_it_moves_back_and_forth(daemons):
+    q, k, v = draw(0, 400)
+    groups = {"whole": daemons().address, "split": [daemons(kv_heads=1).address, daemons(kv_heads=1).address]}
+    moves, is_over = [], threading.Event()
+
+    def keep_moving():
+        while not is_over.is_set() or len(moves) < 2:
+            cache.move(1, ["split", "whole"][len(moves) % 2], chunk_bytes=16 * 512)
+            moves.append(cache.group_of(1))
+
+    with attnd.connect(groups, name="me") as cache, ThreadPoolExecutor(1) as thread:
+        cache.append_attend([Row(1, tokens=300)], k=k[:300], v=v[:300])
+        mover, out = thread.submit(keep_moving), []
+        try:
+            for t in range(300, 400):  # each step drafts a wrong token, which the next one drops
+                draft = [np.stack([side[t], side[0]]) for side in (q, k, v)]
+                out.append(cache.append_attend([Row(1, t, 2, rewind=True)], *draft).out[0])
+        finally:
+            is_over.set()
+        mover.result()
+        assert_close(np.stack(out), attend(q[300:], k, v)[0])
+        assert_equal(cache.read(1, tokens=400)[1], v)
+
+
+@pytest.mark.parametrize("victim", ["old", "new"])
+def test_either_end_may_die_in_mid_move(daemons, victim):
+    ends = {"old": daemons(), "new": daemons()}
+    with (
+        Proxy(ends["old"].address) as proxy,
+        attnd.connect({"old": proxy.address, "new": ends["new"].address}, name="me", reconnect_timeout=0.2) as cache,
+    ):
+        fill(cache, 1, 100)
+        before = contents(cache)
+        on_call(proxy, "ReadCache", 5, ends[victim].kill)
+        with pytest.raises(attnd.ShardLost) as lost:
+            cache.move(1, "new", chunk_bytes=5000)
+        if victim == "old":
+            assert (lost.value.sequences, holdings(ends["new"])) == ([1], ({"me": 0}, FREE_PAGES))
+        else:
+            assert (lost.value.sequences, cache.group_of(1), contents(cache)) == ([], "old", before)
+
+
+def test_a_move_that_is_refused_leaves_nothing_behind(daemons):
+    old, new = daemons(), daemons(pages=20)
+    with Proxy(old.address) as proxy, attnd.connect({"old": proxy.address, "new": new.address}, name="me") as cache:
+        fill(cache, 1, 100)
+        before = contents(cache)
+        with pytest.raises(attnd.NoPages):
+            cache.move(1, "new", chunk_bytes=5000)
+        assert (contents(cache), holdings(new)) == (before, ({"me": 0}, 4))
+
+        cache.append_attend([Row(2, 0, page_table=PageTable([0]))], *draw(0, 1))
+        for sequence, to, kind in [
+            (2, "new", attnd.Malformed),
+            (3, "new", attnd.NoSequence),
+            (1, "x", attnd.Malformed),
+        ]:
+            with pytest.raises(kind):
+                cache.move(sequence, to)
+
+        on_call(proxy, "ReadCache", 2, lambda: cache.discard([1]))
+        cache.append_attend([Row(1, 0, 30, rewind=True)], *draw(0, 30))
+        cache.append_attend([Row(1, 0, 30, rewind=True)], *draw(0, 30), layer=1)
+        with pytest.raises(attnd.NoSequence, match="released while"):
+            cache.move(1, "new", chunk_bytes=5000)
+        assert holdings(new) == ({"me": 0}, 4)
+
+
+def test_attnctl_lists_names_as_text(daemons):
+    daemon, name = daemons(), 'a "name"\n\x1b[31m'
+    assert attnctl("names", "-a", daemon.address).stdout == ""
+    with attnd.connect(daemon.address, name=name, lease=30) as cache:
+        fill(cache, 1, 40)
+        listed = json.loads(attnctl("names", "-a", daemon.address, "--json").stdout)
+        assert listed == {"names": [{"sequences": 1, "pages": 3, "lease_s": 30, "name": name}]}
+        heading, line = attnctl("names", "-a", daemon.address).stdout.splitlines()
+        assert (heading.split()[-1], line.split(maxsplit=3)) == ("name", ["1", "3", "30", json.dumps(name)])
+        fill(cache, 2, 2)  # it has not been fenced
+
+
+def test_attnctl_moves_a_name_and_its_scheduler_follows(daemons):
+    old, new = daemons(), daemons(page_size=8)
+    with attnd.connect(old.address, name="me") as cache:
+        fill(cache, 1, 100)
+        cache.fork(1, [2])
+        cache.fork(1, [3], length=0)
+        before = contents(cache)
+        finished = attnctl("move", "me", "-a", old.address, "--to", new.address, "--json")
+        report = json.loads(finished.stdout)
+        assert (report["sequences"], report["bytes"]) == (3, 2 * 199 * 512)
+        assert "[###" in finished.stderr
+        with pytest.raises(attnd.StaleHandle):
+            cache.append_attend([1], *draw(0, 1))
+    with attnd.connect(new.address, name="me") as cache:
+        assert (cache.resumed, contents(cache)) == (True, before)
+        assert (holdings(old), holdings(new)[0]) == (EMPTY, {"me": 3})
+
+
+def test_attnctl_moves_one_shard(daemons):
+    first, old, new = (daemons(kv_heads=1) for _ in range(3))
+    cache = attnd.connect([first.address, old.address], name="me")
+    fill(cache, 1, 32)
+    before = contents(cache)
+    attnctl("move", "me#1/2", "-a", old.address, "--to", new.address)
+    with pytest.raises(attnd.ShardLost) as lost:
+        cache.append_attend([1], *draw(0, 1))
+    assert isinstance(lost.value.__cause__, attnd.StaleHandle)
+    cache.detach()
+    with attnd.connect([first.address, new.address], name="me") as cache:
+        assert contents(cache) == before
+
+
+def test_attnctl_refuses_a_hopeless_move_before_it_fences_anyone(daemons):
+    old, taken = daemons(), daemons()
+    with (
+        attnd.connect(old.address, name="me") as cache,
+        attnd.connect(taken.address, name="me") as namesake,
+        Proxy(old.address) as alias,
+    ):
+        fill(cache, 1, 100)
+        fill(namesake, 1, 2)
+
+        def error(to, name="me", code=2):
+            return attnctl("move", name, "-a", old.address, "--to", to, code=code).stderr
+
+        assert "no such name" in error(taken.address, name="nobody")
+        assert "has the name already" in error(alias.address)
+        assert "sequences under that name" in error(taken.address)
+        assert "but --to has 2 layers of 2 K/V heads of 64 in f16" in error(daemons(kv_dtype="f16").address)
+        assert "needs 7 pages, but --to has 4 free" in error(daemons(pages=20).address)
+        assert f"no answer from {old.address}-not" in error(f"{old.address}-not", code=3)
+        cache.append_attend([Row(2, 0, page_table=PageTable([0]))], *draw(0, 1))
+        assert "scheduler's pages" in error(taken.address)
+        assert (len(lengths(cache)), holdings(old)[0], holdings(taken)[0]) == (2, {"me": 2}, {"me": 1})
+
+
+@pytest.mark.parametrize("event", ["old dies", "new dies", "the scheduler returns", "Ctrl-C", "attnctl dies"])
+def test_attnctl_leaves_the_name_whole_in_one_place(daemons, event):
+    old, new = daemons(), daemons(max_tokens=10)
+    cache = attnd.connect(old.address, name="me")
+    fill(cache, 1, 200)
+    before = contents(cache)
+    cache.detach()
+    action, code, text = {
+        "old dies": (old.kill, 3, "Nothing was moved"),
+        "new dies": (new.kill, 3, f"no answer from {new.address}"),
+        "the scheduler returns": (lambda: attnd.connect(old.address, name="me").detach(), 4, "stale-handle"),
+        "Ctrl-C": (lambda: process.send_signal(signal.SIGINT), 130, "interrupted"),
+        "attnctl dies": (lambda: process.kill(), -signal.SIGKILL, ""),
+    }[event]
+    with Proxy(old.address) as proxy:
+        on_call(proxy, "ReadCache", 15, action)
+        command = [BIN / "attnctl", "move", "me", "-a", proxy.address, "--to", new.address]
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        assert text in process.communicate(timeout=120)[1]
+        assert process.returncode == code
+    if event == "attnctl dies":
+        (left,) = json.loads(attnctl("names", "-a", new.address, "--json").stdout)["names"]
+        assert (left["name"][:8], left["lease_s"]) == ("attnctl-", 60)
+    elif event != "new dies":
+        assert holdings(new) == EMPTY
+    if event != "old dies":
+        with attnd.connect(old.address, name="me") as cache:
+            assert contents(cache) == before
