@@ -70,16 +70,16 @@ class Load:
 
     def __init__(self, daemon: Daemon, on_gpu: bool) -> None:
         self._daemon = daemon
-        self._scale = 1 if on_gpu else 16
+        self._on_gpu = on_gpu
 
     def alone(self) -> list[Callable[[], object]]:
         return []
 
     def pipeline(self) -> list[Callable[[], object]]:
-        return [self._pipelined(8, 1, 16384 // self._scale)]
+        return [self._pipelined(8, 1, 262144 if self._on_gpu else 1024)]
 
     def extends(self) -> list[Callable[[], object]]:
-        return [self._pipelined(1, 2048 // self._scale, 131072 // self._scale**2)]
+        return [self._pipelined(1, 512, 1 << 20) if self._on_gpu else self._pipelined(1, 128, 512)]
 
     def deaf(self) -> list[Callable[[], object]]:
         client = Client(self._daemon)

@@ -3,10 +3,11 @@ FROM debian:12-slim AS build
 COPY --from=nvidia/cuda:13.0.0-devel-ubuntu24.04 /usr/local/cuda/ /usr/local/cuda/
 WORKDIR /src
 COPY tools/setup tools/
-RUN tools/setup build
+RUN tools/setup build notices
 COPY . ./
 RUN cmake -G Ninja -S . -B build -DATTND_TESTS=OFF -DCMAKE_CUDA_COMPILER=/usr/local/cuda/bin/nvcc \
     && cmake --build build --parallel "$(nproc)" --target attnd attnctl \
+    && python3 packaging/notices.py build build/bin/attnd build/bin/attnctl >NOTICES \
     && strip build/bin/attnd build/bin/attnctl
 
 # The CUDA runtime is linked in, and the driver comes from the host.
@@ -17,6 +18,7 @@ RUN apt-get update -qq \
     && apt-get clean && rm -r /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin attnd
 COPY --from=build /src/build/bin/ /usr/bin/
+COPY --from=build /src/NOTICES /usr/share/doc/attnd/
 COPY LICENSE /usr/share/doc/attnd/
 # Some clusters mount the driver there, and do not tell the loader.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64

@@ -58,8 +58,7 @@ def under(folder: Path, files: set[Path]) -> list[Path]:
     return [file for file in files if file.is_relative_to(folder)]
 
 
-def of_nanobind(files: set[Path]) -> Claims:
-    nanobind = importlib.metadata.distribution("nanobind")
+def of_nanobind(nanobind: importlib.metadata.Distribution, files: set[Path]) -> Claims:
     folder = Path(str(nanobind.locate_file("nanobind")))
     for file in under(folder, files):
         if "robin_map" in file.parts:
@@ -104,7 +103,8 @@ def of_cuda(files: set[Path]) -> Claims:
 
 def claims(build: Path, files: set[Path]) -> Claims:
     """The first claim to a file counts: the environments of pip and conda may lie in the project's own folders."""
-    yield from of_nanobind(files)
+    for nanobind in importlib.metadata.distributions(name="nanobind"):
+        yield from of_nanobind(nanobind, files)
     yield from of_conda(build / "grpc", files)
     for folder in (ROOT, build, Path(sysconfig.get_path("include"))):
         yield from ((file, None) for file in under(folder, files))

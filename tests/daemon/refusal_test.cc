@@ -96,6 +96,8 @@ TEST_CASE("Far too many rows are refused before they are parsed") {
   std::string bytes;
   for (int i = 0; i < 70'000; ++i) bytes.append("\x1a\x00", 2);
   CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes + "\xff"); }) == "over-limit");
+  const std::string as_step = "\x12\xe0\xc5\x08" + bytes;
+  CHECK(outcome_of([&] { raw_call(s.client, kService + "Reserve", as_step + "\xff"); }) == "over-limit");
   CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes.substr(0, 2000) + "\xff"); }) ==
         "malformed");
 }
@@ -128,6 +130,21 @@ TEST_CASE("Rows are limited") {
   CHECK(try_step(s, s.make_step(rows)) == "over-limit");
   rows.pop_back();
   CHECK(try_step(s, s.make_step(rows)) == "accepted");
+}
+
+TEST_CASE("A reservation is refused as its step would be, though it has no data") {
+  Scheduler s;
+  const auto reserve = [&](const v1::Row& row) {
+    Step step = s.make_step({row});
+    for (v1::Tensor* tensor : {step.mutable_q(), step.mutable_k(), step.mutable_v()}) tensor->clear_data();
+    return outcome_of([&] { s.session.reserve(&step); });
+  };
+  CHECK(reserve(row(1, 0, kMessageBytes / 1024)) == "over-limit");
+  CHECK(reserve(row(1, 1)) == "no-sequence");
+  CHECK(reserve(row(1, 0, kPageSize + 1)) == "accepted");
+  CHECK(s.free_pages() == kFreePages - 2);
+  s.session.reserve(nullptr);
+  CHECK(s.free_pages() == kFreePages);
 }
 
 TEST_CASE("message_bytes limits a whole request and a whole reply") {

@@ -27,7 +27,8 @@ class Session {
     const std::string before = state();
     try {
       server::Arrival arrival(caller_, 0);
-      (this->*input_.PickValueInArray({&Session::step, &Session::read, &Session::fork, &Session::release}))(arrival);
+      (this->*input_.PickValueInArray({&Session::step, &Session::read, &Session::fork, &Session::release,
+                                       &Session::truncate, &Session::reserve, &Session::rename}))(arrival);
     } catch (const server::Refused&) {
       require(state() == before, "a refusal changes nothing");
     }
@@ -44,7 +45,7 @@ class Session {
     return request;
   }
 
-  void step(server::Arrival& arrival) {
+  v1::AppendAttendRequest parse_step(server::Arrival& arrival) {
     auto request = parse<v1::AppendAttendRequest>(arrival);
     uint32_t tokens = 0;
     for (const v1::Row& row : request.rows()) tokens += row.tokens();
@@ -54,6 +55,11 @@ class Session {
       fill(*request.mutable_q(), tokens, Target::kKvHeads * (1 + choice / 64), byte);
     if (tokens < 128 && (choice & 2) == 0) fill(*request.mutable_k(), tokens, Target::kKvHeads, byte);
     if (tokens < 128 && (choice & 2) == 0) fill(*request.mutable_v(), tokens, Target::kKvHeads, byte);
+    return request;
+  }
+
+  void step(server::Arrival& arrival) {
+    const v1::AppendAttendRequest request = parse_step(arrival);
     std::vector<Row> rows;
     server::SubmittedStep submitted = target_.intake.submit(arrival, server::to_step(request, rows));
     const Outputs& outputs = target_.intake.finish(submitted);
@@ -75,6 +81,22 @@ class Session {
   void release(server::Arrival& arrival) {
     const auto request = parse<v1::ReleaseRequest>(arrival);
     server::accepted(target_.engine.release(handle_, server::span_of(request.sequences())));
+  }
+
+  void truncate(server::Arrival& arrival) {
+    const auto request = parse<v1::TruncateRequest>(arrival);
+    server::accepted(target_.engine.truncate(handle_, server::to_truncation(request)));
+  }
+
+  void reserve(server::Arrival& arrival) {
+    const v1::AppendAttendRequest request = parse_step(arrival);
+    std::vector<Row> rows;
+    const auto step = request.rows().empty() ? std::nullopt : std::optional(server::to_step(request, rows));
+    server::accepted(target_.engine.reserve(handle_, step));
+  }
+
+  void rename(server::Arrival& arrival) {
+    server::accepted(target_.engine.rename(handle_, parse<v1::RenameRequest>(arrival).name()));
   }
 
   std::string state() {

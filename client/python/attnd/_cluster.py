@@ -38,6 +38,7 @@ class Cluster(Cache):
         self._roster = Roster(groups, drop_partial)
         super().__init__(describe(groups).cache, self._roster.lengths, takes_cuda=False)
         self.resumed = all(shard.resumed for shard in self._roster.shards)
+        self._crew = self._roster.crew
         self._groups = {group.label: group for group in groups}
         self._admitting = groups
         self._lease = lease
@@ -92,7 +93,7 @@ class Cluster(Cache):
                 self._closed = True
                 for shard in self._roster.shards:
                     shard.leave()
-                self._roster.close()
+                self._crew.close()
 
     def _begin(self) -> None:
         super()._begin()
@@ -174,9 +175,9 @@ class Cluster(Cache):
             with self._changing(sequences):
                 groups, parts = self._roster.route(step, self._admitting)
                 with self._losing(groups):
-                    self._roster.at_once(partial(part.shard.reserve, part.step) for part in parts)
+                    self._crew.at_once(partial(part.shard.reserve, part.step) for part in parts)
                     self._rewind(step, parts)
-                    replies = self._roster.at_once(partial(part.shard.run_reserved, part.step) for part in parts)
+                    replies = self._crew.at_once(partial(part.shard.run_reserved, part.step) for part in parts)
                 with self._roster.lock:
                     self._lengths.record(step)
         finally:
@@ -199,7 +200,7 @@ class Cluster(Cache):
             }
             for part in parts
         }
-        self._roster.at_once(partial(shard.truncate, step.layer, lengths) for shard, lengths in own.items() if lengths)
+        self._crew.at_once(partial(shard.truncate, step.layer, lengths) for shard, lengths in own.items() if lengths)
 
     def _free_pages(self) -> int:
         return sum(group.free_pages for group in self._roster.groups)
@@ -235,7 +236,7 @@ class Cluster(Cache):
         if taken := set(targets) - set(unused):
             raise SequenceExists(f"target {min(taken)} is already a sequence")
         with self._changing(targets), self._losing([home]):
-            self._roster.at_once(partial(shard.fork, source, targets, length) for shard in home.shards)
+            self._crew.at_once(partial(shard.fork, source, targets, length) for shard in home.shards)
             self._roster.homes.update(dict.fromkeys(targets, home))
             self._forked.update(targets, [source])
             with self._roster.lock:
@@ -259,13 +260,13 @@ class Cluster(Cache):
         self._settle()
         home = self._home_of(read.sequence)
         with self._losing([home]):
-            return home.join_read(read, self._roster.at_once(partial(shard.read_bytes, read) for shard in home.shards))
+            return home.join_read(read, self._crew.at_once(partial(shard.read_bytes, read) for shard in home.shards))
 
     def _list_sequences(self) -> list[SequenceInfo]:
         self._settle()
         homes = list(dict.fromkeys(self._roster.homes.values()))
         with self._losing(homes):
-            listed = self._roster.at_once(shard.list_sequences for group in homes for shard in group.shards)
+            listed = self._crew.at_once(shard.list_sequences for group in homes for shard in group.shards)
         infos = {info.id: info for each in listed for info in each if info.id in self._lengths}
         return [infos[sequence] for sequence in sorted(infos)]
 
@@ -285,4 +286,4 @@ class Cluster(Cache):
             for shard in self._roster.shards:
                 shard.end(in_haste)
         finally:
-            self._roster.close()
+            self._crew.close()

@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
 
 import numpy as np
 
 from attnd._calls import Step
+from attnd._crew import Crew
 from attnd._errors import AttndError, Mismatch, ShardLost
 from attnd._group import Group, Part
 from attnd._lengths import Lengths
 from attnd._shard import Shard
 from attnd._types import Row, SequenceInfo
 
-_T = TypeVar("_T")
 COPY_ID = 0xA77D_C09F_5E9B_31D7  # the sequence that a move writes to, which no caller would pick
 _MOST_NAMED = 20
 
@@ -36,8 +34,7 @@ class Roster:
         self.lock = threading.RLock()
         self.homes: dict[int, Group] = {}
         self.suspects = {COPY_ID}  # the sequences in which a shard may be ahead of `lengths`
-        self._threads = ThreadPoolExecutor(len(self.shards), "attnd-shard")
-        self._calls: list[Future[Any]] = []
+        self.crew = Crew(len(self.shards))
         held = [info for group in groups for info in self._adopt(group, drop_partial)]
         self.lengths = Lengths(self.shards[0].description.cache.layers, held)
         self.mend()
@@ -45,18 +42,10 @@ class Roster:
     def live_shards(self) -> list[Shard]:
         return [shard for shard in self.shards if not shard.failure]
 
-    def at_once(self, calls: Iterable[Callable[[], _T]]) -> list[_T]:
-        """Waits for all of the calls, and raises the first failure. After Ctrl-C they go on, and the next ones wait."""
-        wait(self._calls)
-        self._calls = []
-        self._calls.extend(self._threads.submit(call) for call in calls)
-        wait(self._calls)
-        return [call.result() for call in self._calls]
-
     def on_live_shards(self, call: Callable[[Shard], object], shards: Iterable[Shard] | None = None) -> None:
         """A shard that fails keeps its failure, for whoever needs it next."""
         try:
-            self.at_once(functools.partial(call, shard) for shard in shards or self.shards if not shard.failure)
+            self.crew.at_once(functools.partial(call, shard) for shard in shards or self.shards if not shard.failure)
         except AttndError:
             if not any(shard.failure for shard in self.shards):
                 raise
@@ -108,9 +97,6 @@ class Roster:
             rows = [row for row, home in zip(step.rows, homes, strict=True) if home is group]
             parts += group.split(step, rows, np.flatnonzero(owners == i))
         return groups, parts
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
 
     def _place(self, rows: list[Row], admitting: list[Group]) -> list[Group]:
         """A step with no rows still goes to one group. Page ids are one daemon's, so tables all go to the first."""
