@@ -48,7 +48,9 @@ def time_steps(cache: attnd.Cache, rows: int) -> list[float]:
 
         elapsed, outputs = microseconds(decode, LAYERS, "cpu", SAMPLES)
         appended = 1 if kind == "rewind" else 1 + SAMPLES
-        k, v = (torch.cat([old, *[new[:1]] * appended]).transpose(0, 1) for old, new in zip(prompt, token[1:], strict=True))
+        k, v = (
+            torch.cat([old, *[new[:1]] * appended]).transpose(0, 1) for old, new in zip(prompt, token[1:], strict=True)
+        )
         check(outputs.out[0], reference(token[0][0], k, v))
         cache.release(range(rows))
         times.append(elapsed)

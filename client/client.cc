@@ -168,10 +168,11 @@ std::vector<v1::Sequence> Session::list() const {
   return {response.sequences().begin(), response.sequences().end()};
 }
 
-void Session::rename(const std::string& name, std::chrono::seconds lease) const {
+void Session::rename(const std::string& name, std::chrono::seconds lease, uint64_t tag) const {
   auto request = request_from<v1::RenameRequest>(*this);
   request.set_name(name);
   request.set_lease_seconds(static_cast<uint32_t>(lease.count()));
+  request.set_tag(tag);
   call(*connection_, &Stub::Rename, request);
 }
 

@@ -154,7 +154,7 @@ class Session {
   // Sets the request's handle.
   v1::ReadCacheResponse read(v1::ReadCacheRequest request) const;
   std::vector<v1::Sequence> list() const;
-  void rename(const std::string& name, std::chrono::seconds lease = {}) const;
+  void rename(const std::string& name, std::chrono::seconds lease = {}, uint64_t tag = 0) const;
   // Forgets the name, and releases all of its sequences.
   void close() const;
 

@@ -191,14 +191,15 @@ Result<> Engine::close(Handle handle) {
   });
 }
 
-Result<> Engine::rename(Handle handle, std::string_view name, std::chrono::milliseconds lease) {
+Result<> Engine::rename(Handle handle, std::string_view name, std::chrono::milliseconds lease, uint64_t tag) {
   State& s = *state_;
   const auto namesake = [&] { return s.names.handle_of(name).value_or(handle); };
   const auto check = [&](const Name&) -> Objection {
     if (namesake() == handle || !s.names.has_sequences(namesake())) return {};
     return refuse(Reason::kSequenceExists, "name is in use, and has sequences");
   };
-  return s.call(handle, validate_name(name, lease), check, [&](Name&) {
+  return s.call(handle, validate_name(name, lease), check, [&](Name& renamed) {
+    renamed.tag = tag;
     if (namesake() != handle) s.close(namesake());
     s.names.rename(handle, name, lease);
     return std::monostate{};

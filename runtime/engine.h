@@ -65,7 +65,7 @@ class Engine {
   // A lease of 0 never ends.
   Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {});
   Result<> close(Handle handle);
-  Result<> rename(Handle handle, std::string_view name, std::chrono::milliseconds lease = {});
+  Result<> rename(Handle handle, std::string_view name, std::chrono::milliseconds lease = {}, uint64_t tag = 0);
   std::vector<NameInfo> list_names() const;
 
   // Validates the step, gives it its place in the order and hands it to the backend, without waiting for it.

@@ -12,6 +12,7 @@ std::vector<NameInfo> Names::list() const {
   for (const auto& [text, handle] : handles_) {
     const Name& name = names_.at(handle);
     NameInfo info{.name = text, .lease = name.lease, .sequences = static_cast<uint32_t>(name.sequences.size())};
+    info.tag = name.tag;
     for (const auto& [id, sequence] : name.sequences) {
       info.scheduler_sequences += sequence.in_scheduler_pages();
       info.pages += sequence.in_scheduler_pages() ? 0 : sequence.table.size();

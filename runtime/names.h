@@ -21,6 +21,7 @@ struct Name {
   uint64_t last_job = 0;  // the lease does not run while this job does
   Sequences sequences;
   Reservation reservation;
+  uint64_t tag = 0;
 };
 
 class Names {

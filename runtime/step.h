@@ -139,6 +139,7 @@ struct NameInfo {
   uint32_t sequences;
   uint32_t scheduler_sequences;  // of those, the ones in the scheduler's pages
   uint64_t pages;                // entries in the others' tables
+  uint64_t tag;
 };
 
 struct Truncation {

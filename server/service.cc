@@ -144,7 +144,8 @@ ByteBuffer Service::reserve(Arrival& /*arrival*/, const v1::ReserveRequest& requ
 }
 
 ByteBuffer Service::rename(Arrival& /*arrival*/, const v1::RenameRequest& request) {
-  accepted(engine_.rename(Handle{request.handle()}, request.name(), std::chrono::seconds(request.lease_seconds())));
+  const std::chrono::seconds lease(request.lease_seconds());
+  accepted(engine_.rename(Handle{request.handle()}, request.name(), lease, request.tag()));
   return serialize(v1::RenameResponse());
 }
 

@@ -221,6 +221,7 @@ v1::ListNamesResponse to_reply(const std::vector<NameInfo>& names) {
     name.set_sequences(info.sequences);
     name.set_scheduler_sequences(info.scheduler_sequences);
     name.set_pages(info.pages);
+    name.set_tag(info.tag);
   }
   return reply;
 }

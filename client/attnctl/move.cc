@@ -40,16 +40,40 @@ std::string shape_of(const v1::Cache& cache) {
                      client::name_of(cache.dtype()));
 }
 
+// What else the shards of a group must have in common.
+std::string layout_of(const v1::DescribeResponse& daemon) {
+  return fmt::format("pages of {}, {} scheduler pages and --batch-invariant {}", daemon.cache().page_size(),
+                     daemon.cache().scheduler_pages(), daemon.batch_invariant() ? "on" : "off");
+}
+
+void check_none_in_scheduler_pages(uint64_t count) {
+  if (count == 0) return;
+  throw BadUsage(fmt::format("{} of the name's sequences are in the scheduler's pages, which cannot be moved", count));
+}
+
 // What can be known before the scheduler is fenced.
-void check_can_move(const v1::Name& name, const v1::DescribeResponse& from, const v1::DescribeResponse& to) {
+void check_can_move(const v1::Name& name, const v1::DescribeResponse& from, const v1::DescribeResponse& to,
+                    const std::vector<v1::Name>& names_there) {
   if (from.instance() == to.instance()) throw BadUsage("--to is the daemon that has the name already");
   if (shape_of(from.cache()) != shape_of(to.cache())) {
     throw BadUsage(fmt::format("the cache has {}, but --to has {}", shape_of(from.cache()), shape_of(to.cache())));
   }
-  if (name.scheduler_sequences() > 0) {
-    throw BadUsage(fmt::format("{} of the name's sequences are in the scheduler's pages, which cannot be moved",
-                               name.scheduler_sequences()));
+  if (name.tag() != 0 && layout_of(from) != layout_of(to)) {
+    throw BadUsage(fmt::format("the name is a shard, and needs {}, but --to has {}", layout_of(from), layout_of(to)));
   }
+  uint64_t sequences = name.sequences();
+  for (const v1::Name& other : names_there) {
+    if (other.name() == name.name() && other.sequences() > 0)
+      throw BadUsage("--to has sequences under that name already");
+    if (other.name() != name.name() && name.tag() != 0 && other.tag() == name.tag()) {
+      throw BadUsage("--to has another shard of the same group");
+    }
+    sequences += other.sequences();
+  }
+  if (sequences > to.limits().sequences()) {
+    throw BadUsage(fmt::format("--to would have {} sequences, but allows {}", sequences, to.limits().sequences()));
+  }
+  check_none_in_scheduler_pages(name.scheduler_sequences());
   const uint64_t sure_tokens =
       (name.pages() - std::min<uint64_t>(name.pages(), name.sequences())) * from.cache().page_size();
   const uint64_t least_pages =
@@ -143,7 +167,8 @@ class Copier {
     });
     sent_tokens_ += step.rows(0).tokens();
     progress_.show(fmt::format("[{:<{}}] {}%", std::string(kBarWidth * sent_tokens_ / all_tokens_, '#'), kBarWidth,
-                               100 * sent_tokens_ / all_tokens_));
+                               100 * sent_tokens_ / all_tokens_),
+                   /*is_last=*/sent_tokens_ == all_tokens_);
   }
 
   const std::string from_;
@@ -173,10 +198,7 @@ Report move(const Daemon& daemon, const MoveOptions& options) {
   const std::optional<v1::Name> name = find_name(client, options.name);
   if (!name) throw BadUsage(fmt::format("{} has no such name; attnctl names lists them", daemon.address));
   Scratch target = at_target([&] { return Scratch(to); });
-  check_can_move(*name, description, target.description());
-  if (at_target([&] { return find_name(to.connect(), options.name); }).value_or(v1::Name()).sequences() > 0) {
-    throw BadUsage("--to has sequences under that name already");
-  }
+  check_can_move(*name, description, target.description(), at_target([&] { return to.connect().names(); }));
 
   // A lease must outlast any one wait of ours, and give the scheduler time to follow.
   const auto least_lease = 60s + std::chrono::ceil<std::chrono::seconds>(daemon.timeout);
@@ -189,11 +211,12 @@ Report move(const Daemon& daemon, const MoveOptions& options) {
     throw BadUsage("the name was closed meanwhile");
   }
   const std::vector<v1::Sequence> sequences = at_source([&] { return source.list(); });
+  check_none_in_scheduler_pages(std::ranges::count(sequences, 0, &v1::Sequence::lengths_size));  // made meanwhile
   const uint64_t bytes = Copier(daemon, source, description.limits(), target, options).copy(sequences);
 
   throw_if_interrupted();
   at_source([&] { return source.release({}); });  // refused if the scheduler has taken its name back
-  at(to.address, "The source still has the name", [&] { target.publish(options.name, lease); });
+  at(to.address, "The source still has the name", [&] { target.publish(options.name, lease, name->tag()); });
   at(daemon.address, fmt::format("The copy is whole at {}, but the source may have the name too", to.address),
      [&] { source.close(); });
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();

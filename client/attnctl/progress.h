@@ -15,10 +15,10 @@ class ProgressLine {
     if (terminal_) fmt::print(stderr, "\r\33[K");
   }
 
-  void show(const std::string& text) {
+  void show(const std::string& text, bool is_last = false) {
     if (terminal_) {
       fmt::print(stderr, "\r\33[K{}", text);
-    } else if (Clock::now() >= next_) {
+    } else if (is_last || Clock::now() >= next_) {
       fmt::print(stderr, "{}\n", text);
       next_ = Clock::now() + std::chrono::seconds(1);
     }

@@ -46,8 +46,8 @@ Scratch::~Scratch() {
   }
 }
 
-void Scratch::publish(const std::string& name, std::chrono::seconds lease) {
-  session_.rename(name, lease);
+void Scratch::publish(const std::string& name, std::chrono::seconds lease, uint64_t tag) {
+  session_.rename(name, lease, tag);
   is_published_ = true;
 }
 

@@ -23,7 +23,7 @@ class Scratch {
   const client::Session& session() const { return session_; }
 
   // Gives the sequences to that name, which outlasts this.
-  void publish(const std::string& name, std::chrono::seconds lease);
+  void publish(const std::string& name, std::chrono::seconds lease, uint64_t tag);
 
   // An empty step, with scales if the cache needs them.
   client::Step new_step(uint32_t layer, float k_scale = 1, float v_scale = 1) const;

@@ -104,7 +104,7 @@ TEST_CASE("A name can take the place of one that has no sequences", "[names][und
   CHECK(outcome(s.engine().rename(s.handle(), "")) == "malformed");
   CHECK(outcome(s.engine().rename(s.handle(), "busy")) == "sequence-exists");
   CHECK(outcome(s.engine().rename(s.handle(), "test")) == "accepted");
-  CHECK(outcome(s.engine().rename(s.handle(), "empty", 1h)) == "accepted");
+  CHECK(outcome(s.engine().rename(s.handle(), "empty", 1h, 77)) == "accepted");
   CHECK(outcome(s.engine().list_sequences(empty.handle())) == "stale-handle");
   s.step({{2, 20}});
 
@@ -113,6 +113,7 @@ TEST_CASE("A name can take the place of one that has no sequences", "[names][und
   CHECK(names[0].name == "busy");
   CHECK(names[1].name == "empty");
   CHECK(names[1].lease == 1h);
+  CHECK(names[1].tag == 77);
   CHECK(names[1].sequences == 3);
   CHECK(names[1].scheduler_sequences == 1);
   CHECK(names[1].pages == 4);

@@ -111,10 +111,11 @@ def test_fork_release_and_read(cache):
 
 
 def test_describe(make_cache):
-    described = make_cache(max_rows=3, batch_invariant=True).describe()
+    cache = make_cache(max_rows=3, batch_invariant=True)
+    described, shards = cache.describe(), 2 if isinstance(cache, attnd.Cluster) else 1
     assert (described.version, described.backend, described.batch_invariant) == (attnd.__version__, BACKEND, True)
     assert described.cache == attnd.CacheInfo(2, 2, 64, "bf16", 16, 256, 16, FREE_PAGES)
-    assert described.limits == attnd.Limits(3, 65536, 256, 1 << 20, 16384, 256 << 20)
+    assert described.limits == attnd.Limits(3, 65536, 256 * shards, 1 << 20, 16384, 256 << 20)
 
 
 REFUSALS = {

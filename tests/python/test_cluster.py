@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,17 +132,20 @@ def test_other_layouts_that_cannot_work(shards, daemons):
         attnd.connect([a, alias.address], name="me")
     with pytest.raises(attnd.Mismatch, match=r"\[2, 3\] K/V heads"):
         attnd.connect({"x": [a, b], "y": daemons(kv_heads=3).address}, name="me")
-    for address in ([], {}, {"x": []}, [a, 5], [[a]]):
+    for address in ([], {}, {"x": []}, [a, 5], [[a]], {0: a}):
         with pytest.raises(attnd.Malformed, match="the address is"):
             attnd.connect(address, name="me")
     with pytest.raises(attnd.Malformed, match="lane is"):
         attnd.connect([a, b], name="me", lane=shards[0].lane)
+    for name in ("", "x" * 125):
+        with pytest.raises(attnd.Malformed, match="must have 1 to 124"):
+            attnd.connect([a, b], name=name)
 
 
 def test_heads_cannot_change_places_between_connections(shards):
     cache = attnd.connect(addresses(shards), name="me")
     k, _ = fill(cache, 1, 5)
-    with pytest.raises(attnd.Mismatch, match="me#1/2.*would be 'me#0/2'"):
+    with pytest.raises(attnd.Mismatch, match=r"me#1/2.*would be 'me#0/2'"):
         attnd.connect(addresses(shards)[::-1], name="me")
     assert_equal(cache.read(1)[0], k)  # it has not been fenced
     cache.detach()
@@ -226,7 +230,7 @@ def test_no_other_name_can_take_the_pages_of_a_rewind(shards):
 
 
 @pytest.mark.parametrize("stage", [REQUEST, REPLY])
-@pytest.mark.parametrize("method", ["Reserve", "Truncate", "StreamAppendAttend"])
+@pytest.mark.parametrize("method", ["Reserve", "Truncate", "AppendAttend", "StreamAppendAttend"])
 def test_a_lost_call_to_one_shard_is_repeated(shards, method, stage):
     q, k, v = draw(0, 12)
     with Proxy(shards[0].address) as proxy, attnd.connect([proxy.address, shards[1].address], name="me") as cache:
@@ -280,12 +284,77 @@ def test_a_step_that_a_dead_client_left_on_one_shard_is_undone(shards):
     cache = attnd.connect(addresses(shards), name="me")
     fill(cache, 1, 16)
     half = attnd.connect(shards[0].address, name="me#0/2")
-    half.append_attend([1], *draw(1, 1, kv_heads=1), layer=1)
+    half.append_attend([1, 2], *draw(1, 2, kv_heads=1), layer=1)
     half.detach()
     with attnd.connect(addresses(shards), name="me") as resumed:
         assert lengths(resumed) == {1: [16, 16]}
         assert holdings(shards[0])[1] == FREE_PAGES - 1
     cache.close()
+
+
+def test_a_shard_that_was_replaced_cannot_come_back(shards, daemons):
+    (a, old), new = addresses(shards), daemons(kv_heads=1).address
+    for second, tokens in [(old, 5), (new, 100)]:
+        cache = attnd.connect([a, second], name="me", drop_partial=True)
+        fill(cache, 1, tokens)
+        cache.detach()
+    with pytest.raises(attnd.Mismatch, match="from different groups"):
+        attnd.connect([a, old], name="me", drop_partial=True)
+    with attnd.connect([a, new], name="me") as cache:
+        assert lengths(cache) == {1: [100, 100]}
+
+
+@pytest.mark.parametrize("sequence", [1, 2])
+def test_a_lost_step_whose_repeat_is_refused_is_undone(shards, sequence):
+    with Proxy(shards[0].address) as proxy, attnd.connect([proxy.address, shards[1].address], name="me") as cache:
+        fill(cache, 1, 16)
+        proxy.lose(("StreamAppendAttend", REPLY))
+        proxy.is_full = lambda method: method == "StreamAppendAttend" and proxy.losses > 0
+        with pytest.raises(attnd.NoSlots):
+            cache.append_attend([sequence], *draw(1, 1))
+        assert holdings(shards[0]) == ({"me#0/2": 1}, FREE_PAGES - 1)
+
+
+def test_closing_waits_for_a_busy_shard_and_then_says_so(shards):
+    with Proxy(shards[0].address) as proxy:
+        group, refusals = [proxy.address, shards[1].address], [True] * 3
+        proxy.is_full = lambda method: method == "Close" and bool(refusals) and refusals.pop()
+        attnd.connect(group, name="me").close()
+        assert holdings(shards[0])[0] == {}
+        proxy.is_full = lambda method: method == "Close"
+        with pytest.raises(attnd.NoSlots):
+            attnd.connect(group, name="me", reconnect_timeout=0.1).close()
+        assert holdings(shards[1])[0] == {}
+
+
+@pytest.mark.parametrize("rewinds", [False, True])
+def test_a_refusal_names_the_group_and_the_callers_row(daemons, rewinds):
+    groups = {"a": daemons().address, "b": daemons().address}
+    with attnd.connect(groups, name="me") as cache:
+        cache.append_attend([1, 2], *draw(0, 2))
+        with pytest.raises(attnd.BadPosition, match=r"rows\[1\].*" + groups["b"]) as refused:
+            cache.append_attend([Row(1, 0, rewind=True) if rewinds else 1, Row(2, 9)], *draw(0, 2))
+        assert refused.value.group == "b"
+
+
+def test_a_refusal_waits_for_no_later_step(daemons):
+    with (
+        Proxy(daemons().address) as proxy,
+        attnd.connect({"slow": proxy.address, "quick": daemons().address}, name="me") as cache,
+        ThreadPoolExecutor() as threads,
+    ):
+        cache.append_attend([1, 2], *draw(0, 2))
+        refused = cache.submit([2], *draw(0, 1), softcap=-1)
+        held, go_on = threading.Event(), threading.Event()
+        proxy.loses = lambda _, stage: stage == REPLY and (held.set() or not go_on.wait(30))
+        slow = threads.submit(cache.append_attend, [1], *draw(0, 1))
+        assert held.wait(30)
+        with pytest.raises(attnd.Malformed):
+            refused.result(timeout=20)
+        assert not slow.done()
+        go_on.set()
+        slow.result()
+        assert proxy.losses == 0
 
 
 def test_a_sequence_in_two_groups_is_refused(daemons):
@@ -307,6 +376,54 @@ def test_new_sequences_go_where_there_is_most_room(daemons):
         assert [cache.group_of(sequence) for sequence in (1, 2, 3, 4)] == ["a", "b", "b", "a"]
         with pytest.raises(attnd.Malformed, match="no group 'c'"):
             cache.admit_to(["c"])
+
+
+def test_placing_counts_steps_in_flight_and_slots_and_other_names(daemons):
+    a, b = daemons(kv_heads=1, max_sequences=5), daemons(kv_heads=1)
+    with attnd.connect({"a": a.address, "b": b.address}, name="me") as cache:
+        for step in [cache.submit([Row(i, tokens=800)], *draw(0, 800, kv_heads=1)) for i in range(8)]:
+            step.result()
+        for sequence in range(8, 14):
+            cache.append_attend([sequence], *draw(0, 1, kv_heads=1))
+        assert holdings(a)[0] == {"me": 5}
+        cache.release(range(14))
+        with hog(a):
+            with pytest.raises(attnd.NoPages):
+                cache.append_attend([1], *draw(0, 1, kv_heads=1))
+            cache.append_attend([1], *draw(0, 1, kv_heads=1))
+
+
+def test_waiting_for_a_dead_shard_keeps_the_others_leases(daemons):
+    dying, healthy = daemons(), daemons()
+    with attnd.connect({"a": dying.address, "b": healthy.address}, name="me", lease=2, reconnect_timeout=4) as cache:
+        k = cache.append_attend([1, 2], *draw(0, 2)).k_rd
+        dying.kill()
+        with pytest.raises(attnd.ShardLost):
+            cache.submit([1], *draw(0, 1)).result()
+        assert_equal(cache.read(2)[0], k[1:])
+
+
+def test_an_idle_clusters_lease_ends_unless_detaching_lengthens_it(shards):
+    idle, detached = (attnd.connect(addresses(shards), name=name, lease=1) for name in ("idle", "detached"))
+    detached.detach(lease=600)
+    deadline = time.monotonic() + 30
+    while "idle#0/2" in holdings(shards[0])[0] and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert holdings(shards[0])[0] == {"detached#0/2": 0}
+    idle.close()
+
+
+def test_all_shards_get_the_token_and_one_that_stops_is_lost(daemons, tmp_path):
+    (token := tmp_path / "token").write_text("open-sesame")
+    shards = daemons(kv_heads=1, token_file=token), daemons(kv_heads=1, token_file=token)
+    with pytest.raises(attnd.Unauthenticated):
+        attnd.connect(addresses(shards), name="me")
+    with attnd.connect(addresses(shards), name="me", token_file=token, reconnect_timeout=0.2) as cache:
+        fill(cache, 1, 5)
+        shards[1].process.terminate()
+        shards[1].process.communicate(timeout=30)
+        with pytest.raises(attnd.ShardLost, match=r"\[1\]"):
+            cache.append_attend([1], *draw(0, 1))
 
 
 def test_calls_to_one_group_keep_anothers_lease(daemons):

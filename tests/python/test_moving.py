@@ -186,6 +186,25 @@ def test_a_move_that_is_refused_leaves_nothing_behind(daemons):
         assert holdings(new) == ({"me": 0}, 4)
 
 
+def test_a_move_does_not_use_up_another_steps_reservation(daemons):
+    old, first, tight = daemons(), daemons(kv_heads=1), daemons(kv_heads=1, pages=16 + 7)
+    with Proxy(old.address) as source, Proxy(first.address) as slow, ThreadPoolExecutor() as threads:
+        cache = attnd.connect({"old": source.address, "new": [slow.address, tight.address]}, name="me")
+        for sequence, group in [(1, "old"), (2, "new")]:
+            cache.admit_to([group])
+            cache.append_attend([Row(sequence, tokens=32)], *draw(0, 32))
+        reading, reserved = threading.Event(), threading.Event()
+        on_call(source, "ReadCache", 1, lambda: (reading.set(), reserved.wait(30)))
+        on_call(slow, "Truncate", 1, lambda: (reserved.set(), wait([move], timeout=1)))
+        move = threads.submit(cache.move, 1, "new", chunk_bytes=16 * 512)
+        assert reading.wait(30)
+        q, k, v = draw(1, 110)
+        assert_close(cache.append_attend([Row(2, 0, 110, rewind=True)], q, k, v).out, attend(q, k, v)[0])
+        assert isinstance(move.exception(), attnd.NoPages)
+        assert [cache.group_of(1), cache.group_of(2)] == ["old", "new"]
+        cache.close()
+
+
 def test_attnctl_lists_names_as_text(daemons):
     daemon, name = daemons(), 'a "name"\n\x1b[31m'
     assert attnctl("names", "-a", daemon.address).stdout == ""
@@ -208,7 +227,7 @@ def test_attnctl_moves_a_name_and_its_scheduler_follows(daemons):
         finished = attnctl("move", "me", "-a", old.address, "--to", new.address, "--json")
         report = json.loads(finished.stdout)
         assert (report["sequences"], report["bytes"]) == (3, 2 * 199 * 512)
-        assert "[###" in finished.stderr
+        assert finished.stderr.endswith("###] 100%\n")
         with pytest.raises(attnd.StaleHandle):
             cache.append_attend([1], *draw(0, 1))
     with attnd.connect(new.address, name="me") as cache:
@@ -221,7 +240,9 @@ def test_attnctl_moves_one_shard(daemons):
     cache = attnd.connect([first.address, old.address], name="me")
     fill(cache, 1, 32)
     before = contents(cache)
-    attnctl("move", "me#1/2", "-a", old.address, "--to", new.address)
+    for unfit, cause in [(first, "another shard"), (daemons(kv_heads=1, page_size=8), "but --to has pages of 8")]:
+        assert cause in attnctl("move", "me#1/2", "-a", old.address, "--to", unfit.address, code=2).stderr
+    attnctl("move", "me#1/2", "-a", old.address, "--to", new.address, "--chunk-mib=1")
     with pytest.raises(attnd.ShardLost) as lost:
         cache.append_attend([1], *draw(0, 1))
     assert isinstance(lost.value.__cause__, attnd.StaleHandle)
@@ -250,8 +271,16 @@ def test_attnctl_refuses_a_hopeless_move_before_it_fences_anyone(daemons):
         assert "needs 7 pages, but --to has 4 free" in error(daemons(pages=20).address)
         assert f"no answer from {old.address}-not" in error(f"{old.address}-not", code=3)
         cache.append_attend([Row(2, 0, page_table=PageTable([0]))], *draw(0, 1))
-        assert "scheduler's pages" in error(taken.address)
+        assert "scheduler's pages" in error(daemons().address)
         assert (len(lengths(cache)), holdings(old)[0], holdings(taken)[0]) == (2, {"me": 2}, {"me": 1})
+
+
+def test_attnctl_keeps_a_sequence_that_got_scheduler_pages_just_before_the_fence(daemons):
+    old, new = daemons(), daemons()
+    with Proxy(old.address) as proxy, attnd.connect(old.address, name="me") as cache:
+        on_call(proxy, "Open", 1, lambda: cache.append_attend([Row(2, 0, page_table=PageTable([0]))], *draw(0, 1)))
+        assert "scheduler's pages" in attnctl("move", "me", "-a", proxy.address, "--to", new.address, code=2).stderr
+        assert (holdings(old)[0], holdings(new)) == ({"me": 1}, EMPTY)
 
 
 @pytest.mark.parametrize("event", ["old dies", "new dies", "the scheduler returns", "Ctrl-C", "attnctl dies"])

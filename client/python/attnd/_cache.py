@@ -46,6 +46,7 @@ class Cache(ABC):
         self._lock = threading.Lock()  # orders the calls
         self._discarded: deque[list[int]] = deque()
         self._closed = False
+        self._last_stepper: int | None = None
 
     def append_attend(
         self,
@@ -170,7 +171,10 @@ class Cache(ABC):
     def _start(self, step: Step, caller_waits: bool) -> Pending:
         with self._lock:
             self._begin()
-            return self._submit(step, caller_waits)
+            # A call that blocks holds the lock until its reply. Threads that take turns are better off pipelined.
+            thread = threading.get_ident()
+            is_only_stepper, self._last_stepper = self._last_stepper in (None, thread), thread
+            return self._submit(step, may_block=caller_waits and is_only_stepper)
 
     def _begin(self) -> None:
         if self._closed:
@@ -190,7 +194,7 @@ class Cache(ABC):
     # Subclasses get these under the lock.
 
     @abstractmethod
-    def _submit(self, step: Step, caller_waits: bool) -> Pending:
+    def _submit(self, step: Step, may_block: bool) -> Pending:
         """Places the rows, and sees that the step is recorded in `_lengths` if it succeeds."""
 
     @abstractmethod

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from typing import Any
 
 from attnd import _wire
@@ -35,7 +34,6 @@ class Client(Cache):
         self._link = link
         self._pipeline = Pipeline(link, self._lengths, description.limits.message_bytes, lane_bytes)
         self._most_ids = min(max(description.limits.message_bytes // 10 - 2, 1), _MOST_IDS)  # each has up to 10 bytes
-        self._last_stepper: int | None = None
 
     def detach(self) -> None:
         """Finishes the submitted steps and disconnects, leaving the sequences for the next client of this name."""
@@ -46,11 +44,8 @@ class Client(Cache):
                 self._closed = True
                 self._link.close()
 
-    def _submit(self, step: Step, caller_waits: bool) -> Pending:
-        # A plain call holds the lock until its reply. Threads that take turns are better off sharing the stream.
-        thread = threading.get_ident()
-        is_only_stepper, self._last_stepper = self._last_stepper in (None, thread), thread
-        return self._pipeline.add(step, may_block=caller_waits and is_only_stepper)
+    def _submit(self, step: Step, may_block: bool) -> Pending:
+        return self._pipeline.add(step, may_block)
 
     def _settle(self) -> None:
         self._pipeline.drain()
@@ -86,6 +81,9 @@ class Client(Cache):
                     self._pipeline.abandon(StaleHandle("the cache was closed before the step was answered"))
                     self._link.attempt("Close", REQUESTS["Close"](), _HASTY_SECONDS)
                 else:
-                    self._call("Close")
+                    self._close_name()
         finally:
             self._link.close()
+
+    def _close_name(self) -> None:
+        self._call("Close")

@@ -14,9 +14,11 @@ from attnd._calls import Read, Step, whole
 from attnd._errors import AttndError, Malformed, NoSequence, SequenceExists
 from attnd._fan_out import Answered, FanOut
 from attnd._group import Group, Part, check_divisible, describe, join
+from attnd._leases import keep_leases
 from attnd._lengths import place_rows
 from attnd._migration import Migration
 from attnd._roster import COPY_ID, Roster
+from attnd._shard import Shard
 from attnd._types import Description, Outputs, SequenceInfo
 
 # Of a move over the layers while steps go on. A sequence that outruns them all is paused for the rest.
@@ -41,33 +43,33 @@ class Cluster(Cache):
         self._crew = self._roster.crew
         self._groups = {group.label: group for group in groups}
         self._admitting = groups
-        self._lease = lease
         self._fans = FanOut(self._roster, self._settle_if_open)
         self._forked = set(self._lengths)  # the sequences whose next append may copy a shared page
         self._one_move = threading.Lock()
         self._migration: Migration | None = None
+        self._called_at = time.monotonic()
+        keep_leases(self._roster.shards, lease, self._last_active)
 
     def group_of(self, sequence: int) -> str:
         """Returns the label of the group that has the sequence."""
-        with self._lock:
-            self._begin()
-            self._settle()
+        with self._settled():
             return self._home_of(whole("sequence", sequence, 64)).label
 
     def admit_to(self, groups: Iterable[str]) -> None:
         """Has each new sequence start in whichever of these groups has the most free pages. At first, that is all."""
-        admitting = [self._group(label) for label in ([groups] if isinstance(groups, str) else groups)]
+        admitting = [
+            self._group(label)
+            for label in (groups if isinstance(groups, Iterable) and not isinstance(groups, str) else [groups])
+        ]
         if not admitting:
             raise Malformed("groups is empty, but new sequences need somewhere to go")
         self._admitting = admitting
 
     def move(self, sequence: int, to: str, *, chunk_bytes: int = 4 << 20) -> None:
         """Moves a sequence to that group, while other threads go on using it. If this fails, it stays where it was."""
-        sequence, target, chunk_bytes = (
-            whole("sequence", sequence, 64),
-            self._group(to),
-            whole("chunk_bytes", chunk_bytes),
-        )
+        sequence, target = whole("sequence", sequence, 64), self._group(to)
+        if not (chunk_bytes := whole("chunk_bytes", chunk_bytes, 64)):
+            raise Malformed("chunk_bytes is 0, but must be positive")
         with self._one_move:
             try:
                 if migration := self._start_move(sequence, target, chunk_bytes):
@@ -84,22 +86,38 @@ class Cluster(Cache):
                     self._roster.suspects.add(COPY_ID)
                 self._settle_if_open()
 
-    def detach(self) -> None:
-        """Finishes the submitted steps and disconnects, leaving the sequences for the next client of this name."""
+    def detach(self, lease: int | None = None) -> None:
+        """Finishes the submitted steps and disconnects, leaving the sequences for the next client of this name.
+
+        That client has `lease` seconds to come, or by default as many as `connect` was given.
+        """
+        lease = None if lease is None else whole("lease", lease)
         with self._lock:
             if not self._closed:
                 self._begin()
                 self._settle()
+                for group in self._roster.groups if lease is not None else ():
+                    self._roster.on_live_shards(partial(Shard.retag, tag=group.tag, lease=lease), group.shards)
                 self._closed = True
                 for shard in self._roster.shards:
                     shard.leave()
                 self._crew.close()
 
     def _begin(self) -> None:
+        self._called_at = time.monotonic()
         super()._begin()
-        idle_since = time.monotonic() - self._lease / 3
-        if self._lease and (idle := [shard for shard in self._roster.live_shards() if shard.called_at < idle_since]):
-            self._roster.on_live_shards(lambda shard: shard.drop([]), idle)
+
+    def _last_active(self) -> float | None:
+        if self._lock.locked() or self._one_move.locked() or self._fans.is_waiting():
+            self._called_at = time.monotonic()
+        return None if self._closed else self._called_at
+
+    @contextlib.contextmanager
+    def _settled(self) -> Iterator[None]:
+        with self._lock:
+            self._begin()
+            self._settle()
+            yield
 
     def _settle(self) -> None:
         self._fans.drain()
@@ -135,7 +153,7 @@ class Cluster(Cache):
         self._roster.suspects.clear()
 
     def _group(self, label: str) -> Group:
-        if label not in self._groups:
+        if not isinstance(label, str) or label not in self._groups:
             raise Malformed(f"there is no group {label!r}, only {list(self._groups)}")
         return self._groups[label]
 
@@ -146,7 +164,7 @@ class Cluster(Cache):
 
     # Steps
 
-    def _submit(self, step: Step, caller_waits: bool) -> Pending:
+    def _submit(self, step: Step, may_block: bool) -> Pending:
         _check_not_reserved(row.sequence for row in step.rows)
         self._fans.collect()
         if self._roster.suspects:
@@ -159,7 +177,7 @@ class Cluster(Cache):
             return Answered(self._run_reserved(step))
         if step.k:  # at a sequence's end a rewind drops nothing, unless a step before it fails on some shards
             step.rows[:] = [row._replace(rewind=False) if row.rewind and row.tokens else row for row in step.rows]
-        return self._fans.add(step, *self._roster.route(step, self._admitting), caller_waits)
+        return self._fans.add(step, *self._roster.route(step, self._admitting), may_block)
 
     def _can_undo(self, step: Step) -> bool:
         """Whether a truncation would leave the shards just as they were."""
@@ -175,7 +193,7 @@ class Cluster(Cache):
             with self._changing(sequences):
                 groups, parts = self._roster.route(step, self._admitting)
                 with self._losing(groups):
-                    self._crew.at_once(partial(part.shard.reserve, part.step) for part in parts)
+                    self._crew.at_once(part.reserve for part in parts)
                     self._rewind(step, parts)
                     replies = self._crew.at_once(partial(part.shard.run_reserved, part.step) for part in parts)
                 with self._roster.lock:
@@ -208,20 +226,16 @@ class Cluster(Cache):
     # Moves
 
     def _start_move(self, sequence: int, target: Group, chunk_bytes: int) -> Migration | None:
-        with self._lock:
-            self._begin()
-            self._settle()
+        with self._settled():
             if self._home_of(sequence) is target:
                 return None
             if self._lengths.of(sequence, 0) is None:
                 raise Malformed(f"sequence {sequence} is in the scheduler's pages, which cannot be moved")
-            self._migration = Migration(self._roster, sequence, target, chunk_bytes)
+            self._migration = Migration(self._roster, sequence, target, chunk_bytes, self._settled)
             return self._migration
 
     def _switch(self, migration: Migration) -> None:
-        with self._lock:
-            self._begin()
-            self._settle()
+        with self._settled():
             self._roster.suspects.add(migration.sequence)  # mending releases it wherever is not its home
             migration.publish()
             self._roster.homes[migration.sequence] = migration.target
@@ -247,7 +261,8 @@ class Cluster(Cache):
         sequences = [each for each in sequences if each != COPY_ID]
         if self._migration and self._migration.sequence in sequences:
             self._migration.is_released = True
-        self._roster.on_live_shards(lambda shard: shard.drop(sequences))
+        homes = {self._roster.homes[each] for each in sequences if each in self._roster.homes}
+        self._roster.on_live_shards(lambda shard: shard.drop(sequences), [s for home in homes for s in home.shards])
         with self._roster.lock:
             self._fans.ledger.release(sequences)
             self._lengths.release(sequences)
@@ -272,7 +287,7 @@ class Cluster(Cache):
 
     def _describe(self) -> Description:
         self._settle()
-        self._roster.on_live_shards(lambda shard: shard.drop([]))  # for the free pages
+        self._roster.on_live_shards(Shard.refresh, self._roster.shards)
         if all(group.failed_shard for group in self._roster.groups) and (
             loss := self._roster.loss(self._roster.groups)
         ):
@@ -283,7 +298,6 @@ class Cluster(Cache):
         try:
             if not in_haste:
                 self._fans.drain()
-            for shard in self._roster.shards:
-                shard.end(in_haste)
+            self._crew.at_once(partial(shard.end, in_haste) for shard in self._roster.shards)
         finally:
             self._crew.close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from os import fspath
+from os import PathLike, fspath
 from typing import Any, NamedTuple, overload
 
 from attnd import _wire
@@ -21,6 +21,7 @@ from attnd._types import Description
 from attnd._wire import REQUESTS
 
 _YEAR = 365 * 86400
+_MOST_NAME_BYTES = 128
 
 
 @overload
@@ -106,7 +107,11 @@ def connect(
         else:
             contacts = {label: _dial_group(dial, addresses, name) for label, addresses in groups.items()}
             _check_fit(list(contacts.values()))
-            opened = [Group(label, [open_shard(each) for each in group]) for label, group in contacts.items()]
+            tags = {label: _common_tag(group, name) for label, group in contacts.items()}
+            opened = []
+            for label, group in contacts.items():
+                shards = [open_shard(each) for each in group]
+                opened.append(Group(label, shards, tags[label] if all(shard.resumed for shard in shards) else 0))
             cache = Cluster(opened, lease, bool(drop_partial))
         on_failure.pop_all()
     return cache
@@ -124,39 +129,57 @@ class _Contact(NamedTuple):
 def _groups_in(address: Any) -> dict[str, list[str]]:
     given = address if isinstance(address, Mapping) else {"": address}
     groups = {label: list(each) if isinstance(each, (list, tuple)) else [each] for label, each in given.items()}
-    if not groups or not all(each and all(isinstance(one, str) for one in each) for each in groups.values()):
-        raise Malformed(f"the address is {address!r}, but must be a string, a list of them, or a dict of those")
+    if not groups or not all(
+        each and all(isinstance(one, str) for one in [label, *each]) for label, each in groups.items()
+    ):
+        raise Malformed(
+            f"the address is {address!r}, but must be a string, a list of them, or a dict of those by string"
+        )
     return groups
 
 
 def _lanes_in(lane: File | Mapping[str, File] | None, address: object, addresses: list[str]) -> dict[str, str]:
     if lane is None:
         return {}
-    if isinstance(address, str) and not isinstance(lane, Mapping):
-        return {address: fspath(lane)}
-    if not isinstance(lane, Mapping) or not set(lane) <= set(addresses):
+    lanes = {address: lane} if isinstance(address, str) and not isinstance(lane, Mapping) else lane
+    if not isinstance(lanes, Mapping) or not set(lanes) <= set(addresses):
         raise Malformed(f"lane is {lane!r}, but must be a dict whose keys are among the addresses")
-    return {address: fspath(path) for address, path in lane.items()}
+    if not all(isinstance(path, (str, PathLike)) for path in lanes.values()):
+        raise Malformed(f"lane is {lane!r}, but must give paths")
+    return {address: fspath(path) for address, path in lanes.items()}
 
 
 def _dial_group(dial: Callable[[str, str], _Contact], addresses: list[str], name: str) -> list[_Contact]:
     """A shard's name has its place in the group, so that heads cannot change places between two connections."""
     count = len(addresses)
-    contacts = [dial(each, f"{name}#{i}/{count}" if count > 1 else name) for i, each in enumerate(addresses)]
-    for link, own_name, _, _ in contacts:
+    most = _MOST_NAME_BYTES - len(f"#{count - 1}/{count}")
+    if count > 1 and not 0 < len(name.encode()) <= most:
+        raise Malformed(f"name has {len(name.encode())} bytes, but over {count} shards must have 1 to {most}")
+    return [dial(each, f"{name}#{i}/{count}" if count > 1 else name) for i, each in enumerate(addresses)]
+
+
+def _common_tag(group: list[_Contact], name: str) -> int:
+    """The tag that all of the shards' names carry, or else 0. Those that have sequences must agree."""
+    tags, holders = set(), {}
+    for link, own_name, _, _ in group:
         with link.first_contact():
-            names = link.attempt("ListNames", REQUESTS["ListNames"]()).names
-        for other in names:
-            if (
-                other.sequences
-                and other.name != own_name
-                and re.fullmatch(re.escape(name) + r"(#\d+/\d+)?", other.name)
-            ):
+            names = {each.name: each for each in link.attempt("ListNames", REQUESTS["ListNames"]()).names}
+        own = names.pop(own_name, None)
+        for other in names.values():
+            if other.sequences and re.fullmatch(re.escape(name) + r"(#\d+/\d+)?", other.name):
                 raise Mismatch(
                     f"{link.address!r} has sequences as {other.name!r}, but would be {own_name!r}: give the addresses "
                     "in the order, and the number, that they had"
                 )
-    return contacts
+        tags.add(own.tag if own else 0)
+        if own and own.sequences:
+            holders[own.tag] = f"{own_name!r} at {link.address!r}"
+    if len(holders) > 1:
+        raise Mismatch(
+            f"{' and '.join(holders.values())} have sequences from different groups: check the addresses, or connect "
+            "to the stale one alone, by that name, and close it"
+        )
+    return tags.pop() if len(tags) == 1 else 0
 
 
 def _check_fit(groups: list[list[_Contact]]) -> None:

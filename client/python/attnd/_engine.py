@@ -140,7 +140,7 @@ class Engine(Cache):
         description = self._describe()
         super().__init__(description.cache, Lengths(layers), takes_cuda=description.backend == "cuda")
 
-    def _submit(self, step: Step, caller_waits: bool) -> Job:
+    def _submit(self, step: Step, may_block: bool) -> Job:
         place_rows(step, self._lengths.of)
         try:
             job = self._launch(step)

@@ -9,6 +9,8 @@ class Refused(AttndError):
     """The call changed nothing. Each of the contract's reasons has a subclass."""
 
     reason = ""
+    group: str | None = None
+    """In a cluster, the label of the group in which a daemon refused a step."""
 
 
 class Malformed(Refused, ValueError):
@@ -99,6 +101,7 @@ class Lost(Exception):
     """A call's outcome is unknown. The client recovers, so this never leaves the package."""
 
 
+_MOST_NAMED = 20
 _REFUSALS = {kind.reason: kind for kind in Refused.__subclasses__()}
 
 
@@ -107,3 +110,8 @@ def refusal(reason: str, message: str) -> Refused:
     error = _REFUSALS.get(reason, Refused)(message)
     error.reason = reason
     return error
+
+
+def some_of(sequences: list[int]) -> str:
+    more = f" and {len(sequences) - _MOST_NAMED} more" if len(sequences) > _MOST_NAMED else ""
+    return f"{sequences[:_MOST_NAMED]}{more}"

@@ -81,12 +81,12 @@ class FanOut:
         self._settle = settle
         self._fans: deque[_Fan] = deque()  # not judged yet
 
-    def add(self, step: Step, groups: list[Group], parts: list[Part], caller_waits: bool) -> Pending:
+    def add(self, step: Step, groups: list[Group], parts: list[Part], may_block: bool) -> Pending:
         fan = _Fan(self, step, groups, parts)
         try:
             for part in parts:
                 try:
-                    fan.pending.append(part.shard.start(part.step, caller_waits and part is parts[-1]))
+                    fan.pending.append(part.shard.start(part.step, may_block and part is parts[-1]))
                 except AttndError as error:
                     fan.pending.append(Answered(error))
             with self._roster.lock:
@@ -118,13 +118,18 @@ class FanOut:
                 return None
             return next((each for each in self._fans[0].pending if not each.done()), self._fans[0].pending[0])
 
+    def is_waiting(self) -> bool:
+        with self._roster.lock:
+            return any(not pending.done() for fan in self._fans for pending in fan.pending)
+
     def drain(self) -> None:
         while (pending := self.awaited_by(None)) is not None:
             with contextlib.suppress(AttndError):
                 pending.result()
 
     def retract(self, step: Step) -> None:
-        self._settle()
+        if not self._fans:  # otherwise the next call mends the shards, since that waits for those steps
+            self._settle()
         with self._roster.lock:
             self.ledger.retract(step, (fan.step for fan in self._fans))
 
@@ -138,7 +143,7 @@ class FanOut:
             try:
                 replies.append(part.shard.finish(pending))
             except AttndError as error:
-                errors.append(error)
+                errors.append(part.explain(error))
         if errors:
             return self._roster.loss(fan.groups) or errors[0]
         for sequence, position, tokens, *_ in fan.step.rows:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnd._calls import Read, Step
-from attnd._errors import Malformed
+from attnd._errors import AttndError, Malformed, Refused, refusal
 from attnd._shard import Shard
 from attnd._tensors import Dense, DType, from_bytes
-from attnd._types import Description, Limits, Outputs, Row
+from attnd._types import Description, Limits, Outputs
 
 ALL = slice(None)
 
@@ -21,17 +23,35 @@ ALL = slice(None)
 class Part(NamedTuple):
     """A shard's share of a step."""
 
+    group: str
     shard: Shard
     step: Step
-    tokens: Any  # an index into the whole step's
+    rows: Sequence[int]  # these index the whole step
+    tokens: Any
     q_heads: slice
     kv_heads: slice
 
+    def reserve(self) -> None:
+        try:
+            self.shard.reserve(self.step)
+        except AttndError as error:
+            raise self.explain(error) from None
+
+    def explain(self, error: AttndError) -> AttndError:
+        """Puts a refusal in the whole step's terms."""
+        if not isinstance(error, Refused):
+            return error
+        text = re.sub(r"rows\[(\d+)\]", lambda found: f"rows[{self.rows[int(found[1])]}]", str(error))
+        explained = refusal(error.reason, f"{text}, at {self.shard.address!r}")
+        explained.group = self.group
+        return explained
+
 
 class Group:
-    def __init__(self, label: str, shards: list[Shard]) -> None:
+    def __init__(self, label: str, shards: list[Shard], tag: int) -> None:
         self.label = label
         self.shards = shards
+        self.tag = tag  # what its shards' names all carry, or 0 if they have not been together
         self._bounds = [0, *itertools.accumulate(shard.description.cache.kv_heads for shard in shards)]
         self.kv_heads = self._bounds[-1]
 
@@ -43,8 +63,9 @@ class Group:
     def free_pages(self) -> int:
         return 0 if self.failed_shard else min(shard.free_pages for shard in self.shards)
 
-    def split(self, step: Step, rows: list[Row], tokens: Any = ALL) -> list[Part]:
+    def split(self, step: Step, rows: Sequence[int] | None = None, tokens: Any = ALL) -> list[Part]:
         """Divides those rows, which have those of the step's tokens."""
+        rows = range(len(step.rows)) if rows is None else rows
         q_heads_each = step.q.data.shape[1] // self.kv_heads if step.q else 0
         parts = []
         for shard, (first, end) in zip(self.shards, itertools.pairwise(self._bounds), strict=True):
@@ -54,8 +75,8 @@ class Group:
                 for dense, heads in [(step.q, q_heads), (step.k, kv_heads), (step.v, kv_heads)]
             )
             sinks = step.sinks[q_heads] if step.q else step.sinks
-            own = step._replace(rows=list(rows), q=q, k=k, v=v, device=None, sinks=sinks)
-            parts.append(Part(shard, own, tokens, q_heads, kv_heads))
+            own = step._replace(rows=[step.rows[i] for i in rows], q=q, k=k, v=v, device=None, sinks=sinks)
+            parts.append(Part(self.label, shard, own, rows, tokens, q_heads, kv_heads))
         return parts
 
     def join_read(self, read: Read, replies: list[tuple[Any, Any]]) -> tuple[Any, Any]:

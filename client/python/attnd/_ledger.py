@@ -79,6 +79,9 @@ class Ledger:
             for i, key in _appends(step)
         )
 
+    def unsure(self) -> set[_Key]:
+        return set(self._unsure)
+
     def is_unsure(self, step: Step) -> bool:
         return bool(self._unsure) and any(key in self._unsure for _, key in _appends(step))
 

@@ -29,6 +29,9 @@ class Lengths:
     def __iter__(self) -> Iterator[int]:
         return iter(self._held)
 
+    def __len__(self) -> int:
+        return len(self._held)
+
     def by_layer(self, sequence: int) -> list[int] | None:
         """None if there is no such sequence."""
         return self._held.get(sequence)

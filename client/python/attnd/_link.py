@@ -55,7 +55,7 @@ class Link:
         self._lane_path = lane_path
         self.has_lane = lane_path is not None
         self._lane: Lane | None = None
-        self._open_request = REQUESTS["Open"](name=name, lease_seconds=lease)
+        self.open_request = REQUESTS["Open"](name=name, lease_seconds=lease)
         self._timeout = timeout
         self._reconnect_timeout = reconnect_timeout
         self._opening = False  # an Open of ours may have fenced `handle`
@@ -76,7 +76,7 @@ class Link:
     def open(self, timeout: float | None = None) -> bool:
         """Fences the calls made so far. Returns whether the daemon knew the name."""
         self._opening = True
-        reply = self.attempt("Open", self._open_request, timeout)
+        reply = self.attempt("Open", self.open_request, timeout)
         self.handle, self._opening = reply.handle, False
         return bool(reply.resumed)
 

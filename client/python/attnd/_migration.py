@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
 import numpy as np
 
 from attnd._cache import Pending
@@ -19,7 +22,16 @@ _OTHER_FIELDS_BYTES = 256
 class Migration:
     """16 bits hold every value of a cache exactly, FP8's at a scale of 1, so the copy has the same bytes."""
 
-    def __init__(self, roster: Roster, sequence: int, target: Group, chunk_bytes: int) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        sequence: int,
+        target: Group,
+        chunk_bytes: int,
+        settled: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`settled` holds the cluster's lock, with no step under way."""
+        self._settled = settled
         self.sequence = sequence
         self.source = roster.homes[sequence]
         self.target = target
@@ -95,7 +107,11 @@ class Migration:
             rows, None, keys, values, None, False, self._dtype, layer, cache_scales=self._scales, skip_read_back=True
         )
         self._finish_writes()
-        self._writes = [(part.shard, part.shard.start(part.step, False)) for part in self.target.split(step, rows)]
+        for part in self.target.split(step):
+            if (pending := part.shard.start_unless_reserved(part.step)) is None:
+                with self._settled():
+                    pending = part.shard.start(part.step)
+            self._writes.append((part.shard, pending))
 
     def _finish_writes(self) -> None:
         while self._writes:

@@ -131,6 +131,11 @@ class Pipeline:
     def is_idle(self) -> bool:
         return not self._queue
 
+    def unsure(self) -> set[tuple[int, int]]:
+        """The sequences and layers in which a lost step may have left tokens."""
+        with self._lock:
+            return self._ledger.unsure()
+
     def drain(self) -> None:
         while True:
             with self._lock:

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import functools
+import secrets
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from attnd._adoption import adopt
 from attnd._calls import Step
 from attnd._crew import Crew
-from attnd._errors import AttndError, Mismatch, ShardLost
+from attnd._errors import AttndError, ShardLost, some_of
 from attnd._group import Group, Part
 from attnd._lengths import Lengths
 from attnd._shard import Shard
-from attnd._types import Row, SequenceInfo
+from attnd._types import Row
 
 COPY_ID = 0xA77D_C09F_5E9B_31D7  # the sequence that a move writes to, which no caller would pick
-_MOST_NAMED = 20
-
-
-def some_of(sequences: list[int]) -> str:
-    more = f" and {len(sequences) - _MOST_NAMED} more" if len(sequences) > _MOST_NAMED else ""
-    return f"{sequences[:_MOST_NAMED]}{more}"
 
 
 class Roster:
@@ -32,20 +29,27 @@ class Roster:
         self.groups = groups
         self.shards = [shard for group in groups for shard in group.shards]
         self.lock = threading.RLock()
-        self.homes: dict[int, Group] = {}
-        self.suspects = {COPY_ID}  # the sequences in which a shard may be ahead of `lengths`
         self.crew = Crew(len(self.shards))
-        held = [info for group in groups for info in self._adopt(group, drop_partial)]
-        self.lengths = Lengths(self.shards[0].description.cache.layers, held)
+        listed = [
+            [{info.id: info for info in shard.list_sequences() if info.id != COPY_ID} for shard in group.shards]
+            for group in groups
+        ]
+        kept = adopt(groups, listed, drop_partial)
+        self.homes = {sequence: home for sequence, (home, _) in kept.items()}
+        self.lengths = Lengths(self.shards[0].description.cache.layers, (info for _, info in kept.values()))
+        # The sequences in which a shard may be ahead of `lengths`.
+        self.suspects = {COPY_ID}.union(*(held for group in listed for held in group))
+        self._starting: dict[int, int] = {}  # the pages that new sequences are about to take
         self.mend()
+        for group in groups:  # only now, or a stale sequence could come to have the new tag
+            if not group.tag and len(group.shards) > 1:
+                group.tag = secrets.randbits(63) + 1
+                self.on_live_shards(functools.partial(Shard.retag, tag=group.tag), group.shards)
 
-    def live_shards(self) -> list[Shard]:
-        return [shard for shard in self.shards if not shard.failure]
-
-    def on_live_shards(self, call: Callable[[Shard], object], shards: Iterable[Shard] | None = None) -> None:
+    def on_live_shards(self, call: Callable[[Shard], object], shards: Iterable[Shard]) -> None:
         """A shard that fails keeps its failure, for whoever needs it next."""
         try:
-            self.crew.at_once(functools.partial(call, shard) for shard in shards or self.shards if not shard.failure)
+            self.crew.at_once(functools.partial(call, shard) for shard in shards if not shard.failure)
         except AttndError:
             if not any(shard.failure for shard in self.shards):
                 raise
@@ -61,8 +65,9 @@ class Roster:
             shard.end_reservation()
             home = group_of[shard]
             shard.conform({s: self.lengths.by_layer(s) if self.homes.get(s) is home else None for s in suspects})
+            shard.probe()
 
-        self.on_live_shards(mend_shard)
+        self.on_live_shards(mend_shard, self.shards)
         for sequence in suspects:
             if sequence not in self.lengths:
                 self.homes.pop(sequence, None)
@@ -90,52 +95,36 @@ class Roster:
             raise error
         self.homes.update((row.sequence, home) for row, home in zip(step.rows, homes, strict=False) if row.tokens)
         if len(groups) == 1:
-            return groups, groups[0].split(step, step.rows)
+            return groups, groups[0].split(step)
         owners = np.repeat([groups.index(home) for home in homes], [row.tokens for row in step.rows])
         parts = []
         for i, group in enumerate(groups):
-            rows = [row for row, home in zip(step.rows, homes, strict=True) if home is group]
+            rows = [index for index, home in enumerate(homes) if home is group]
             parts += group.split(step, rows, np.flatnonzero(owners == i))
         return groups, parts
 
     def _place(self, rows: list[Row], admitting: list[Group]) -> list[Group]:
         """A step with no rows still goes to one group. Page ids are one daemon's, so tables all go to the first."""
         page_size = self.shards[0].description.cache.page_size
-        free = {group: group.free_pages for group in admitting if not group.failed_shard}
-        placed: dict[int, Group] = {}
-        for row in rows:
-            if not row.tokens or row.sequence in placed:
-                continue
-            if (home := self.homes.get(row.sequence)) is None:
-                home = self.groups[0] if row.page_table else max(free, key=free.__getitem__, default=admitting[0])
-                if home in free:
-                    free[home] -= -(-row.tokens // page_size)
-            placed[row.sequence] = home
-        for_padding = next(iter(placed.values()), None) or next(iter(free), admitting[0])
+        placed = {row.sequence: self.homes[row.sequence] for row in rows if row.tokens and row.sequence in self.homes}
+        live = [group for group in admitting if not group.failed_shard] or admitting[:1]
+        if new := [row for row in rows if row.tokens and row.sequence not in placed]:
+            pages, slots = self._room_in(live)
+            for row in new:
+                home = self.groups[0] if row.page_table else max(live, key=lambda each: (slots[each] > 0, pages[each]))
+                if placed.setdefault(row.sequence, home) is home:
+                    self._starting[row.sequence] = -(-row.tokens // page_size)
+                    pages[home] -= self._starting[row.sequence]
+                    slots[home] -= 1
+        for_padding = next(iter(placed.values()), live[0])
         return [placed[row.sequence] if row.tokens else for_padding for row in rows] or [for_padding]
 
-    def _adopt(self, group: Group, drop_partial: bool) -> list[SequenceInfo]:
-        """Takes over what an earlier client left. Each shard has a prefix of one history, so the shortest is in all."""
-        listed = [{info.id: info for info in shard.list_sequences() if info.id != COPY_ID} for shard in group.shards]
-        whole, partial = [], []
-        for sequence in sorted(set().union(*listed)):
-            shares = [held[sequence] for held in listed if sequence in held]
-            tables = {None if info.lengths else info.pages for info in shares}
-            if len(shares) < len(listed) or len(tables) > 1:
-                partial.append(sequence)
-            else:
-                lengths = [min(each) for each in zip(*(info.lengths for info in shares), strict=True)]
-                whole.append(SequenceInfo(sequence, lengths, shares[0].pages))
-        if partial and not drop_partial:
-            raise Mismatch(
-                f"sequences {some_of(partial)} are not whole on all of {[shard.address for shard in group.shards]}: "
-                "check the addresses or, if a shard has restarted, release them with drop_partial=True"
-            )
-        if twice := [info.id for info in whole if info.id in self.homes]:
-            raise Mismatch(
-                f"sequences {some_of(twice)} are in the groups {self.homes[twice[0]].label!r} and {group.label!r}: "
-                "connect to one alone, and release them there"
-            )
-        self.homes.update((info.id, group) for info in whole)
-        self.suspects.update(*listed)
-        return whole
+    def _room_in(self, groups: list[Group]) -> tuple[Counter[Group], Counter[Group]]:
+        """Free pages and slots, less those of the new sequences that are in flight."""
+        pages = Counter({group: group.free_pages for group in groups})
+        slots = Counter({group: min(shard.free_slots for shard in group.shards) for group in groups})
+        self._starting = {s: taken for s, taken in self._starting.items() if s in self.homes and s not in self.lengths}
+        for sequence, taken in self._starting.items():
+            pages[self.homes[sequence]] -= taken
+            slots[self.homes[sequence]] -= 1
+        return pages, slots

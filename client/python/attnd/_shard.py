@@ -11,11 +11,13 @@ from attnd import _wire
 from attnd._cache import Pending
 from attnd._calls import Read, Step
 from attnd._client import Client
-from attnd._errors import AttndError, Draining, NoSlots, StaleHandle, Unauthenticated, Unreachable
+from attnd._errors import AttndError, Draining, Lost, NoSlots, StaleHandle, Unauthenticated, Unreachable
 from attnd._link import Link
 from attnd._types import Description, Outputs
+from attnd._wire import REQUESTS
 
 _T = TypeVar("_T")
+_PROBE_SECONDS = 1.0
 _FATAL = (Draining, StaleHandle, Unauthenticated, Unreachable)
 
 
@@ -32,8 +34,21 @@ class Shard(Client):
         self._patience = patience
         self._may_have_reserved = self.resumed
 
-    def start(self, step: Step, caller_waits: bool) -> Pending:
-        return self._start(step, caller_waits)
+    @property
+    def free_slots(self) -> int:
+        """If no other name has any."""
+        return self.description.limits.sequences - len(self._lengths)
+
+    def start(self, step: Step, may_block: bool = False) -> Pending:
+        with self._lock:
+            self._begin()
+            return self._submit(step, may_block)
+
+    def start_unless_reserved(self, step: Step) -> Pending | None:
+        """For a step from another thread, which would end the reservation."""
+        with self._lock:
+            self._begin()
+            return None if self._may_have_reserved else self._submit(step, may_block=False)
 
     def finish(self, pending: Pending) -> Outputs:
         with self._watched():
@@ -53,7 +68,7 @@ class Shard(Client):
             self._call("Reserve", step=_wire.step_request(step))
 
     def run_reserved(self, step: Step) -> Outputs:
-        outputs = self._insist(lambda: self.finish(self.start(step, caller_waits=True)))
+        outputs = self._insist(lambda: self.finish(self.start(step, may_block=True)))
         self._may_have_reserved = False
         return outputs
 
@@ -67,17 +82,47 @@ class Shard(Client):
     def drop(self, sequences: list[int]) -> None:
         self.free_pages = self._insist(lambda: self.release(sequences))
 
+    def probe(self) -> None:
+        """Renews the lease and learns the free pages, unless a call is under way. It tries once, and never fails."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._closed and not self.failure and self._pipeline.is_idle():
+                    with contextlib.suppress(AttndError, Lost):
+                        now = time.monotonic()
+                        self.free_pages = self._link.attempt(
+                            "Release", REQUESTS["Release"](), _PROBE_SECONDS
+                        ).free_pages
+                        self.called_at = now
+            finally:
+                self._lock.release()
+
+    def refresh(self) -> None:
+        self.free_pages = self.release([])
+
+    def retag(self, tag: int, lease: int | None = None) -> None:
+        opened = self._link.open_request
+        with self._lock:
+            self._begin()
+            fields = {
+                "name": opened.name,
+                "lease_seconds": opened.lease_seconds if lease is None else lease,
+                "tag": tag,
+            }
+            self._insist(lambda: self._call("Rename", None, **fields))
+
     def conform(self, wanted: dict[int, list[int] | None]) -> None:
         """Cuts each sequence back to those lengths by layer, or releases it if they are None."""
         with self._lock:
             self._settle()
             held = {each: lengths for each in wanted if (lengths := self._lengths.by_layer(each)) is not None}
-        if surplus := [sequence for sequence in held if wanted[sequence] is None]:
+            unsure = self._pipeline.unsure()
+        present = held.keys() | {sequence for sequence, _ in unsure if sequence in wanted}
+        if surplus := [sequence for sequence in present if wanted[sequence] is None]:
             self.drop(surplus)
         cuts: dict[int, dict[int, int]] = {}
         for sequence, lengths in held.items():
             for layer, length in enumerate(wanted[sequence] or ()):
-                if length < lengths[layer]:
+                if length < lengths[layer] or (sequence, layer) in unsure:
                     cuts.setdefault(layer, {})[sequence] = length
         for layer, lengths_in_layer in cuts.items():
             self.truncate(layer, lengths_in_layer)
@@ -87,17 +132,24 @@ class Shard(Client):
             with self._lock:
                 self._insist(lambda: self._call("Reserve"))
                 self._may_have_reserved = False
-            self.drop([])  # for the free pages
 
     def end(self, in_haste: bool) -> None:
-        """One that does not answer is left to its lease."""
-        with contextlib.suppress(AttndError):
-            self._end(in_haste or self.failure is not None)
+        """One that was lost already is left to its lease."""
+        if in_haste or self.failure:
+            with contextlib.suppress(AttndError):
+                self._end(in_haste=True)
+        else:
+            self.close()
 
     def leave(self) -> None:
         with contextlib.suppress(AttndError):
             self.detach()
-        self._link.close()
+        with self._lock:
+            self._closed = True
+            self._link.close()
+
+    def _close_name(self) -> None:
+        self._insist(super()._close_name)
 
     def _begin(self) -> None:
         if self.failure:
@@ -109,9 +161,9 @@ class Shard(Client):
         with self._watched():
             return super()._call(method, undo, **fields)
 
-    def _submit(self, step: Step, caller_waits: bool) -> Pending:
+    def _submit(self, step: Step, may_block: bool) -> Pending:
         with self._watched():
-            return super()._submit(step, caller_waits)
+            return super()._submit(step, may_block)
 
     @contextlib.contextmanager
     def _watched(self, fatal: tuple[type[AttndError], ...] = _FATAL) -> Iterator[None]:
