@@ -95,27 +95,30 @@ def test_what_is_appended_or_rewound_meanwhile_is_carried_over(shared_daemon, at
     """The step runs while the move waits to write a chunk that it has read."""
     q, k, v = draw(0, 110)
     stale = draw(1, 100)[1]
-    with Proxy(shared_daemon("new").address) as proxy, ThreadPoolExecutor(1) as thread:
-        with attnd.connect({"old": shared_daemon("old").address, "new": proxy.address}, name="carried") as cache:
-            cache.admit_to(["old"])
-            first = [np.concatenate([side[:rewound_to], stale[rewound_to:]]) for side in (k, v)]
-            cache.append_attend([Row(1, tokens=100)], None, *first)
-            rows, new = [Row(1, rewound_to, 9, rewind=True)], slice(rewound_to, rewound_to + 9)
-            replies = iter(range(1, 10**9))
-            steps = []
+    with (
+        Proxy(shared_daemon("new").address) as proxy,
+        ThreadPoolExecutor(1) as thread,
+        attnd.connect({"old": shared_daemon("old").address, "new": proxy.address}, name="carried") as cache,
+    ):
+        cache.admit_to(["old"])
+        first = [np.concatenate([side[:rewound_to], stale[rewound_to:]]) for side in (k, v)]
+        cache.append_attend([Row(1, tokens=100)], None, *first)
+        rows, new = [Row(1, rewound_to, 9, rewind=True)], slice(rewound_to, rewound_to + 9)
+        replies = iter(range(1, 10**9))
+        steps = []
 
-            def hook(method, stage):
-                if (method, stage) == ("StreamAppendAttend", "reply") and next(replies) == at_read:
-                    steps.append(thread.submit(cache.append_attend, rows, None, k[new], v[new]))
-                    wait(steps, timeout=1)
+        def hook(method, stage):
+            if (method, stage) == ("StreamAppendAttend", "reply") and next(replies) == at_read:
+                steps.append(thread.submit(cache.append_attend, rows, None, k[new], v[new]))
+                wait(steps, timeout=1)
 
-            proxy.loses = hook
-            cache.move(1, "new", chunk_bytes=10 * 512)
-            steps[0].result()
-            end = new.stop + 1
-            out = cache.append_attend([1], q[end - 1 : end], k[end - 1 : end], v[end - 1 : end]).out
-            assert_equal(cache.read(1)[0], k[:end])
-            assert_close(out, attend(q[end - 1 : end], k[:end], v[:end])[0])
+        proxy.loses = hook
+        cache.move(1, "new", chunk_bytes=10 * 512)
+        steps[0].result()
+        end = new.stop + 1
+        out = cache.append_attend([1], q[end - 1 : end], k[end - 1 : end], v[end - 1 : end]).out
+        assert_equal(cache.read(1)[0], k[:end])
+        assert_close(out, attend(q[end - 1 : end], k[:end], v[:end])[0])
 
 
 def test_a_sequence_keeps_decoding_while_it_moves_back_and_forth(daemons):
@@ -189,7 +192,7 @@ def test_a_move_that_is_refused_leaves_nothing_behind(daemons):
 def test_a_move_does_not_use_up_another_steps_reservation(daemons):
     old, first, tight = daemons(), daemons(kv_heads=1), daemons(kv_heads=1, pages=16 + 7)
     with Proxy(old.address) as source, Proxy(first.address) as slow, ThreadPoolExecutor() as threads:
-        cache = attnd.connect({"old": source.address, "new": [slow.address, tight.address]}, name="me")
+        cache = attnd.connect({"old": source.address, "new": [tight.address, slow.address]}, name="me")
         for sequence, group in [(1, "old"), (2, "new")]:
             cache.admit_to([group])
             cache.append_attend([Row(sequence, tokens=32)], *draw(0, 32))
