@@ -26,7 +26,7 @@ MOVED_TOKENS = 4096
 def daemons(arguments: argparse.Namespace, count: int, *flags: str) -> Iterator[dict[str, str]]:
     """Gives their lanes, by address."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as stack:
-        common = [f"--backend={arguments.backend}", f"--layers={LAYERS}", "--pages=512", "--cpu-threads=1", *flags]
+        common = [f"--backend={arguments.backend}", f"--layers={LAYERS}", "--pages=512", *flags]
         lanes = [f"{folder}/{i}" for i in range(count)]
         yield {stack.enter_context(Daemon(arguments.bin, *common, f"--lane={lane}")).address: lane for lane in lanes}
 
@@ -61,7 +61,7 @@ def fan_out(arguments: argparse.Namespace) -> None:
     print("| Route, µs a step | Daemons | Alone | Pipelined | With a rewind |\n|---|---:|---:|---:|---:|")
     for route in "Lane", "Loopback":
         for count in 1, 2, 4, 8:
-            with daemons(arguments, count, f"--kv-heads={KV_HEADS // count}") as lanes:
+            with daemons(arguments, count, f"--kv-heads={KV_HEADS // count}", "--cpu-threads=1") as lanes:
                 first, used = next(iter(lanes)), lanes if route == "Lane" else {}
                 with (
                     attnd.connect(first, name="bench", lane=used.get(first))
