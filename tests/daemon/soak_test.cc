@@ -21,6 +21,17 @@ constexpr uint32_t kSequences = 6;  // of each
 constexpr uint32_t kLongest = 160;
 constexpr uint32_t kPages = 1024;
 
+// On a GPU, the soak closes lanes faster than the daemon unpins them, and new ones are then refused for a moment.
+client::Lane open_lane(const client::Session& session, const std::string& path) {
+  for (const Clock::time_point end = Clock::now() + 10s;; std::this_thread::sleep_for(10ms)) {
+    try {
+      return session.lane(path);
+    } catch (const client::Refused& refused) {
+      if (refused.reason() != client::Reason::kNoSlots || Clock::now() > end) throw;
+    }
+  }
+}
+
 // One name's life.
 class Worker {
  public:
@@ -39,7 +50,7 @@ class Worker {
     } else {
       std::vector<Step> steps = next_steps();
       if (choice == 2) s_.session.stream().send(steps[0]), reconnect();
-      if (choice == 3) s_.session.lane(lane_path_).send(steps[0]), reconnect();
+      if (choice == 3) open_lane(s_.session, lane_path_).send(steps[0]), reconnect();
       run(steps);
     }
   }
@@ -66,7 +77,7 @@ class Worker {
       for (const Step& step : steps) s_.check(step, route.receive());
     };
     const uint32_t route = random_.between(0, 4);
-    if (route == 0) return pipeline(s_.session.lane(lane_path_));
+    if (route == 0) return pipeline(open_lane(s_.session, lane_path_));
     if (route < 3) return pipeline(s_.session.stream());
     for (const Step& step : steps) s_.run(step);
   }
@@ -97,7 +108,7 @@ TEST_CASE("The soak's victim", "[.]") {
     }
   };
   const std::string lane = setting("ATTND_LANE", "");
-  lane.empty() ? append_for_ever(session.stream()) : append_for_ever(session.lane(lane));
+  lane.empty() ? append_for_ever(session.stream()) : append_for_ever(open_lane(session, lane));
 }
 
 // Its last step must have landed in both of its sequences, or in neither.

@@ -47,7 +47,7 @@ def test_no_daemon_is_an_error_that_names_the_address():
         ({"address": "50051"}, "HOST:PORT"),
         ({"address": "unix:"}, "HOST:PORT"),
         ({"name": ""}, "name has 0 bytes"),
-        ({"name": 7}, "strings"),
+        ({"name": 7}, "must be a string"),
         ({"timeout": 0}, "timeout is 0"),
         ({"lease": 0.5}, "lease is 0.5"),
     ],
