@@ -34,6 +34,7 @@ struct LoadFlags {
   uint64_t arriving_bytes = 640U << 20;
   uint64_t queued_bytes = 512U << 20;
   std::chrono::milliseconds peer_timeout = std::chrono::seconds(20);
+  bool adapts_window = false;
 };
 
 struct LogFlags {

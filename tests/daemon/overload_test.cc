@@ -95,7 +95,7 @@ TEST_CASE("Connections are limited in number, and one that says nothing loses it
 }
 
 TEST_CASE("Clients that do not read lose their calls when memory is short, and others are served", "[overload]") {
-  const Daemon daemon({"--max-queued-bytes", "4MiB"});
+  const Daemon daemon({"--max-queued-bytes", "4MiB", "--flow-window", GENERATE("fixed", "adaptive")});
   Scheduler hog(daemon);
   Scheduler s(daemon);
   std::list<DeafStream> deaf;

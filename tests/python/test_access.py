@@ -1,3 +1,5 @@
+import socket
+import struct
 import subprocess
 
 import pytest
@@ -78,3 +80,14 @@ def test_a_bad_file_is_named(identity, tmp_path):
     ]:
         with pytest.raises(error, match=cause):
             attnd.connect(f"unix:{tmp_path}/none", name="me", **settings)
+
+
+@pytest.mark.parametrize(("window", "is_512_kib"), [("fixed", True), ("adaptive", False)])
+def test_the_flow_window_that_the_daemon_announces(daemons, window, is_512_kib):
+    with socket.socket(socket.AF_UNIX) as peer:
+        peer.settimeout(30)
+        peer.connect(daemons(flow_window=window).address.removeprefix("unix:"))
+        peer.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
+        header = peer.recv(9, socket.MSG_WAITALL)
+        settings = dict(struct.iter_unpack(">HI", peer.recv(header[2], socket.MSG_WAITALL)))
+    assert (settings.get(4) == 512 << 10) == is_512_kib  # SETTINGS_INITIAL_WINDOW_SIZE
