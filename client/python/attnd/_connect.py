@@ -129,12 +129,9 @@ class _Contact(NamedTuple):
 def _groups_in(address: Any) -> dict[str, list[str]]:
     given = address if isinstance(address, Mapping) else {"": address}
     groups = {label: list(each) if isinstance(each, (list, tuple)) else [each] for label, each in given.items()}
-    if not groups or not all(
-        each and all(isinstance(one, str) for one in [label, *each]) for label, each in groups.items()
-    ):
-        raise Malformed(
-            f"the address is {address!r}, but must be a string, a list of them, or a dict of those by string"
-        )
+    texts = [text for label, each in groups.items() for text in (label, *each)]
+    if not groups or not all(groups.values()) or not all(isinstance(text, str) for text in texts):
+        raise Malformed(f"the address is {address!r}, but must be a string, a list of them, or a dict of those by name")
     return groups
 
 

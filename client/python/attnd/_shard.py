@@ -84,31 +84,27 @@ class Shard(Client):
 
     def probe(self) -> None:
         """Renews the lease and learns the free pages, unless a call is under way. It tries once, and never fails."""
-        if self._lock.acquire(blocking=False):
-            try:
-                if not self._closed and not self.failure and self._pipeline.is_idle():
-                    with contextlib.suppress(AttndError, Lost):
-                        now = time.monotonic()
-                        self.free_pages = self._link.attempt(
-                            "Release", REQUESTS["Release"](), _PROBE_SECONDS
-                        ).free_pages
-                        self.called_at = now
-            finally:
-                self._lock.release()
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if not self._closed and not self.failure and self._pipeline.is_idle():
+                sent_at = time.monotonic()
+                self.free_pages = self._link.attempt("Release", REQUESTS["Release"](), _PROBE_SECONDS).free_pages
+                self.called_at = sent_at
+        except (AttndError, Lost):
+            pass
+        finally:
+            self._lock.release()
 
     def refresh(self) -> None:
         self.free_pages = self.release([])
 
     def retag(self, tag: int, lease: int | None = None) -> None:
         opened = self._link.open_request
+        lease = opened.lease_seconds if lease is None else lease
         with self._lock:
             self._begin()
-            fields = {
-                "name": opened.name,
-                "lease_seconds": opened.lease_seconds if lease is None else lease,
-                "tag": tag,
-            }
-            self._insist(lambda: self._call("Rename", None, **fields))
+            self._insist(lambda: self._call("Rename", name=opened.name, lease_seconds=lease, tag=tag))
 
     def conform(self, wanted: dict[int, list[int] | None]) -> None:
         """Cuts each sequence back to those lengths by layer, or releases it if they are None."""
