@@ -38,6 +38,7 @@ def model(loaded):
 
 # The tolerances are the formats' own: f16 has 11 bits and bf16 has 8, and 30 layers add their errors.
 @pytest.mark.parametrize(("kv_dtype", "tolerance"), [("f16", 0.01), ("bf16", 0.08)])
+@pytest.mark.parametrize("make_cache", ["engine", "client"], indirect=True)
 def test_logits_over_64_forced_steps(make_cache, model, tokenizer, kv_dtype, tolerance):
     ids = tokenizer(TEXT, return_tensors="pt").input_ids.to(BACKEND)
     want = model(ids).logits[0, -64:]
