@@ -346,7 +346,7 @@ def test_a_refusal_waits_for_no_later_step(daemons):
         cache.append_attend([1, 2], *draw(0, 2))
         refused = cache.submit([2], *draw(0, 1), softcap=-1)
         held, go_on = threading.Event(), threading.Event()
-        proxy.loses = lambda _, stage: stage == REPLY and (held.set() or not go_on.wait(30))
+        proxy.loses = lambda *event: event == ("StreamAppendAttend", REPLY) and (held.set() or not go_on.wait(30))
         slow = threads.submit(cache.append_attend, [1], *draw(0, 1))
         assert held.wait(30)
         with pytest.raises(attnd.Malformed):

@@ -43,7 +43,7 @@ class Cluster(Cache):
         self._crew = self._roster.crew
         self._groups = {group.label: group for group in groups}
         self._admitting = groups
-        self._fans = FanOut(self._roster, self._settle_if_open)
+        self._fans = FanOut(self._roster, self._mend_if_idle)
         self._forked = set(self._lengths)  # the sequences whose next append may copy a shared page
         self._one_move = threading.Lock()
         self._migration: Migration | None = None
@@ -84,7 +84,8 @@ class Cluster(Cache):
                 with self._lock:
                     self._migration = None
                     self._roster.suspects.add(COPY_ID)
-                self._settle_if_open()
+                    if not self._closed:
+                        self._settle()
 
     def detach(self, lease: int | None = None) -> None:
         """Finishes the submitted steps and disconnects, leaving the sequences for the next client of this name.
@@ -123,10 +124,12 @@ class Cluster(Cache):
         self._fans.drain()
         self._roster.mend()
 
-    def _settle_if_open(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._settle()
+    def _mend_if_idle(self) -> None:
+        """Otherwise the next call does it, so that a refusal does not wait for other steps."""
+        if not self._lock.locked():
+            with self._lock:
+                if not self._closed and self._fans.is_idle():
+                    self._roster.mend()
 
     @contextlib.contextmanager
     def _losing(self, groups: list[Group]) -> Iterator[None]:

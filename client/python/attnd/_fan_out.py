@@ -74,11 +74,10 @@ class _Fan(Pending):
 
 
 class FanOut:
-    def __init__(self, roster: Roster, settle: Callable[[], None]) -> None:
-        """`settle` takes the cluster's lock, and mends the shards."""
+    def __init__(self, roster: Roster, mend_if_idle: Callable[[], None]) -> None:
         self.ledger = Ledger(roster.lengths)
         self._roster = roster
-        self._settle = settle
+        self._mend_if_idle = mend_if_idle
         self._fans: deque[_Fan] = deque()  # not judged yet
 
     def add(self, step: Step, groups: list[Group], parts: list[Part], may_block: bool) -> Pending:
@@ -118,6 +117,9 @@ class FanOut:
                 return None
             return next((each for each in self._fans[0].pending if not each.done()), self._fans[0].pending[0])
 
+    def is_idle(self) -> bool:
+        return not self._fans
+
     def is_waiting(self) -> bool:
         with self._roster.lock:
             return any(not pending.done() for fan in self._fans for pending in fan.pending)
@@ -128,8 +130,7 @@ class FanOut:
                 pending.result()
 
     def retract(self, step: Step) -> None:
-        if not self._fans:  # otherwise the next call mends the shards, since that waits for those steps
-            self._settle()
+        self._mend_if_idle()
         with self._roster.lock:
             self.ledger.retract(step, (fan.step for fan in self._fans))
 
