@@ -121,10 +121,11 @@ class Roster:
 
     def _room_in(self, groups: list[Group]) -> tuple[Counter[Group], Counter[Group]]:
         """Free pages and slots, less those of the new sequences that are in flight."""
-        pages = Counter({group: group.free_pages for group in groups})
-        slots = Counter({group: min(shard.free_slots for shard in group.shards) for group in groups})
         self._starting = {s: taken for s, taken in self._starting.items() if s in self.homes and s not in self.lengths}
-        for sequence, taken in self._starting.items():
-            pages[self.homes[sequence]] -= taken
-            slots[self.homes[sequence]] -= 1
+        pages: Counter[Group] = Counter()
+        slots: Counter[Group] = Counter()
+        for group in groups:
+            starting = [sequence for sequence in self._starting if self.homes[sequence] is group]
+            pages[group] = group.free_pages - sum(self._starting[sequence] for sequence in starting)
+            slots[group] = min(shard.free_slots(starting) for shard in group.shards)
         return pages, slots

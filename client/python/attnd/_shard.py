@@ -34,10 +34,10 @@ class Shard(Client):
         self._patience = patience
         self._may_have_reserved = self.resumed
 
-    @property
-    def free_slots(self) -> int:
-        """If no other name has any."""
-        return self.description.limits.sequences - len(self._lengths)
+    def free_slots(self, starting: list[int]) -> int:
+        """Once it has those sequences too, and if no other name has any."""
+        unanswered = sum(sequence not in self._lengths for sequence in starting)
+        return self.description.limits.sequences - len(self._lengths) - unanswered
 
     def start(self, step: Step, may_block: bool = False) -> Pending:
         with self._lock:
