@@ -205,7 +205,7 @@ class Cluster(Cache):
             with self._roster.lock:
                 self._fans.ledger.retract(step, ())
         self._forked.difference_update(sequences if step.k else ())
-        return join(step, parts, replies, self._free_pages())
+        return join(step, parts, replies, self._roster.free_pages)
 
     def _rewind(self, step: Step, parts: list[Part]) -> None:
         """All shards drop the old tokens before any takes a new one, so no two ever differ at one position."""
@@ -222,9 +222,6 @@ class Cluster(Cache):
             for part in parts
         }
         self._crew.at_once(partial(shard.truncate, step.layer, lengths) for shard, lengths in own.items() if lengths)
-
-    def _free_pages(self) -> int:
-        return sum(group.free_pages for group in self._roster.groups)
 
     # Moves
 
@@ -272,7 +269,7 @@ class Cluster(Cache):
         for sequence in sequences:
             self._roster.homes.pop(sequence, None)
         self._forked.difference_update(sequences)
-        return self._free_pages()
+        return self._roster.free_pages
 
     def _read(self, read: Read) -> tuple[Any, Any]:
         self._settle()

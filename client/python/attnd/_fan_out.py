@@ -102,7 +102,7 @@ class FanOut:
             while self._fans and all(pending.done() for pending in self._fans[0].pending):
                 fan = self._fans[0]
                 fan.verdict = fan.verdict or self._judge(fan)
-                fan.free_pages = sum(group.free_pages for group in self._roster.groups)
+                fan.free_pages = self._roster.free_pages
                 if isinstance(fan.verdict, AttndError):
                     self._suspect(fan.step)
                 else:

@@ -46,6 +46,10 @@ class Roster:
                 group.tag = secrets.randbits(63) + 1
                 self.on_live_shards(functools.partial(Shard.retag, tag=group.tag), group.shards)
 
+    @property
+    def free_pages(self) -> int:
+        return sum(group.free_pages for group in self.groups)
+
     def on_live_shards(self, call: Callable[[Shard], object], shards: Iterable[Shard]) -> None:
         """A shard that fails keeps its failure, for whoever needs it next."""
         try:
