@@ -14,7 +14,7 @@ import numpy as np
 from attnd._calls import Read, Step
 from attnd._errors import AttndError, Malformed, Refused, refusal
 from attnd._shard import Shard
-from attnd._tensors import Dense, DType, from_bytes
+from attnd._tensors import Dense, DType, from_bytes, size_of
 from attnd._types import Description, Limits, Outputs
 
 ALL = slice(None)
@@ -81,17 +81,13 @@ class Group:
 
     def join_read(self, read: Read, replies: list[tuple[Any, Any]]) -> tuple[Any, Any]:
         """Gives the bytes of k and of v as [tokens, bytes a token]."""
-        head_bytes = self.shards[0].description.cache.head_dim * _size_of(read.output_dtype)
+        head_bytes = self.shards[0].description.cache.head_dim * size_of(read.output_dtype)
         shapes = [(read.tokens, shard.description.cache.kv_heads * head_bytes) for shard in self.shards]
         k, v = (
             np.hstack([np.ndarray(shape, np.uint8, data) for shape, data in zip(shapes, side, strict=True)])
             for side in zip(*replies, strict=True)
         )
         return k, v
-
-
-def _size_of(dtype: DType) -> int:
-    return 4 if dtype is DType.f32 else 2
 
 
 def check_divisible(step: Step, kv_heads: int) -> None:
@@ -112,7 +108,7 @@ def check_divisible(step: Step, kv_heads: int) -> None:
 
 def join(step: Step, parts: list[Part], replies: list[Outputs], free_pages: int) -> Outputs:
     def joined(name: str, dtype: DType, shape: tuple[int, ...]) -> Any:
-        data = np.empty(math.prod(shape) * _size_of(dtype), np.uint8)
+        data = np.empty(math.prod(shape) * size_of(dtype), np.uint8)
         whole = from_bytes(data, dtype, shape, None)
         for part, reply in zip(parts, replies, strict=True):
             whole[part.tokens, part.q_heads if name in ("out", "lse") else part.kv_heads] = getattr(reply, name)

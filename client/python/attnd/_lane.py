@@ -10,7 +10,7 @@ from attnd import _native, _wire
 from attnd._cache import SIGNAL_INTERVAL
 from attnd._calls import Step
 from attnd._errors import Lost, refusal
-from attnd._tensors import DType
+from attnd._tensors import size_of
 
 _DONE, _REFUSED = 0, 1  # of lane::Outcome
 _ALIGNMENT = 128
@@ -31,7 +31,7 @@ def pack(step: Step, request: Any, space_bytes: int) -> Parcel | None:
     """Gives the request its tensors' extents, unless the step is too large for the lane."""
     result_bytes = 0
     for dtype, shape in filter(None, step.results()):
-        result_bytes += _aligned(math.prod(shape) * (4 if dtype is DType.f32 else 2))
+        result_bytes += _aligned(math.prod(shape) * size_of(dtype))
     inputs, offset = [], 0
     for tensor, dense in _wire.tensors(step, request):
         tensor.in_lane.offset, tensor.in_lane.bytes = offset, dense.data.nbytes

@@ -41,6 +41,10 @@ class Dense(NamedTuple):
     data: Any
 
 
+def size_of(dtype: DType) -> int:
+    return 4 if dtype is DType.f32 else 2
+
+
 def dtype_of(name: str, dtype: DTypeLike) -> DType:
     found = _FROM_NUMPY.get(np.dtype(dtype)) if isinstance(dtype, (np.dtype, type)) else _FROM_TEXT.get(str(dtype))
     if found is None:
