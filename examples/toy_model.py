@@ -38,6 +38,7 @@ def open_cache(description: str | None, pages: int) -> attnd.Cache:
     parser = argparse.ArgumentParser(description=description)
     shape = f"--layers {LAYERS} --kv-heads {KV_HEADS} --head-dim {HEAD_DIM}"
     parser.add_argument("--connect", metavar="ADDRESS", help=f"a daemon started with {shape}")
-    if address := parser.parse_args().connect:
+    address: str | None = parser.parse_args().connect
+    if address:
         return attnd.connect(address, name=parser.prog, lease=60)
     return attnd.Engine(layers=LAYERS, kv_heads=KV_HEADS, head_dim=HEAD_DIM, pages=pages, batch_invariant=True)
