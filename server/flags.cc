@@ -152,7 +152,7 @@ void add_load_flags(Group group, LoadFlags& load) {
   group.number("--max-queued-bytes", load.queued_bytes, "Parsed requests, their work and replies (default 512MiB)",
                1U << 20, kLargestExact, kSize);
   group.choice("--flow-window", load.adapts_window, {{"fixed", false}, {"adaptive", true}},
-               "adaptive is faster over a network, but trusts clients to read (default fixed)");
+               "adaptive is faster from far away, but trusts clients to read (default fixed)");
   group.time("--peer-timeout", load.peer_timeout, "Close a connection whose peer is dead this long (default 20s)",
              std::chrono::seconds(1));
 }

@@ -5,14 +5,13 @@
 
 #include <algorithm>
 
+#include "attnd/server/flow_window.h"
+
 namespace attnd::server {
 namespace {
 
 // A request up to this much over the limit is still received, so that it gets the contract's refusal.
 constexpr uint64_t kOversizeAllowance = 64U << 20;
-// What a client may send on a call that the daemon is not reading. Left to itself, gRPC lets it grow to many MiB.
-// Fixing it has a price in gRPC 1.51, which then leaves a connection's own window at 64 KiB.
-constexpr int kWindowBytes = 512 << 10;
 // Idle gRPC threads to keep. With the default of 2, concurrent clients make it start a thread for most calls.
 constexpr int kIdleThreads = 64;
 // Beyond --max-calls: for health and refusals.
@@ -29,11 +28,7 @@ void set_limits(grpc::ServerBuilder& builder, const LoadFlags& load, uint64_t me
   builder.SetMaxReceiveMessageSize(static_cast<int>(most_received));
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, calls);
-  if (!load.adapts_window) {
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kWindowBytes);
-  }
+  if (!load.adapts_window) fix_flow_window(builder);
   // gRPC inflates a message before it looks at its size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);

@@ -111,6 +111,25 @@ TEST_CASE("Clients that do not read lose their calls when memory is short, and o
   CHECK(eventually([&] { return s.metric("queued_bytes") == 0; }));
 }
 
+TEST_CASE("By default a client may send 512 KiB ahead, on a call and on its connection", "[overload]") {
+  using namespace std::string_literals;
+  const Daemon daemon;
+  const lane::FileDescriptor socket = connect_to(daemon.address());
+  const std::string preface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"s;  // and empty settings
+  REQUIRE(write(socket.get(), preface.data(), preface.size()) > 0);
+
+  std::string frames;
+  const auto arrives = [&](const std::string& bytes) {
+    return eventually([&] {
+      std::array<char, 256> piece;
+      frames.append(piece.data(), std::max<ssize_t>(recv(socket.get(), piece.data(), piece.size(), MSG_DONTWAIT), 0));
+      return frames.find(bytes) != std::string::npos;
+    });
+  };
+  CHECK(arrives("\0\4\0\x08\0\0"s));                    // SETTINGS_INITIAL_WINDOW_SIZE is 0x80000
+  CHECK(arrives("\0\0\4\x08\0\0\0\0\0\0\x07\0\x01"s));  // WINDOW_UPDATE adds 0x70001 to the connection's 0xffff
+}
+
 TEST_CASE("Clients that read are only held back when memory is short", "[overload]") {
   const Daemon daemon({"--max-queued-bytes", "2MiB"});
   const auto pipeline = [&] {
