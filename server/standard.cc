@@ -17,7 +17,7 @@ using standard::ReflectionReply;
 using standard::ReflectionRequest;
 
 constexpr size_t kMostRequestBytes = 4096;
-constexpr std::chrono::milliseconds kWatchInterval(100);
+constexpr std::chrono::milliseconds kHealthInterval(100);
 
 const pb::FileDescriptor& contract() { return *v1::OpenRequest::descriptor()->file(); }
 
@@ -73,7 +73,7 @@ void Health::check(Call& call) const {
 void Health::watch(Call& call) const {
   const bool is_known = asks_of_daemon(call);
   if (is_serving_) call.write(health_reply(is_known ? HealthReply::SERVING : HealthReply::SERVICE_UNKNOWN));
-  while (is_serving_ && !call.is_gone()) std::this_thread::sleep_for(kWatchInterval);
+  while (is_serving_ && !call.is_gone()) std::this_thread::sleep_for(kHealthInterval);
   call.write_last(health_reply(HealthReply::NOT_SERVING));
 }
 

@@ -119,7 +119,7 @@ TEST_CASE("Behind a busy engine, short steps go first, and names share the rest 
   const std::array<std::byte, 16> zeros = {};
   const Row rewound{.rewind = true};
   const Tensor tensor{DType::kF32, {1, 1, 4}, zeros};
-  const Step step{.rows = {&rewound, 1}, .k = tensor, .v = tensor};
+  const attnd::Step step{.rows = {&rewound, 1}, .k = tensor, .v = tensor};
 
   server::Turns turns(engine);
   std::map<char, std::future<Pending>> started;

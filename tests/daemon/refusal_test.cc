@@ -10,7 +10,7 @@ namespace {
 using namespace std::chrono_literals;
 using google::protobuf::Message;
 
-const std::string kService = "/attnd.v1.AttentionService/";
+const std::string kServicePath = "/attnd.v1.AttentionService/";
 
 std::string try_step(Scheduler& s, Step step) {
   return outcome_of([&] { s.run(std::move(step)); });
@@ -59,11 +59,11 @@ TEST_CASE("Every method refuses bytes that do not parse, and fields that it does
   for (int i = 0; i < service.method_count(); ++i) {
     for (const std::string bytes : {"\xff\xff\xff", "\x98\x06\x01", "\x0d\x01\x02\x03\x04"}) {
       INFO(service.method(i)->name());
-      CHECK(outcome_of([&] { raw_call(s.client, kService + std::string(service.method(i)->name()), bytes); }) ==
+      CHECK(outcome_of([&] { raw_call(s.client, kServicePath + std::string(service.method(i)->name()), bytes); }) ==
             "malformed");
     }
   }
-  CHECK(outcome_of([&] { raw_call(s.client, kService + "Open", "\x0a\x01\xff"); }) == "malformed");  // not UTF-8
+  CHECK(outcome_of([&] { raw_call(s.client, kServicePath + "Open", "\x0a\x01\xff"); }) == "malformed");  // not UTF-8
   CHECK(outcome_of([&] { s.client.open(""); }) == "malformed");
 }
 
@@ -95,10 +95,10 @@ TEST_CASE("Far too many rows are refused before they are parsed") {
   const Scheduler s;
   std::string bytes;
   for (int i = 0; i < 70'000; ++i) bytes.append("\x1a\x00", 2);
-  CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes + "\xff"); }) == "over-limit");
+  CHECK(outcome_of([&] { raw_call(s.client, kServicePath + "AppendAttend", bytes + "\xff"); }) == "over-limit");
   const std::string as_step = "\x12\xe0\xc5\x08" + bytes;
-  CHECK(outcome_of([&] { raw_call(s.client, kService + "Reserve", as_step + "\xff"); }) == "over-limit");
-  CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", bytes.substr(0, 2000) + "\xff"); }) ==
+  CHECK(outcome_of([&] { raw_call(s.client, kServicePath + "Reserve", as_step + "\xff"); }) == "over-limit");
+  CHECK(outcome_of([&] { raw_call(s.client, kServicePath + "AppendAttend", bytes.substr(0, 2000) + "\xff"); }) ==
         "malformed");
 }
 
@@ -119,7 +119,7 @@ TEST_CASE("Lists that would be far larger once parsed are refused before they ar
   for (const std::string& field : {std::string("\x10\x01"), std::string("\x3a\x00", 2)}) {  // layer, and options
     std::string repeated;
     for (int i = 0; i < kSpare + 101; ++i) repeated += field;
-    CHECK(outcome_of([&] { raw_call(s.client, kService + "AppendAttend", repeated); }) == "over-limit");
+    CHECK(outcome_of([&] { raw_call(s.client, kServicePath + "AppendAttend", repeated); }) == "over-limit");
   }
 }
 

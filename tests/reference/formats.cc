@@ -11,7 +11,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kFloatInfinity = std::numeric_limits<float>::infinity();
 constexpr uint32_t kSign = 1U << 31;
 
 constexpr float power_of_two(int exponent) { return std::bit_cast<float>((exponent + 127) << 23); }
@@ -34,7 +34,7 @@ struct Narrow {
     // The last bit of a double this large is worth one step of the format, so adding it does the rounding.
     const double large = std::max(binade, power_of_two(1 - kBias)) * double{power_of_two(52 - kMantissaBits)};
     const float nearest = std::copysign(static_cast<float>(size + large - large), value);
-    return std::abs(value) < kInfinity ? nearest : value;
+    return std::abs(value) < kFloatInfinity ? nearest : value;
   }
 
   static Code encode(float value) {
@@ -45,7 +45,7 @@ struct Narrow {
 
   static float decode(Code code) {
     const uint32_t size = code & kNanCode;
-    const float other = kHasInfinity && size == kLargestCode + 1 ? kInfinity : std::nanf("");
+    const float other = kHasInfinity && size == kLargestCode + 1 ? kFloatInfinity : std::nanf("");
     const float value = size <= kLargestCode ? std::bit_cast<float>(size << kDropped) * (1 / kRebias) : other;
     return std::bit_cast<float>(std::bit_cast<uint32_t>(value) | (uint32_t{code} << kSignShift & kSign));
   }

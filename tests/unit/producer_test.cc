@@ -11,10 +11,10 @@
 namespace attnd::testing {
 namespace {
 
-constexpr uint32_t kLayers = 6;
+constexpr uint32_t kPoolLayers = 6;
 
 struct Rig {
-  explicit Rig(uint64_t first = 0) : producer(ring, arena.data(), kLayers, first) { abi::reset(ring, first); }
+  explicit Rig(uint64_t first = 0) : producer(ring, arena.data(), kPoolLayers, first) { abi::reset(ring, first); }
 
   bool try_send(Plan& plan, const std::vector<uint32_t>& layers, bool looks_ahead = false) {
     std::vector<Job> jobs(layers.size());
@@ -71,7 +71,7 @@ TEST_CASE("A command waits for every one in flight that uploads, copies pages or
     if (!rig.producer.is_idle() && random.between(0, 2) > 0) rig.complete_oldest();
     Plan& plan = plans[random.between(0, 3)];
     if (random.between(0, 9) == 0) plan.arena_generation = 0;  // as a new plan has
-    std::vector<uint32_t> layers = random.permutation(kLayers);
+    std::vector<uint32_t> layers = random.permutation(kPoolLayers);
     layers.resize(random.between(1, 2));
     const uint64_t next = rig.producer.next();
     if (!rig.try_send(plan, layers)) {
@@ -121,7 +121,7 @@ TEST_CASE("A guess names the next layer, with the plan that its kind of layer ha
   // Two tokens' plans, where layer 4 alone has a window.
   std::vector<Plan> full(2, plan_of(1));
   std::vector<Plan> windowed(2, plan_of(1));
-  for (uint32_t layer = 0; layer < kLayers; ++layer) guess_after(layer == 4 ? windowed[0] : full[0], layer);
+  for (uint32_t layer = 0; layer < kPoolLayers; ++layer) guess_after(layer == 4 ? windowed[0] : full[0], layer);
   guess_after(full[1], 0);
   CHECK(guess_after(full[1], 1) == std::pair(full[1].arena_offset, 2U));
   guess_after(full[1], 2);
