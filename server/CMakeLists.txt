@@ -24,8 +24,9 @@ target_link_libraries(attnd_standard PUBLIC protobuf::libprotobuf)
 
 # The rest, which tests and fuzzers link too.
 add_library(attnd_server STATIC
-  access.cc budget.cc call.cc connections.cc cost.cc flow_window.cc grpc_server.cc intake.cc lane.cc lanes.cc listener.cc
-  logging.cc metrics.cc screen.cc service.cc standard.cc status.cc step_stream.cc trimmer.cc turns.cc wire.cc)
+  access.cc budget.cc call.cc connections.cc cost.cc flow_window.cc grpc_server.cc inflow.cc intake.cc lane.cc
+  lanes.cc listener.cc logging.cc metrics.cc screen.cc service.cc standard.cc status.cc step_stream.cc trimmer.cc
+  turns.cc uploads.cc wire.cc)
 target_link_libraries(attnd_server
   PUBLIC attnd_flags attnd_lane attnd_proto prometheus-cpp::core
   PRIVATE attnd_channel attnd_standard OpenSSL::Crypto)

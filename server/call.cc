@@ -10,6 +10,13 @@ namespace attnd::server {
 
 using namespace std::chrono_literals;
 
+bool Call::read(grpc::ByteBuffer& request) {
+  reader_->begin();
+  const bool has_come = stream_->Read(&request);
+  reader_->end(request.Length());
+  return has_come;
+}
+
 bool Call::write(const grpc::ByteBuffer& reply) {
   start_timing(reply);
   const bool written = stream_->Write(reply);
@@ -52,7 +59,9 @@ class Calls::Handler : public grpc::internal::MethodHandler {
   const Serve serve_;
 };
 
-Calls::Calls(uint32_t most, const Access& access, Metrics& metrics) : most_(most), access_(access), metrics_(metrics) {
+Calls::Calls(uint32_t most, const Access& access, Uploads& uploads, Metrics& metrics)
+    : most_(most), access_(access), uploads_(uploads), metrics_(metrics) {
+  metrics.add_gauge("attnd_arriving_bytes", "Requests that are not yet parsed.", [this] { return uploads_.bytes(); });
   metrics.add_gauge("attnd_calls", "gRPC calls and streams in progress.", [this] {
     const std::scoped_lock lock(mutex_);
     return calls_.size();
@@ -66,6 +75,7 @@ grpc::internal::MethodHandler* Calls::make_handler(Kind kind, Serve serve) {
 grpc::Status Calls::run(Call& call, Kind kind, const Serve& serve) {
   try {
     kind == Kind::kProbe ? add_probe(call) : add(call);
+    call.reader_.emplace(uploads_, port_in(call.context().peer()), [this, &call] { cancel_upload(call); });
     serve(call);
     return call.status_;
   } catch (const Refused& refused) {
@@ -101,6 +111,11 @@ void Calls::add_probe(Call& call) {
 void Calls::remove(Call& call) {
   const std::scoped_lock lock(mutex_);
   if (calls_.erase(&call) == 0) probes_.remove(&call);
+}
+
+void Calls::cancel_upload(Call& call) {
+  call.cancel(grpc::RESOURCE_EXHAUSTED, "this connection's uploads do not fit in --max-arriving-bytes");
+  metrics_.count(Drop::kUploadOverLimit);
 }
 
 void Calls::cancel_unread() {

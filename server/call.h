@@ -12,11 +12,13 @@
 #include <functional>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <unordered_set>
 
 #include "attnd/server/access.h"
 #include "attnd/server/caller.h"
 #include "attnd/server/metrics.h"
+#include "attnd/server/uploads.h"
 
 namespace attnd::server {
 
@@ -24,7 +26,7 @@ namespace attnd::server {
 class Call final : public Caller {
  public:
   // False once the client has finished or gone.
-  bool read(grpc::ByteBuffer& request) { return stream_->Read(&request); }
+  bool read(grpc::ByteBuffer& request);
   // Returns when the client has room for all of it. False if it has gone.
   bool write(const grpc::ByteBuffer& reply);
   // Returns at once. The reply goes with the status.
@@ -35,6 +37,7 @@ class Call final : public Caller {
   void cancel(grpc::StatusCode code, const char* message);
   const grpc::ServerContext& context() const { return *context_; }
   bool is_gone() override { return context_->IsCancelled(); }
+  void on_parsed() override { reader_->free(); }
 
  private:
   friend class Calls;
@@ -44,6 +47,7 @@ class Call final : public Caller {
 
   grpc::ServerContext* context_ = nullptr;
   grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>* stream_ = nullptr;
+  std::optional<Uploads::Reader> reader_;
   grpc::Status status_;
   std::atomic<Clock::time_point> unread_after_ = Clock::time_point::max();  // for the reply that is being written
 };
@@ -56,7 +60,7 @@ class Calls {
   static constexpr size_t kMostProbes = 128;
   enum class Kind { kOrdinary, kProbe };
 
-  Calls(uint32_t most, const Access& access, Metrics& metrics);
+  Calls(uint32_t most, const Access& access, Uploads& uploads, Metrics& metrics);
 
   // For gRPC to own. If `serve` throws Refused, the call gets the contract's code and trailer. Any other exception
   // gives a status with no trailer: outcome unknown.
@@ -72,9 +76,11 @@ class Calls {
   void add(Call& call);
   void add_probe(Call& call);
   void remove(Call& call);
+  void cancel_upload(Call& call);
 
   const uint32_t most_;
   const Access& access_;
+  Uploads& uploads_;
   Metrics& metrics_;
 
   std::mutex mutex_;

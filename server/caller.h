@@ -17,6 +17,9 @@ class Caller {
   // Answers those of its earlier steps that each finish within `patience`, if no other thread does so.
   virtual void catch_up(std::chrono::nanoseconds /*patience*/) {}
 
+  // Its request's bytes have been parsed or refused.
+  virtual void on_parsed() {}
+
   // It has earlier steps, whose memory will be free once they are answered.
   std::atomic<bool> is_owed_replies = false;
 

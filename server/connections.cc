@@ -7,12 +7,14 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <condition_variable>
 #include <utility>
+
+#include "attnd/server/every.h"
 
 namespace attnd::server {
 namespace {
 
+constexpr std::chrono::milliseconds kMeterInterval(20);
 constexpr std::chrono::milliseconds kWatchInterval(500);
 constexpr int kLastChanceMilliseconds = 100;
 
@@ -29,8 +31,11 @@ bool has_room(const lane::FileDescriptor& socket) {
 
 }  // namespace
 
-Connections::Connections(const LoadFlags& flags, Metrics& metrics)
-    : flags_(flags), metrics_(metrics), watcher_(std::bind_front(&Connections::watch, this)) {
+Connections::Connections(const LoadFlags& flags, Uploads& uploads, Metrics& metrics)
+    : flags_(flags),
+      metrics_(metrics),
+      meter_(every(kMeterInterval, [this, &uploads] { uploads.account(take_received()); })),
+      watcher_(every(kWatchInterval, [this] { close_if_still_full(find_stuck()); })) {
   metrics.add_gauge("attnd_connections", "gRPC connections.", [this] {
     const std::scoped_lock lock(mutex_);
     return count_open();
@@ -43,7 +48,7 @@ bool Connections::add(const lane::FileDescriptor& socket) {
     metrics_.count(Drop::kConnectionOverLimit);
     return false;
   }
-  connections_[socket.get()] = {inode_of(socket.get())};
+  connections_.insert_or_assign(socket.get(), Connection{inode_of(socket.get()), Inflow(socket.get())});
   return true;
 }
 
@@ -52,22 +57,24 @@ size_t Connections::count_open() {
   return connections_.size();
 }
 
+Received Connections::take_received() {
+  const std::scoped_lock lock(mutex_);
+  Received received;
+  for (auto& [descriptor, connection] : connections_) received[connection.inflow.port()] += connection.inflow.take();
+  return received;
+}
+
 // Keepalive misses a peer that has stopped with the socket full: gRPC's ping waits behind the write, and so does the
 // end of every call, with its memory.
-void Connections::watch(const std::stop_token& stop) {
-  std::condition_variable_any never;
-  std::unique_lock lock(mutex_);
-  while (!never.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
-    count_open();
-    std::vector<lane::FileDescriptor> suspects;
-    for (auto& [descriptor, connection] : connections_) {
-      lane::FileDescriptor socket(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));  // which gRPC cannot close under us
-      if (seems_stuck(socket, connection)) suspects.push_back(std::move(socket));
-    }
-    lock.unlock();
-    close_if_still_full(suspects);
-    lock.lock();
+std::vector<lane::FileDescriptor> Connections::find_stuck() {
+  const std::scoped_lock lock(mutex_);
+  count_open();
+  std::vector<lane::FileDescriptor> suspects;
+  for (auto& [descriptor, connection] : connections_) {
+    lane::FileDescriptor socket(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));  // which gRPC cannot close under us
+    if (seems_stuck(socket, connection)) suspects.push_back(std::move(socket));
   }
+  return suspects;
 }
 
 bool Connections::seems_stuck(const lane::FileDescriptor& socket, Connection& connection) const {

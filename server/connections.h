@@ -1,4 +1,4 @@
-// The connections that have been handed to gRPC: how many there are, and which are stuck.
+// The connections that have been handed to gRPC: how many there are, what they receive, and which are stuck.
 //
 // gRPC does not say when it closes one. So each is known by its descriptor and its inode, and is open for as long as
 // the two go together.
@@ -15,12 +15,13 @@
 #include "attnd/proto/lane/posix.h"
 #include "attnd/server/flags.h"
 #include "attnd/server/metrics.h"
+#include "attnd/server/uploads.h"
 
 namespace attnd::server {
 
 class Connections {
  public:
-  Connections(const LoadFlags& flags, Metrics& metrics);
+  Connections(const LoadFlags& flags, Uploads& uploads, Metrics& metrics);
 
   // False if there are too many already.
   bool add(const lane::FileDescriptor& socket);
@@ -28,12 +29,14 @@ class Connections {
  private:
   struct Connection {
     ino_t inode;
+    Inflow inflow;
     int unsent_bytes = 0;
     std::chrono::milliseconds stuck_for{};
   };
 
   size_t count_open();
-  void watch(const std::stop_token& stop);
+  Received take_received();
+  std::vector<lane::FileDescriptor> find_stuck();
   bool seems_stuck(const lane::FileDescriptor& socket, Connection& connection) const;
   void close_if_still_full(const std::vector<lane::FileDescriptor>& sockets);
 
@@ -42,6 +45,7 @@ class Connections {
 
   std::mutex mutex_;
   std::map<int, Connection> connections_;  // by descriptor
+  std::jthread meter_;
   std::jthread watcher_;
 };
 

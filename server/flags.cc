@@ -147,7 +147,7 @@ void add_access_flags(Group group, AccessFlags& access) {
 void add_load_flags(Group group, LoadFlags& load) {
   group.limit("--max-connections", load.connections, "gRPC connections", 65536);
   group.limit("--max-calls", load.calls, "Calls and streams in progress", 16384);
-  group.number("--max-arriving-bytes", load.arriving_bytes, "Requests that are not yet parsed (default 640MiB)", 1,
+  group.number("--max-arriving-bytes", load.arriving_bytes, "Requests that are not yet parsed (default 576MiB)", 1,
                kLargestExact, kSize);
   group.number("--max-queued-bytes", load.queued_bytes, "Parsed requests, their work and replies (default 512MiB)",
                1U << 20, kLargestExact, kSize);

@@ -31,7 +31,7 @@ struct AccessFlags {
 struct LoadFlags {
   uint32_t connections = 1024;
   uint32_t calls = 512;
-  uint64_t arriving_bytes = 640U << 20;
+  uint64_t arriving_bytes = 576U << 20;
   uint64_t queued_bytes = 512U << 20;
   std::chrono::milliseconds peer_timeout = std::chrono::seconds(20);
   bool adapts_window = false;

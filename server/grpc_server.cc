@@ -12,6 +12,8 @@ namespace {
 
 // A request up to this much over the limit is still received, so that it gets the contract's refusal.
 constexpr uint64_t kOversizeAllowance = 64U << 20;
+// gRPC's own limit is this much above that of Uploads: for the flow windows, and what comes before a cancellation.
+constexpr uint64_t kQuotaMargin = 320U << 20;
 // Idle gRPC threads to keep. With the default of 2, concurrent clients make it start a thread for most calls.
 constexpr int kIdleThreads = 64;
 // Beyond --max-calls: for health and refusals.
@@ -19,13 +21,13 @@ constexpr int kSpareCalls = Calls::kMostProbes + 256;
 // gRPC's C++ client looks at an idle connection only every 5 s.
 constexpr int kLeastPingMilliseconds = 6000;
 
-void set_limits(grpc::ServerBuilder& builder, const LoadFlags& load, uint64_t message_bytes) {
-  const uint64_t most_received = message_bytes + kOversizeAllowance;
+void set_limits(grpc::ServerBuilder& builder, const Flags& flags) {
+  const LoadFlags& load = flags.load;
   const int calls = static_cast<int>(load.calls) + kSpareCalls;
   grpc::ResourceQuota quota;
-  quota.Resize(std::max(load.arriving_bytes, 2 * most_received)).SetMaxThreads(calls + kIdleThreads);
+  quota.Resize(arriving_limit(flags) + kQuotaMargin).SetMaxThreads(calls + kIdleThreads);
   builder.SetResourceQuota(quota);
-  builder.SetMaxReceiveMessageSize(static_cast<int>(most_received));
+  builder.SetMaxReceiveMessageSize(static_cast<int>(flags.engine.limits.message_bytes + kOversizeAllowance));
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, calls);
   if (!load.adapts_window) fix_flow_window(builder);
@@ -49,12 +51,17 @@ void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeo
 
 }  // namespace
 
-GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Metrics& metrics)
-    : connections_(flags.load, metrics) {
+uint64_t arriving_limit(const Flags& flags) {
+  return std::max(flags.load.arriving_bytes, 2 * flags.engine.limits.message_bytes + kOversizeAllowance);
+}
+
+GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Uploads& uploads,
+                       Metrics& metrics)
+    : connections_(flags.load, uploads, metrics) {
   grpc::ServerBuilder builder;
   inlet_ = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, access.credentials());
-  set_limits(builder, flags.load, flags.engine.limits.message_bytes);
+  set_limits(builder, flags);
   set_keepalive(builder, flags.load.peer_timeout);
   builder.RegisterService(&service);
   server_ = builder.BuildAndStart();

@@ -9,6 +9,7 @@
 #include "attnd/runtime/validate.h"
 #include "attnd/server/budget.h"
 #include "attnd/server/metrics.h"
+#include "attnd/server/on_exit.h"
 #include "attnd/server/status.h"
 #include "attnd/server/turns.h"
 #include "attnd/server/wire.h"
@@ -47,6 +48,7 @@ class Intake {
 
   // `bytes` is a grpc::ByteBuffer or a std::string, and is freed.
   void parse(Arrival& arrival, auto& bytes, google::protobuf::Message& request) {
+    const OnExit tell([&] { arrival.caller.on_parsed(); });
     make_room_to_parse(arrival, screen(bytes, request, description_.limits));
     server::parse(bytes, request);
   }

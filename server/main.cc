@@ -102,11 +102,12 @@ void serve(Flags flags) {
   log_description(engine.describe());
   const std::jthread trimmer = start_trimmer();
   const auto metrics = std::make_shared<Metrics>(engine);
-  Calls calls(flags.load.calls, access, *metrics);
+  Uploads uploads(arriving_limit(flags));
+  Calls calls(flags.load.calls, access, uploads, *metrics);
   Intake intake(engine, *metrics, flags.load.queued_bytes, [&] { calls.cancel_unread(); });
   Health health(access);
   Service service(intake, calls, health);
-  GrpcServer server(listener, access, service, flags, *metrics);
+  GrpcServer server(listener, access, service, flags, uploads, *metrics);
   std::optional<Lanes> lanes;
   if (lane_listener) lanes.emplace(*lane_listener, intake, flags.lanes);
   const auto exposer = expose(metrics, metrics_claim);

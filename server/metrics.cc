@@ -20,7 +20,8 @@ constexpr struct {
     {"abandoned-call", spdlog::level::debug, "dropped work whose caller had gone"},
     {"unread-reply", spdlog::level::warn, "cancelled a call whose client does not read, since memory is short"},
     {"connection-over-limit", spdlog::level::debug, "closed a connection past --max-connections"},
-    {"stuck-connection", spdlog::level::warn, "closed a connection that took no bytes for --peer-timeout"}};
+    {"stuck-connection", spdlog::level::warn, "closed a connection that took no bytes for --peer-timeout"},
+    {"upload-over-limit", spdlog::level::warn, "cancelled an upload past --max-arriving-bytes"}};
 
 prometheus::Histogram& add_histogram(prometheus::Registry& registry, const char* name, const char* help,
                                      const std::vector<double>& bounds) {

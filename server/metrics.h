@@ -18,7 +18,7 @@
 namespace attnd::server {
 
 // The ways in which the daemon gives up on a client without a refusal.
-enum class Drop : uint8_t { kAbandonedCall, kUnreadReply, kConnectionOverLimit, kStuckConnection };
+enum class Drop : uint8_t { kAbandonedCall, kUnreadReply, kConnectionOverLimit, kStuckConnection, kUploadOverLimit };
 
 class Metrics : public prometheus::Collectable {
  public:

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <fstream>
 
+#include "attnd/server/every.h"
+
 namespace attnd::server {
 namespace {
 
@@ -22,12 +24,10 @@ uint64_t resident_bytes() {
 }  // namespace
 
 std::jthread start_trimmer() {
-  return std::jthread([](const std::stop_token& stop) {
-    for (uint64_t trimmed = resident_bytes(); !stop.stop_requested(); std::this_thread::sleep_for(kInterval)) {
-      if (resident_bytes() < trimmed + kGrowthBytes) continue;
-      malloc_trim(0);
-      trimmed = resident_bytes();
-    }
+  return every(kInterval, [trimmed = resident_bytes()]() mutable {
+    if (resident_bytes() < trimmed + kGrowthBytes) return;
+    malloc_trim(0);
+    trimmed = resident_bytes();
   });
 }
 

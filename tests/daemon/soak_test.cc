@@ -169,7 +169,7 @@ TEST_CASE("A soak ends with no wrong answer, and every page free", "[soak]") {
 
   const client::Client client(daemon.address());
   for (const char* name : {"attnd_pages_in_use", "attnd_sequences", "attnd_table_entries", "attnd_names",
-                           "attnd_queued_bytes", "attnd_waiting_steps", "attnd_ring_depth"}) {
+                           "attnd_arriving_bytes", "attnd_queued_bytes", "attnd_waiting_steps", "attnd_ring_depth"}) {
     INFO(name);
     CHECK(eventually([&] { return client.metrics().at(name) == 0; }));
   }

@@ -1,0 +1,121 @@
+// Whose uploads are cancelled when too many bytes are arriving: the ledger by itself, and then in a daemon.
+#include "attnd/server/uploads.h"
+
+#include <future>
+#include <list>
+
+#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/support/testing.h"
+
+namespace attnd::testing {
+namespace {
+
+using server::Port;
+using server::Uploads;
+
+constexpr uint64_t kMebibyte = 1 << 20;
+constexpr uint64_t kForgiven = 1024;  // at each account
+constexpr Port kOne{1};
+constexpr Port kOther{2};
+
+struct Upload : Uploads::Reader {
+  Upload(Uploads& uploads, Port port) : Reader(uploads, port, [this] { ++cancellations; }) { begin(); }
+
+  int cancellations = 0;
+};
+
+// Over several accounts, as a long upload comes.
+void receive(Uploads& uploads, Port port, uint64_t mebibytes) {
+  for (uint64_t i = 0; i < mebibytes; ++i) uploads.account({{port, kMebibyte + kForgiven}});
+}
+
+TEST_CASE("A call's peer gives the port of its connection", "[overload]") {
+  CHECK(server::port_in("ipv4:127.0.0.1:40000") == Port{40000});
+  CHECK(server::port_in("ipv6:%5B::1%5D:65535") == Port{65535});
+  CHECK(server::port_in("unix:/run/attnd:80") == Port{});
+}
+
+TEST_CASE("Uploads fill their limit to the byte, and are cancelled once past it", "[overload]") {
+  Uploads uploads(100 * kMebibyte);
+  const Upload upload(uploads, kOne);
+  receive(uploads, kOne, 100);
+  CHECK(uploads.bytes() == 100 * kMebibyte);
+  CHECK(upload.cancellations == 0);
+  uploads.account({{kOne, kForgiven + 1}});
+  CHECK(upload.cancellations == 1);
+  receive(uploads, kOne, 1);
+  CHECK(upload.cancellations == 1);
+  CHECK(uploads.bytes() == 0);
+}
+
+TEST_CASE("Only the connection with the most arriving loses uploads, and only its long ones", "[overload]") {
+  Uploads uploads(100 * kMebibyte);
+  const Upload idle(uploads, Port{3});
+  const Upload smaller(uploads, kOther);
+  const Upload larger(uploads, kOne);
+  receive(uploads, kOther, 40);
+  receive(uploads, kOne, 50);
+  const Upload recent(uploads, kOne);
+  receive(uploads, kOne, 20);
+  CHECK(larger.cancellations == 1);
+  CHECK(idle.cancellations + smaller.cancellations + recent.cancellations == 0);
+}
+
+TEST_CASE("A whole request takes room until it is parsed", "[overload]") {
+  Uploads uploads(100 * kMebibyte);
+  Upload whole(uploads, kOne);
+  receive(uploads, kOne, 60);
+  whole.end(60 * kMebibyte);
+  CHECK(uploads.bytes() == 60 * kMebibyte);
+  const bool is_parsed = GENERATE(false, true);
+  if (is_parsed) whole.free();
+  const Upload next(uploads, kOther);
+  receive(uploads, kOther, 41);
+  CHECK(next.cancellations == (is_parsed ? 0 : 1));
+}
+
+TEST_CASE("Requests that were handed over do not add up against an idle stream beside them", "[overload]") {
+  Uploads uploads(10 * kMebibyte);
+  const Upload idle(uploads, kOne);
+  Upload busy(uploads, kOne);
+  for (int i = 0; i < 10'000; ++i) {
+    uploads.account({{kOne, kMebibyte + kMebibyte / 100}});
+    busy.end(kMebibyte);
+    busy.begin();
+  }
+  CHECK(idle.cancellations + busy.cancellations == 0);
+  CHECK(uploads.bytes() == 0);
+}
+
+TEST_CASE("A flood of uploads costs its sender those calls, and others are served", "[overload]") {
+  const TempFolder folder;
+  const bool is_tcp = GENERATE(true, false);
+  const Daemon daemon({"--listen", is_tcp ? "127.0.0.1:0" : "unix:" + folder.path("socket"), "--max-arriving-bytes=1"});
+  Scheduler s(daemon);
+  client::Stream idle = s.session.stream();
+  const client::Client hog(daemon.address());
+  const std::string request(60 * kMebibyte, '\0');
+  std::atomic<int> told_why = 0;
+  std::list<std::future<void>> flood;
+  for (int i = 0; i < 8; ++i) {
+    flood.push_back(std::async(std::launch::async, [&] {
+      try {
+        raw_call(hog, "/attnd.v1.AttentionService/AppendAttend", request);
+      } catch (const std::exception& error) {
+        told_why += std::string_view(error.what()).find("--max-arriving-bytes") != std::string_view::npos ? 1 : 0;
+      }
+    }));
+  }
+  flood.clear();
+  CHECK(told_why > 0);
+  CHECK(s.metric("drops_total") >= told_why);
+
+  if (!is_tcp) idle = s.session.stream();  // a Unix socket's clients count as one
+  Step step = s.make_step({row(1, 0)});
+  idle.send(step);
+  s.check(step, idle.receive());
+  CHECK(eventually([&] { return s.metric("arriving_bytes") == 0; }));
+}
+
+}  // namespace
+}  // namespace attnd::testing
