@@ -14,6 +14,8 @@ namespace {
 constexpr uint64_t kOversizeAllowance = 64U << 20;
 // gRPC's own limit is this much above that of Uploads: for the flow windows, and what comes before a cancellation.
 constexpr uint64_t kQuotaMargin = 320U << 20;
+// A unary call's reply up to this size leaves in one write with its status. gRPC's default is 64 KiB.
+constexpr int kLastReplyBytes = 1 << 20;
 // Idle gRPC threads to keep. With the default of 2, concurrent clients make it start a thread for most calls.
 constexpr int kIdleThreads = 64;
 // Beyond --max-calls: for health and refusals.
@@ -30,6 +32,7 @@ void set_limits(grpc::ServerBuilder& builder, const Flags& flags) {
   builder.SetMaxReceiveMessageSize(static_cast<int>(flags.engine.limits.message_bytes + kOversizeAllowance));
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, calls);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_WRITE_BUFFER_SIZE, kLastReplyBytes);
   if (!load.adapts_window) fix_flow_window(builder);
   // gRPC inflates a message before it looks at its size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
