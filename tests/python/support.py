@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -50,6 +51,12 @@ class Daemon:
         if self.process.returncode is None:
             self.kill()
         self._folder.cleanup()
+
+
+def freeze(process):
+    """Its threads run on for a moment after the signal, so this waits until all have stopped."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
 
 
 def draw(seed, tokens, q_heads=4, kv_heads=2, head_dim=64):

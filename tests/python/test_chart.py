@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import re
-import signal
 import socket
 import subprocess
 import time
@@ -12,7 +11,7 @@ import urllib.error
 
 import pytest
 from kubernetes_support import Cluster, Container, certificate, eventually, helm
-from support import BIN, ROOT
+from support import BIN, ROOT, freeze
 
 CHART = ROOT / "deploy/helm/attnd"
 PROBES = ["startupProbe", "readinessProbe", "livenessProbe"]
@@ -326,5 +325,5 @@ def test_the_probes_pass_a_busy_daemon_and_fail_a_frozen_one(start):
     for squatter in squatters:
         squatter.close()
 
-    container.process.send_signal(signal.SIGSTOP)
+    freeze(container.process)
     assert not container.passes("livenessProbe", timeout=1)

@@ -8,7 +8,7 @@ import time
 
 import pytest
 from proxy import REPLY, REQUEST, Proxy
-from support import BACKEND, FREE_PAGES, SHAPE, Daemon, assert_equal, draw, lengths
+from support import BACKEND, FREE_PAGES, SHAPE, Daemon, assert_equal, draw, freeze, lengths
 
 import attnd
 from attnd import PageTable, Row
@@ -172,7 +172,7 @@ def test_a_restart_is_reported(daemon):
 @pytest.mark.parametrize("pipelined", [False, True])
 def test_a_daemon_that_freezes_for_longer_than_the_timeout_is_waited_for(daemon, pipelined):
     with attnd.connect(daemon.address, name="a", timeout=0.5) as cache:
-        daemon.process.send_signal(signal.SIGSTOP)
+        freeze(daemon.process)
         threading.Timer(2 if pipelined else 1, daemon.process.send_signal, [signal.SIGCONT]).start()
         for i in range(5):
             (cache.submit if pipelined else cache.append_attend)([1], *draw(i, 1))

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from proxy import Proxy
-from support import BACKEND, SHAPE, Daemon, assert_equal, draw, lengths
+from support import BACKEND, SHAPE, Daemon, assert_equal, draw, freeze, lengths
 from test_client import traffic
 
 import attnd
@@ -49,7 +49,7 @@ def test_steps_behind_a_refusal_go_again(daemon):
 @pytest.mark.parametrize("call", ["append_attend", "submit"])
 def test_steps_that_time_out_in_a_lane_are_appended_once(daemon, call):
     with attnd.connect(daemon.address, name="a", lane=daemon.lane, timeout=0.5) as cache:
-        daemon.process.send_signal(signal.SIGSTOP)
+        freeze(daemon.process)
         threading.Timer(1, daemon.process.send_signal, [signal.SIGCONT]).start()
         for i in range(5):
             getattr(cache, call)([1], *draw(i, 1))

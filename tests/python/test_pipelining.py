@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import SHAPE, assert_close, assert_equal, attend, draw, lengths
+from support import SHAPE, assert_close, assert_equal, attend, draw, freeze, lengths
 
 import attnd
 from attnd._ledger import Ledger
@@ -109,8 +108,7 @@ def slow(request, daemon):
             yield cache, ([attnd.Row(1, tokens=6000)], *draw(0, 6000, q_heads=16)), lambda: None
     else:
         with attnd.connect(daemon.address, name="a", lane=daemon.lane if request.param == "lane" else None) as cache:
-            daemon.process.send_signal(signal.SIGSTOP)
-            os.waitpid(daemon.process.pid, os.WUNTRACED)
+            freeze(daemon.process)
             yield cache, ([attnd.Row(1, tokens=3)], *draw(0, 3)), lambda: daemon.process.send_signal(signal.SIGCONT)
 
 
