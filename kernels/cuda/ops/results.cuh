@@ -3,6 +3,7 @@
 
 #include "attnd/kernels/cuda/block/timeline.cuh"
 #include "attnd/kernels/cuda/ops/softmax.cuh"
+#include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
 
@@ -20,8 +21,8 @@ ATTND_DEVICE float conclude(const Launch& launch, const Task& task, Query query,
   return __fdividef(decay, total.sum) * step.v_scale;
 }
 
-// A word that was kUnwritten would hang the merge. Sums and products give only the NaN 0x7FFFFFFF, which must therefore
-// not be negated here.
+// The merge polls these words while they are written, so the stores are atomic. A word that was kUnwritten would hang it.
+// Sums and products give only the NaN 0x7FFFFFFF, which must therefore not be negated here.
 template <typename V>
 ATTND_DEVICE void write_partials(const Launch& launch, const Task& task, Team team, const Softmax<V>& softmax,
                                  const float (&sums)[V::kDim / 2]) {
@@ -32,11 +33,14 @@ ATTND_DEVICE void write_partials(const Launch& launch, const Task& task, Team te
     const Denominator total = softmax.total(half);
     if (accumulator_row(half) < share.in_warp()) {
       const uint32_t index = task.in_scratch(launch, task.item.partial + share.query_at(accumulator_row(half)));
-      if (lane() % 4 == 0) launch.scratch.denominators[index] = total;
+      auto* denominator = reinterpret_cast<float2*>(launch.scratch.denominators + index);
+      if (lane() % 4 == 0) store_relaxed_gpu(*denominator, {total.top, total.sum});
       const float factor = total.sum == 0 ? 0 : __fdividef(1, total.sum);
       auto* mean = reinterpret_cast<float2*>(launch.scratch.means + size_t{index} * V::kDim) + lane() % 4;
 #pragma unroll
-      for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) mean[i / 4 * 4] = {sums[i] * factor, sums[i + 1] * factor};
+      for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) {
+        store_relaxed_gpu(mean[i / 4 * 4], {sums[i] * factor, sums[i + 1] * factor});
+      }
     }
     __syncwarp();
   }

@@ -71,6 +71,11 @@ ATTND_DEVICE void store_relaxed_gpu(Tagged& word, Tagged value) {
                : "memory");
 }
 
+// Each of the two words is a signal of its own.
+ATTND_DEVICE void store_relaxed_gpu(float2& words, float2 value) {
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(&words), "f"(value.x), "f"(value.y));
+}
+
 ATTND_DEVICE void store_relaxed_sys(uint64_t& word, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
 }

@@ -31,8 +31,8 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
     const abi::Control control = load_relaxed_sys(ring.control);
     const uint64_t word = load_acquire_sys(ring.slots[slot].words[lane()]);
     if (__all_sync(kAllLanes, control == abi::Control::kRun && abi::has_tag(word, next))) {
-      // No release is needed: the host wrote all that the command refers to, and before the command.
-      store_relaxed_gpu(relay.slots[slot].words[lane()], word);
+      // Release: other blocks never read the ring, so only this orders their reads after what the host wrote.
+      store_release_gpu(relay.slots[slot].words[lane()], word);
       ++next;
       busy = true;
       continue;
