@@ -13,6 +13,7 @@ include(cmake/settings.cmake)
 include(cmake/folders.cmake)
 include(cmake/cuda.cmake)
 
+add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(runtime)
 add_subdirectory(proto/lane)

@@ -37,12 +37,13 @@ class Backend {
 
   // One thread at a time makes these four calls.
   // Makes sure that the consumer is running. Called after each change to the ring, and again while commands are out.
-  // The commands before `end` are published. With `joins_streams`, the new ones run in `stream`, or in the backend's
-  // own; the stream may change only when all earlier commands are complete.
-  virtual void wake(uint64_t end, std::optional<CudaStream> stream) = 0;
+  // The commands before `end` are published. The new ones run in `stream`, which `follow` gave, or in the backend's
+  // own; the stream may change only when all earlier commands are complete. Returns the end of the commands that the
+  // consumer has been launched for.
+  virtual uint64_t wake(uint64_t end, std::optional<CudaStream> stream) = 0;
   // Whether the command still waits behind other work in its stream.
   virtual bool is_delayed(uint64_t number) = 0;
-  // Whether the consumer has left the device, so that `free` would not wait for it.
+  // False while a resident consumer is on the device, where `free` would wait for it.
   virtual bool parked() = 0;
   // Why the consumer died, if it has.
   virtual std::optional<std::string> fault() = 0;
@@ -50,9 +51,15 @@ class Backend {
   // Any thread makes the rest.
   // Returns once the command is complete, or `wake` is due, or a millisecond or so has passed.
   virtual void await(uint64_t number) = 0;
-  virtual bool joins_streams() const = 0;
-  // Waits for the work that is in the stream.
-  virtual void synchronise(CudaStream stream) = 0;
+  // The consumer stays on the device between commands.
+  virtual bool is_resident() const = 0;
+  // Why no step can follow the work in the stream, if none can.
+  virtual std::optional<std::string> check_stream(CudaStream stream) = 0;
+  // Orders a step after the work that is in the caller's stream. Returns the stream to launch it in, from any thread.
+  // If the consumer joins no stream, it waits for that work instead.
+  virtual std::optional<CudaStream> follow(CudaStream stream) = 0;
+  // On the same thread, once the step is launched: orders the caller's later work after it.
+  virtual void precede(CudaStream stream) = 0;
   // How many times the consumer has been started.
   virtual uint64_t launches() const = 0;
   // None unless the backend keeps one.

@@ -97,18 +97,12 @@ bool Batcher::wait(uint64_t number, Deadline deadline) {
 }
 
 void Batcher::watch(std::chrono::nanoseconds interval) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (failed_) return;
+  free_memory(lock, interval);
   pump();
   if (failed_) return;
   if (const auto fault = backend_.fault()) return fail("the backend died: " + *fault);
-  if (backend_.parked()) {
-    free_memory(producer_.is_idle() ? kIdleStagingBytes : config_.most_idle_staging);
-  } else if (since_leave_ >= kLeaveInterval && abi::control(backend_.ring()) == abi::Control::kRun &&
-             (buffers_.bytes_to_unpin() > kBytesWorthLeaving || buffers_.idle_bytes() > config_.most_idle_staging)) {
-    abi::set_control(backend_.ring(), abi::Control::kLeave);
-    since_leave_ = {};
-  }
-  since_leave_ += interval;
   if (producer_.is_idle() || held_ || backend_.is_delayed(producer_.oldest())) return;
   // Counted in intervals and not by the clock, so that a process that was suspended does not blame its backend.
   silence_ += interval;
@@ -118,10 +112,32 @@ void Batcher::watch(std::chrono::nanoseconds interval) {
   }
 }
 
-// The backend must be parked.
-void Batcher::free_memory(size_t idle_staging) {
+// Freeing waits for all that the GPU runs, the caller's own kernels included, so it is done without the lock.
+void Batcher::free_memory(std::unique_lock<std::mutex>& lock, std::chrono::nanoseconds interval) {
+  abi::Ring& ring = backend_.ring();
+  since_leave_ += interval;
+  if (!backend_.parked() && since_leave_ >= kLeaveInterval && abi::control(ring) == abi::Control::kRun &&
+      (buffers_.bytes_to_unpin() > kBytesWorthLeaving || buffers_.idle_bytes() > config_.most_idle_staging)) {
+    abi::set_control(ring, abi::Control::kLeave);
+    since_leave_ = {};
+  }
+  const auto is_asked_to_leave = [&] { return abi::control(ring) == abi::Control::kLeave; };
+  const auto deadline = std::chrono::steady_clock::now() + interval;
+  while (!backend_.parked()) {
+    if (!is_asked_to_leave() || std::chrono::steady_clock::now() > deadline) return;
+    lock.unlock();
+    std::this_thread::yield();
+    lock.lock();
+  }
+
+  const size_t kept = producer_.is_idle() && !is_asked_to_leave() ? kIdleStagingBytes : config_.most_idle_staging;
+  stays_parked_ = backend_.is_resident();
+  lock.unlock();
   buffers_.unpin_unused();
-  buffers_.trim(idle_staging);
+  buffers_.trim(kept);
+  lock.lock();
+  stays_parked_ = false;
+  if (is_asked_to_leave()) abi::set_control(ring, abi::Control::kRun);
 }
 
 void Batcher::pump() {
@@ -157,20 +173,18 @@ void Batcher::send_batch() {
   }
   for (Job* job : batch_.jobs) {
     job->commands_end = producer_.next();
-    job->sent = true;
-    if (job->stream) job->woken.notify_one();
     sent_.push_back(job);
   }
   batch_.jobs.clear();
 }
 
 void Batcher::wake_backend() {
-  if (abi::control(backend_.ring()) == abi::Control::kLeave) {
-    if (!backend_.parked()) return;
-    free_memory(config_.most_idle_staging);
-    abi::set_control(backend_.ring(), abi::Control::kRun);
+  if (producer_.is_idle() || stays_parked_ || abi::control(backend_.ring()) == abi::Control::kLeave) return;
+  const uint64_t launched_end = backend_.wake(producer_.next(), stream_);
+  if (!stream_) return;
+  for (Job* job : sent_) {
+    if (job->commands_end <= launched_end && !std::exchange(job->launched, true)) job->woken.notify_one();
   }
-  if (!producer_.is_idle()) backend_.wake(producer_.next(), stream_);
 }
 
 void Batcher::retire() {
@@ -193,7 +207,7 @@ void Batcher::finish_jobs() {
       job.times.begun = std::max(job.times.begun, last_begun_);
       job.times.done = last_done_ = std::chrono::steady_clock::now();
     }
-    job.done = true;
+    job.launched = job.done = true;
     job.woken.notify_one();
     ++finished_jobs_;
   }

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 
+#include "attnd/common/fork_guard.h"
 #include "attnd/runtime/planner.h"
 #include "attnd/runtime/producer.h"
 
@@ -35,19 +36,21 @@ class Batcher {
 
   // The job must last until `wait` is over. Returns its number.
   uint64_t add(Job& job);
-  // Waits for the job to be `sent`, or `done`. False if the backend failed or the deadline passed first.
+  // Waits for the job to be `launched`, or `done`. False if the backend failed or the deadline passed first.
   using Deadline = std::optional<std::chrono::steady_clock::time_point>;
   bool wait(Job& job, bool Job::*stage = &Job::done, Deadline deadline = std::nullopt);
 
   // The same for the job with that number, whoever else waits for it.
   bool wait(uint64_t number, Deadline deadline);
 
-  // To be called every `interval`: moves jobs that nobody waits for, and notices a dead or silent backend.
+  // To be called every `interval`: moves jobs that nobody waits for, frees idle memory, and notices a dead or silent
+  // backend.
   void watch(std::chrono::nanoseconds interval);
 
   // Why the backend failed. Once set, it stays.
   const std::string* failure() const { return failed_ ? &failure_ : nullptr; }
   uint64_t finished_jobs() const { return finished_jobs_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
   Statistics statistics() const;
   void set_look_ahead(bool looks_ahead) { looks_ahead_ = looks_ahead; }
   void hold(bool held);
@@ -62,7 +65,7 @@ class Batcher {
 
   void pump();
   void retire();
-  void free_memory(size_t idle_staging);
+  void free_memory(std::unique_lock<std::mutex>& lock, std::chrono::nanoseconds interval);
   void wake_backend();
   void send_batch();
   void finish_jobs();
@@ -72,6 +75,7 @@ class Batcher {
   void stop_taking_commands();
   void fail(const std::string& cause);
 
+  const ForkGuard fork_guard_;
   Backend& backend_;
   BufferPool& buffers_;
   const BatcherConfig config_;
@@ -95,6 +99,7 @@ class Batcher {
   std::chrono::nanoseconds silence_{};
   std::chrono::nanoseconds since_leave_{};
   bool held_ = false;
+  bool stays_parked_ = false;  // while memory is freed
   std::string failure_;
   std::atomic<bool> failed_ = false;
   std::atomic<uint64_t> finished_jobs_ = 0;

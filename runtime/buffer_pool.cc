@@ -58,16 +58,10 @@ Buffer BufferPool::pin(std::span<std::byte> pages, std::shared_ptr<void> owner) 
 }
 
 void BufferPool::unpin_unused() {
-  const std::scoped_lock lock(mutex_);
-  for (const Pinned& pinned : to_unpin_) backend_.unpin(pinned.pages);
-  std::ranges::move(to_unpin_, std::back_inserter(unpinned_));
-  to_unpin_.clear();
-}
-
-void BufferPool::release_owners() {
-  std::vector<Pinned> released;
-  const std::scoped_lock lock(mutex_);
-  released.swap(unpinned_);
+  std::unique_lock lock(mutex_);
+  const std::vector<Pinned> unused = std::exchange(to_unpin_, {});
+  lock.unlock();
+  for (const Pinned& pinned : unused) backend_.unpin(pinned.pages);
 }
 
 size_t BufferPool::bytes_to_unpin() {
@@ -91,13 +85,16 @@ void BufferPool::take_back(Memory memory, std::span<std::byte> bytes) {
 }
 
 void BufferPool::trim(size_t idle_bytes) {
-  const std::scoped_lock lock(mutex_);
+  std::vector<void*> surplus;
+  std::unique_lock lock(mutex_);
   for (auto& [size, blocks] : idle_) {
     for (; idle_bytes_ > idle_bytes && !blocks.empty(); blocks.pop_back()) {
-      backend_.free(Memory::kMapped, blocks.back());
+      surplus.push_back(blocks.back());
       idle_bytes_ -= size;
     }
   }
+  lock.unlock();
+  for (void* block : surplus) backend_.free(Memory::kMapped, block);
 }
 
 Buffer& Buffer::operator=(Buffer&& other) noexcept {
@@ -108,7 +105,7 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
 }
 
 Buffer::~Buffer() {
-  if (pool_) pool_->take_back(memory_, bytes_);
+  if (pool_ && !pool_->fork_guard_.is_inherited()) pool_->take_back(memory_, bytes_);
 }
 
 void Buffer::write(std::span<const std::byte> from) {

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "attnd/common/fork_guard.h"
 #include "attnd/kernels/backend.h"
 #include "attnd/runtime/buffer.h"
 
@@ -28,10 +29,8 @@ class BufferPool {
 
   // Frees idle blocks, the largest first, until at most `idle_bytes` are left. The backend must be parked.
   void trim(size_t idle_bytes);
-  // Unpins the pages whose Buffers are gone. The backend must be parked.
+  // Unpins the pages whose Buffers are gone, and lets go of their owners. The backend must be parked.
   void unpin_unused();
-  // Lets go of their owners, which may be slow, and so is best done with no lock held.
-  void release_owners();
   size_t bytes_to_unpin();
   size_t idle_bytes();
 
@@ -45,13 +44,13 @@ class BufferPool {
 
   void take_back(Memory memory, std::span<std::byte> bytes);
 
+  const ForkGuard fork_guard_;
   Backend& backend_;
   std::mutex mutex_;
   std::map<size_t, std::vector<void*>, std::greater<>> idle_;  // by size
   size_t idle_bytes_ = 0;
   std::map<std::byte*, std::shared_ptr<void>> owners_;  // of the pinned pages in use
   std::vector<Pinned> to_unpin_;
-  std::vector<Pinned> unpinned_;
 };
 
 }  // namespace attnd

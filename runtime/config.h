@@ -60,6 +60,8 @@ struct EngineConfig {
   // Called once, on the engine's own thread, if the backend fails. It must not destroy the engine.
   std::function<void(const std::string& cause)> on_failure;
   TestHooks test_hooks;
+  // Called on the same thread, once a name's lease has run out and its sequences are released.
+  std::function<void(const std::string& name, size_t sequences)> on_expiry;
 };
 
 struct Description {

@@ -2,6 +2,7 @@
 //
 // The calls are those of attention.proto, with its ordering and refusals. Any thread may make any of them. Once the
 // backend has failed, every call but `describe`, `statistics`, `list_names`, `finished` and `drain` throws EngineError.
+// So does every call in the child of a fork(), where destroying an engine, a Pending or a Buffer does nothing.
 #pragma once
 
 #include <chrono>
@@ -63,27 +64,34 @@ class Engine {
   void wait_for(uint64_t number, std::chrono::nanoseconds limit);
 
   // A lease of 0 never ends.
-  Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {});
+  Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {}, bool detached = false);
+  Result<> detach(Handle handle, std::chrono::milliseconds lease = {});
   Result<> close(Handle handle);
-  Result<> rename(Handle handle, std::string_view name, std::chrono::milliseconds lease = {}, uint64_t tag = 0);
+  Result<> rename(CallId call, std::string_view name, std::chrono::milliseconds lease = {}, uint64_t tag = 0,
+                  const std::optional<Lineage>& lineage = {});
+  Result<std::vector<Verdict>> recover(CallId call);
   std::vector<NameInfo> list_names() const;
 
   // Validates the step, gives it its place in the order and hands it to the backend, without waiting for it.
   // Every later call sees the step, so dependent steps can be submitted back to back.
-  Result<Pending> submit(Handle handle, const Step& step);
+  Result<Pending> submit(CallId call, const Step& step);
   Result<Pending> read_cache(Handle handle, const CacheRead& read);
-  // The refusal that those two would give now. Like any call, it renews the lease.
-  Result<> check(Handle handle, const Step& step);
+  // The refusal that those two would give now, which a numbered step then keeps. Like any call, it renews the lease.
+  Result<> check(CallId call, const Step& step);
   Result<> check(Handle handle, const CacheRead& read);
   // The same, but it ignores the tensors' data, and keeps what the step needs from other names.
-  Result<> reserve(Handle handle, const std::optional<Step>& step);
+  Result<> reserve(CallId call, const std::optional<Step>& step);
 
-  Result<> fork(Handle handle, SequenceId source, std::span<const SequenceId> targets,
-                std::optional<uint32_t> length = std::nullopt);
+  Result<> fork(CallId call, SequenceId source, std::span<const SequenceId> targets,
+                std::optional<uint32_t> length = std::nullopt, const std::optional<Import>& import = {});
   // These two return the number of free pages.
-  Result<uint32_t> truncate(Handle handle, const Truncation& truncation);
-  Result<uint32_t> release(Handle handle, std::span<const SequenceId> sequences);
-  Result<std::vector<SequenceInfo>> list_sequences(Handle handle);
+  Result<uint32_t> truncate(CallId call, const Truncation& truncation);
+  Result<uint32_t> release(CallId call, std::span<const SequenceId> sequences);
+  // All of them, or those that are among `only`. The second needs no handle, and has none for a name that is not open.
+  Result<std::vector<SequenceInfo>> list_sequences(Handle handle, std::span<const SequenceId> only = {});
+  std::vector<SequenceInfo> list_sequences(std::string_view name, std::span<const SequenceId> only = {}) const;
+  // Each sequence's length in the layer. It is 0 where there is none to give.
+  std::vector<uint32_t> lengths(Handle handle, uint32_t layer, std::span<const SequenceId> sequences) const;
 
   // From now on, calls that would be accepted are refused as draining. Accepted work still completes.
   void drain();
@@ -104,6 +112,8 @@ class Engine {
 
  private:
   struct State;
+  State& state() const;
+
   std::unique_ptr<State> state_;
 };
 

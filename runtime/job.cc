@@ -73,8 +73,9 @@ std::unique_ptr<Job> start_job(const Call& call, const Outputs& outputs) {
   auto job = std::make_unique<Job>();
   job->outputs = outputs;
   job->args.layer = call.layer;
-  job->args.k_scale = call.cache_scales.value_or(CacheScales{}).k;
-  job->args.v_scale = call.cache_scales.value_or(CacheScales{}).v;
+  const CacheScales scales = call.cache_scales && !call.cache_scales->as_stored ? *call.cache_scales : CacheScales{};
+  job->args.k_scale = scales.k;
+  job->args.v_scale = scales.v;
   job->args.output_dtype = (outputs.out ? outputs.out : outputs.k_rd).value_or(Tensor{}).dtype;
   return job;
 }
@@ -111,6 +112,20 @@ std::unique_ptr<Job> make_job(const CacheRead& read, const CacheConfig& cache, B
   job->args.k_rd = stager.output(job->outputs.k_rd);
   job->args.v_rd = stager.output(job->outputs.v_rd);
   return job;
+}
+
+void make_read_only(Job& job) {
+  job.args.k = job.args.v = nullptr;
+  if (!job.outputs.k_rd) return;
+  job.read_back = std::make_unique<Job>();
+  job.read_back->stream = job.stream;
+  abi::StepArgs& read = job.read_back->args;
+  read.layer = job.args.layer;
+  read.k_scale = job.args.k_scale;
+  read.v_scale = job.args.v_scale;
+  read.output_dtype = job.args.output_dtype;
+  read.k_rd = std::exchange(job.args.k_rd, nullptr);
+  read.v_rd = std::exchange(job.args.v_rd, nullptr);
 }
 
 }  // namespace attnd

@@ -16,7 +16,8 @@ struct Job {
   std::vector<float> constants;  // the rotary frequencies, then the sinks
   Buffer staging;                // the tensors that are not used in place
   Outputs outputs;
-  std::optional<CudaStream> stream;  // if the backend joins streams
+  std::optional<CudaStream> stream;  // to launch it in, if the backend joins streams
+  std::unique_ptr<Job> read_back;    // of a repeated step: it runs first, and fills this job's k_rd and v_rd
 
   // Set on acceptance.
   Handle handle{};
@@ -27,7 +28,7 @@ struct Job {
   uint64_t number = 0;  // from 1, in the order of acceptance
   Times times;
   uint64_t commands_end = 0;  // the job is done when every command before this one is
-  bool sent = false;
+  bool launched = false;      // in its stream, if it has one
   bool done = false;
   std::condition_variable woken;
 };
@@ -35,5 +36,8 @@ struct Job {
 // The call must be valid. These copy the host tensors, so they are best called with no lock held.
 std::unique_ptr<Job> make_job(const Step& step, const CacheConfig& cache, BufferPool& buffers);
 std::unique_ptr<Job> make_job(const CacheRead& read, const CacheConfig& cache, BufferPool& buffers);
+
+// Makes a step's job into one that writes nothing to the cache, and gives the same results.
+void make_read_only(Job& job);
 
 }  // namespace attnd

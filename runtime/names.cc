@@ -1,6 +1,18 @@
 #include "attnd/runtime/names.h"
 
+#include "attnd/common/random.h"
+
 namespace attnd {
+namespace {
+
+constexpr size_t kRememberedEndings = 65536;
+
+}  // namespace
+
+void Name::detach() {
+  is_detached = true;
+  for (auto& [id, sequence] : sequences) sequence.is_orphan = false;
+}
 
 std::optional<Handle> Names::handle_of(std::string_view text) const {
   const auto found = handles_.find(text);
@@ -13,6 +25,8 @@ std::vector<NameInfo> Names::list() const {
     const Name& name = names_.at(handle);
     NameInfo info{.name = text, .lease = name.lease, .sequences = static_cast<uint32_t>(name.sequences.size())};
     info.tag = name.tag;
+    info.lineage = name.lineage;
+    info.detached = name.is_detached;
     for (const auto& [id, sequence] : name.sequences) {
       info.scheduler_sequences += sequence.in_scheduler_pages();
       info.pages += sequence.in_scheduler_pages() ? 0 : sequence.table.size();
@@ -22,17 +36,21 @@ std::vector<NameInfo> Names::list() const {
   return list;
 }
 
-Opened Names::open(std::string_view text, std::chrono::milliseconds lease) {
+Opened Names::open(std::string_view text, std::chrono::milliseconds lease, bool detached) {
   Handle handle{};
-  while (handle == Handle{} || names_.contains(handle)) handle = Handle{uint64_t{random_()} << 32 | random_()};
+  while (handle == Handle{} || names_.contains(handle) || endings_.contains(handle)) handle = Handle{random_word()};
 
   const auto [entry, is_new] = handles_.try_emplace(std::string(text), handle);
-  Name name = is_new ? Name{.text = entry->first} : std::move(names_.extract(entry->second).mapped());
+  Name name = is_new ? Name{.text = entry->first, .lineage = {random_word()}} : retire(entry->second, Ending::kReopened);
+  const bool fenced = !is_new && !name.is_detached;
+  for (auto& [id, sequence] : name.sequences) sequence.is_orphan = fenced && !detached;
+  name.is_detached = detached;
+  name.calls = {};
   name.lease = lease;
   name.last_call = Name::Clock::now();
   names_.emplace(handle, std::move(name));
   entry->second = handle;
-  return {handle, !is_new};
+  return {handle, !is_new, fenced};
 }
 
 Name* Names::find(Handle handle) {
@@ -52,7 +70,31 @@ void Names::rename(Handle handle, std::string_view text, std::chrono::millisecon
   name.last_call = Name::Clock::now();
 }
 
-void Names::erase(Handle handle) { handles_.erase(names_.extract(handle).mapped().text); }
+void Names::erase(Handle handle, Ending ending) { handles_.erase(retire(handle, ending).text); }
+
+Name Names::retire(Handle handle, Ending ending) {
+  if (ended_.size() == kRememberedEndings) {
+    endings_.erase(ended_.front());
+    ended_.pop_front();
+  }
+  ended_.push_back(handle);
+  endings_.emplace(handle, ending);
+  return std::move(names_.extract(handle).mapped());
+}
+
+Refusal Names::stale(Handle handle) const {
+  const auto because = [](const char* cause) { return refuse(Reason::kStaleHandle, "handle is stale: {}", cause); };
+  const auto found = endings_.find(handle);
+  if (found == endings_.end()) {
+    if (ended_.size() == kRememberedEndings) return because("it is from another instance, or it ended long ago");
+    return because("it is from another instance, so the daemon has restarted or is not the one that gave it");
+  }
+  switch (found->second) {
+    case Ending::kReopened: return because("its name was reopened, by another client or by a move");
+    case Ending::kClosed: return because("its name was closed");
+    default: return because("its lease expired, and its sequences were released");
+  }
+}
 
 std::vector<Handle> Names::expired(uint64_t finished_jobs) {
   const auto now = Name::Clock::now();

@@ -2,12 +2,13 @@
 #pragma once
 
 #include <chrono>
+#include <deque>
 #include <map>
-#include <random>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "attnd/runtime/call_log.h"
 #include "attnd/runtime/sequences.h"
 
 namespace attnd {
@@ -22,7 +23,15 @@ struct Name {
   Sequences sequences;
   Reservation reservation;
   uint64_t tag = 0;
+  Lineage lineage;
+  CallLog calls;             // of its handle
+  bool is_detached = false;  // the next client carries on where this one left off
+
+  void detach();
 };
+
+// How a handle stopped being current.
+enum class Ending : uint8_t { kReopened, kClosed, kExpired };
 
 class Names {
  public:
@@ -31,21 +40,27 @@ class Names {
   std::vector<NameInfo> list() const;
 
   // Gives the name, known or not, a new handle.
-  Opened open(std::string_view text, std::chrono::milliseconds lease);
-  bool has_sequences(Handle handle) const { return !names_.at(handle).sequences.empty(); }
+  Opened open(std::string_view text, std::chrono::milliseconds lease, bool detached);
+  // Unlike `find`, it does not renew the lease.
+  const Name& at(Handle handle) const { return names_.at(handle); }
   // Null if the handle is stale. Renews the lease.
   Name* find(Handle handle);
   // No other handle may have that text.
   void rename(Handle handle, std::string_view text, std::chrono::milliseconds lease);
-  void erase(Handle handle);
+  void erase(Handle handle, Ending ending);
+  // For a handle that is not current.
+  Refusal stale(Handle handle) const;
 
   // The handles whose lease has run out, given that jobs up to `finished_jobs` are over.
   std::vector<Handle> expired(uint64_t finished_jobs);
 
  private:
+  Name retire(Handle handle, Ending ending);
+
   std::unordered_map<Handle, Name> names_;
   std::map<std::string, Handle, std::less<>> handles_;
-  std::random_device random_;
+  std::unordered_map<Handle, Ending> endings_;
+  std::deque<Handle> ended_;  // the same, oldest first
 };
 
 }  // namespace attnd

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attnd/common/random.h"
 #include "attnd/runtime/rounding.h"
 
 namespace attnd {
@@ -19,6 +20,17 @@ Refusal no_sequence(const char* field, SequenceId id) {
 }
 
 }  // namespace
+
+uint32_t length_of(const Sequences& sequences, SequenceId id, uint32_t layer) {
+  const Sequence* sequence = find(sequences, id);
+  return sequence && layer < sequence->lengths.size() ? sequence->lengths[layer] : 0;
+}
+
+// How a call uses a row: it reads from `first` to the row's end, and may write the row's tokens.
+struct SequenceKeeper::Access {
+  uint32_t first;
+  bool writes;
+};
 
 // A non-empty row, beside its sequence as it is before the step.
 struct SequenceKeeper::Claim {
@@ -41,12 +53,19 @@ struct SequenceKeeper::Claim {
     if (row.rewind && in_scheduler_pages()) {
       return malformed("rows[{}].rewind is set, but sequence {} is in the scheduler's pages", index, row.sequence);
     }
+    if (row.at_end && in_scheduler_pages()) {
+      return malformed("rows[{}] has no position, but a sequence in the scheduler's pages has no length", index);
+    }
     return {};
   }
 };
 
 SequenceKeeper::SequenceKeeper(const CacheConfig& cache, const Limits& limits)
-    : cache_(cache), limits_(limits), pages_(cache.scheduler_pages, cache.pages - cache.scheduler_pages) {}
+    : cache_(cache),
+      limits_(limits),
+      pages_(cache.scheduler_pages, cache.pages - cache.scheduler_pages),
+      page_scales_(cache.layers, cache.scheduler_pages),
+      next_lineage_(random_word()) {}
 
 // Steps
 
@@ -67,7 +86,14 @@ Objection SequenceKeeper::check(const Sequences& sequences, const Step& step, co
     if (step.late_positions && !claim.in_scheduler_pages()) {
       return malformed("late_positions is set, but rows[{}] is not in the scheduler's pages", claim.index);
     }
-    if (auto found = check_position(claim, step)) objection = first_of(objection, found);
+    if (auto found = check_position(claim, step)) {
+      objection = first_of(objection, found);
+    } else if (step.cache_scales) {
+      const uint32_t window = step.q ? step.options.window : 1;
+      const uint32_t first = window == 0 ? 0 : claim.row.position - std::min(claim.row.position, window - 1);
+      const Access access{first, step.k && !step.late_positions};
+      if (auto wrong_scales = check_scales(claim, step.layer, *step.cache_scales, access)) return wrong_scales;
+    }
   }
   if (step.k && !step.late_positions) objection = first_of(objection, check_slots_differ(claims));
   return objection ? objection : check_room(room_for(claims, step), own.value_or(Room{}));
@@ -100,6 +126,12 @@ Objection SequenceKeeper::check_position(const Claim& claim, const Step& step) c
     return no_sequence(fmt::format("rows[{}].sequence", index).c_str(), row.sequence);
   }
   const uint32_t length = sequence->lengths[step.layer];
+  if (row.at_end && sequence->is_orphan) {
+    return refuse(Reason::kBadPosition,
+                  "rows[{}] has no position, but sequence {} is left from a client that did not detach: release it, or "
+                  "give position {} to carry on",
+                  index, row.sequence, position_at_end(row, length, step.k.has_value()));
+  }
   if (!step.k) {
     if (end_of(row) <= length) return {};
     return refuse(Reason::kBadPosition, "rows[{}].position + tokens is {}, but sequence {} has {} tokens in layer {}",
@@ -109,6 +141,27 @@ Objection SequenceKeeper::check_position(const Claim& claim, const Step& step) c
   return refuse(Reason::kBadPosition,
                 "rows[{}].position is {}, but sequence {} has {} tokens in layer {}: append there, or rewind below",
                 index, row.position, row.sequence, length, step.layer);
+}
+
+// Tokens that are written from the start of a layer, or of a scheduler's page, give it their scales.
+Objection SequenceKeeper::check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales,
+                                       Access access) const {
+  const Row& row = claim.row;
+  const auto mismatch = [&](const CacheScales& own) {
+    return malformed("cache_scales is ({}, {}), but sequence {} has tokens in layer {} that were written with ({}, {})",
+                     scales.k, scales.v, row.sequence, layer, own.k, own.v);
+  };
+  if (!claim.in_scheduler_pages()) {
+    const bool starts = access.writes && row.position == 0;
+    if (starts || !differ(claim.sequence->scales[layer], scales)) return {};
+    return mismatch(claim.sequence->scales[layer]);
+  }
+  if (!page_scales_.may_differ(layer, scales)) return {};
+  const uint64_t end = access.writes ? row.position : end_of(row);
+  for (uint64_t i = access.first / cache_.page_size; i * cache_.page_size < end; ++i) {
+    if (const auto own = page_scales_.of(layer, claim.entry(i)); own && differ(*own, scales)) return mismatch(*own);
+  }
+  return {};
 }
 
 Objection SequenceKeeper::check_slots_differ(std::span<const Claim> claims) const {
@@ -184,20 +237,58 @@ std::vector<PageCopy> SequenceKeeper::apply(Sequences& sequences, const Step& st
   growing.reserve(step.rows.size());
   for (const Row& row : step.rows) {
     if (row.tokens == 0) continue;
-    const auto [found, created] = sequences.try_emplace(row.sequence);
-    Sequence& sequence = found->second;
-    sequences_ += created;
-    if (created && !row.page_table) sequence.lengths.resize(cache_.layers);
+    Sequence& sequence = find_or_start(sequences, row);
+    sequence.is_orphan = false;
     if (row.page_table) replace_entries(sequence, *row.page_table);
     if (row.rewind) truncate(sequence, entries_after(&sequence, row, step.layer));
+    if (step.k && step.cache_scales) set_scales(sequence, row, step);
     if (step.k && !sequence.in_scheduler_pages()) growing.emplace_back(&sequence, &row);
   }
   std::vector<PageCopy> copies;
   for (const auto& [sequence, row] : growing) {
     make_writable(*sequence, *row, copies);
-    sequence->lengths[step.layer] = end_of(*row);
+    set_length(*sequence, step.layer, row->position);
+    set_length(*sequence, step.layer, end_of(*row));
   }
   return copies;
+}
+
+bool SequenceKeeper::is_intact(const Sequences& sequences, const Step& step, uint64_t version) {
+  return std::ranges::all_of(claims_of(sequences, step), [&](const Claim& claim) {
+    const Sequence* sequence = claim.sequence;
+    return sequence && (claim.in_scheduler_pages() ? sequence->table_version : sequence->cut_at[step.layer]) <= version;
+  });
+}
+
+Sequence& SequenceKeeper::find_or_start(Sequences& sequences, const Row& row) {
+  const auto [found, is_new] = sequences.try_emplace(row.sequence);
+  Sequence& sequence = found->second;
+  if (!is_new) return sequence;
+  ++sequences_;
+  sequence.lineage.id = next_lineage_++;
+  if (row.page_table) return sequence;
+  sequence.lengths.resize(cache_.layers);
+  sequence.cut_at.resize(cache_.layers, ++versions_);
+  if (cache_.dtype == DType::kFP8) sequence.scales.resize(cache_.layers);
+  return sequence;
+}
+
+void SequenceKeeper::set_length(Sequence& sequence, uint32_t layer, uint32_t length) {
+  if (length < sequence.lengths[layer]) sequence.cut_at[layer] = ++versions_;
+  sequence.lineage.changes += length != sequence.lengths[layer];
+  sequence.lengths[layer] = length;
+}
+
+void SequenceKeeper::set_scales(Sequence& sequence, const Row& row, const Step& step) {
+  const CacheScales scales{step.cache_scales->k, step.cache_scales->v};
+  if (!sequence.in_scheduler_pages()) {
+    sequence.scales[step.layer] = scales;
+    return;
+  }
+  const uint32_t first = step.late_positions ? 0 : row.position;
+  for (uint64_t i = first / cache_.page_size; i * cache_.page_size < end_of(row); ++i) {
+    page_scales_.set(step.layer, sequence.table[i], scales);
+  }
 }
 
 void SequenceKeeper::replace_entries(Sequence& sequence, const PageTable& update) {
@@ -273,7 +364,7 @@ void SequenceKeeper::apply(Sequences& sequences, const Truncation& truncation, R
   const Room before = unused();
   for (size_t i = 0; i < truncation.sequences.size(); ++i) {
     Sequence& sequence = sequences.at(truncation.sequences[i]);
-    sequence.lengths[truncation.layer] = truncation.lengths[i];
+    set_length(sequence, truncation.layer, truncation.lengths[i]);
     truncate(sequence, divide_up(std::ranges::max(sequence.lengths), cache_.page_size));
   }
   if (!own) return;
@@ -289,21 +380,27 @@ uint64_t SequenceKeeper::readable(const Sequence& sequence, uint32_t layer) cons
 Objection SequenceKeeper::check(const Sequences& sequences, const CacheRead& read) const {
   const Sequence* sequence = find(sequences, read.sequence);
   if (!sequence) return no_sequence("sequence", read.sequence);
-  const uint64_t end = uint64_t{read.position} + read.tokens;
-  if (end <= readable(*sequence, read.layer)) return {};
-  return refuse(Reason::kBadPosition, "position + tokens is {}, but sequence {} has {} tokens in layer {}", end,
-                read.sequence, readable(*sequence, read.layer), read.layer);
+  if (read.to_end && sequence->in_scheduler_pages()) {
+    return malformed("tokens is missing, but a sequence in the scheduler's pages has no length");
+  }
+  const Row row{.sequence = read.sequence, .position = read.position, .tokens = read.tokens};
+  if (end_of(row) > readable(*sequence, read.layer)) {
+    return refuse(Reason::kBadPosition, "position + tokens is {}, but sequence {} has {} tokens in layer {}",
+                  end_of(row), read.sequence, readable(*sequence, read.layer), read.layer);
+  }
+  if (!read.cache_scales || read.tokens == 0) return {};
+  return check_scales({row, 0, sequence}, read.layer, *read.cache_scales, {read.position, false});
 }
 
-Objection SequenceKeeper::check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
-                                     std::optional<uint32_t> length) const {
-  const Sequence* parent = find(sequences, source);
+Objection SequenceKeeper::check_fork(const Sequences& from, SequenceId source, const Sequences& to,
+                                     std::span<const SequenceId> targets, std::optional<uint32_t> length) const {
+  const Sequence* parent = find(from, source);
   if (!parent) return no_sequence("source", source);
   if (parent->in_scheduler_pages()) {
     return malformed("source {} is in the scheduler's pages, which are shared by repeating their ids", source);
   }
   for (const SequenceId target : targets) {
-    if (sequences.contains(target)) return refuse(Reason::kSequenceExists, "target {} is already a sequence", target);
+    if (to.contains(target)) return refuse(Reason::kSequenceExists, "target {} is already a sequence", target);
   }
   if (const uint32_t shortest = std::ranges::min(parent->lengths); length.value_or(0) > shortest) {
     return refuse(Reason::kBadPosition, "length is {}, but a layer of source {} has only {} tokens", *length, source,
@@ -313,16 +410,21 @@ Objection SequenceKeeper::check_fork(const Sequences& sequences, SequenceId sour
   return check_room({.sequences = std::ssize(targets), .entries = static_cast<int64_t>(targets.size() * entries)});
 }
 
-void SequenceKeeper::fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
-                          std::optional<uint32_t> length) {
-  Sequence child = sequences.at(source);
+void SequenceKeeper::fork(const Sequences& from, SequenceId source, Sequences& to, std::span<const SequenceId> targets,
+                          std::optional<uint32_t> length, const std::optional<Lineage>& lineage) {
+  Sequence child = from.at(source);
+  child.is_orphan = false;
+  std::ranges::fill(child.cut_at, ++versions_);
   if (length) {
     child.table.resize(divide_up(*length, cache_.page_size));
     std::ranges::fill(child.lengths, *length);
     child.table_version = ++versions_;
   }
   for (const PageId page : child.table) pages_.share(page, targets.size());
-  for (const SequenceId target : targets) sequences.emplace(target, child);
+  for (const SequenceId target : targets) {
+    child.lineage = lineage ? *lineage : Lineage{next_lineage_++};
+    to.emplace(target, child);
+  }
   sequences_ += targets.size();
   entries_ += targets.size() * child.table.size();
 }

@@ -3,11 +3,13 @@
 // Every call has a `check`, which changes nothing, and a second half, which cannot be refused. That is its atomicity.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
 #include "attnd/runtime/config.h"
+#include "attnd/runtime/page_scales.h"
 #include "attnd/runtime/pages.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/step.h"
@@ -18,12 +20,24 @@ struct Sequence {
   std::vector<PageId> table;
   std::vector<uint32_t> lengths;  // by layer; empty in the scheduler's pages
   uint64_t table_version = 0;     // two tables with the same version have the same entries
+  std::vector<uint64_t> cut_at;   // by layer: the cache's version when it was started, or last lost tokens
+  std::vector<CacheScales> scales;  // by layer, on an FP8 cache: those of the tokens that it holds
+  Lineage lineage;
+  bool is_orphan = false;  // its client vanished, and no later one has shown that it knows of it
 
   bool in_scheduler_pages() const { return lengths.empty(); }
 };
 
 // One name's sequences.
 using Sequences = std::unordered_map<SequenceId, Sequence>;
+
+// 0 if there is no such sequence, or it is in the scheduler's pages.
+uint32_t length_of(const Sequences& sequences, SequenceId id, uint32_t layer);
+
+// The position of a row that is `at_end`, in a layer of that length.
+inline uint32_t position_at_end(const Row& row, uint32_t length, bool appends) {
+  return appends ? length : length - std::min(length, row.tokens);
+}
 
 // What a call takes of the cache. It is negative where the call gives some back.
 struct Room {
@@ -43,6 +57,7 @@ struct Room {
 using Reservation = std::optional<Room>;
 
 // Keeps the books for all names' sequences. Calls must have passed `validate`, or at worst be over a limit.
+// Rows that are `at_end` must have their positions.
 class SequenceKeeper {
  public:
   SequenceKeeper(const CacheConfig& cache, const Limits& limits);
@@ -50,6 +65,9 @@ class SequenceKeeper {
   uint32_t free_pages() const { return pages_.free_pages() - reserved_.pages; }
   uint64_t sequences() const { return sequences_; }
   uint64_t table_entries() const { return entries_; }
+  uint64_t version() const { return versions_; }
+  // Whether the step's rows still have the tokens and the tables that they had at that version.
+  static bool is_intact(const Sequences& sequences, const Step& step, uint64_t version);
 
   Objection check(const Sequences& sequences, const Step& step, const Reservation& own = {}) const;
   // Returns the shared pages that must be copied before the step's appends.
@@ -64,18 +82,21 @@ class SequenceKeeper {
 
   Objection check(const Sequences& sequences, const CacheRead& read) const;
 
-  Objection check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
-                       std::optional<uint32_t> length) const;
-  void fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
-            std::optional<uint32_t> length);
+  // The source is among `from`, and the targets join `to`. They start lineages of their own, unless one is given.
+  Objection check_fork(const Sequences& from, SequenceId source, const Sequences& to,
+                       std::span<const SequenceId> targets, std::optional<uint32_t> length) const;
+  void fork(const Sequences& from, SequenceId source, Sequences& to, std::span<const SequenceId> targets,
+            std::optional<uint32_t> length, const std::optional<Lineage>& lineage = {});
 
   void release(Sequences& sequences, SequenceId id);
   void release_all(Sequences& sequences);
 
  private:
   struct Claim;
+  struct Access;
 
   Objection check_position(const Claim& claim, const Step& step) const;
+  Objection check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales, Access access) const;
   Objection check_slots_differ(std::span<const Claim> claims) const;
   Objection check_room(const Room& wanted, const Room& own = {}) const;
 
@@ -88,6 +109,9 @@ class SequenceKeeper {
   // What a sequence allows a row to read.
   uint64_t readable(const Sequence& sequence, uint32_t layer) const;
 
+  Sequence& find_or_start(Sequences& sequences, const Row& row);
+  void set_length(Sequence& sequence, uint32_t layer, uint32_t length);
+  void set_scales(Sequence& sequence, const Row& row, const Step& step);
   void replace_entries(Sequence& sequence, const PageTable& update);
   void truncate(Sequence& sequence, size_t entries);
   void make_writable(Sequence& sequence, const Row& row, std::vector<PageCopy>& copies);
@@ -95,10 +119,12 @@ class SequenceKeeper {
   CacheConfig cache_;
   Limits limits_;
   PageAllocator pages_;
+  PageScales page_scales_;
   uint64_t sequences_ = 0;
   uint64_t entries_ = 0;
   Room reserved_;  // by all names
   uint64_t versions_ = 0;
+  uint64_t next_lineage_;  // from a random start, so that no two daemons give the same
 };
 
 }  // namespace attnd

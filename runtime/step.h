@@ -20,6 +20,14 @@ enum class Handle : uint64_t {};
 using SequenceId = uint64_t;
 using PageId = uint32_t;
 
+// A handle, and the number that makes a call safe to repeat. 0 is no number.
+struct CallId {
+  CallId(Handle of, uint64_t call = 0) : handle(of), number(call) {}  // NOLINT(google-explicit-constructor)
+
+  Handle handle;
+  uint64_t number;
+};
+
 // Dense and row-major. One in Memory::kHost is copied before `submit` returns. Others are read in place: they must be
 // aligned to 16 bytes, hold their values when submitted, and stay as they are until the step is complete.
 struct Tensor {
@@ -41,6 +49,7 @@ struct Row {
   bool rewind = false;
   std::optional<PageTable> page_table;
   std::optional<uint32_t> rope_position;
+  bool at_end = false;  // the engine gives the position
 };
 
 struct Rope {
@@ -52,6 +61,7 @@ struct Rope {
 struct CacheScales {
   float k = 1;
   float v = 1;
+  bool as_stored = false;
 };
 
 struct AttentionOptions {
@@ -102,6 +112,7 @@ struct CacheRead {
   uint32_t tokens = 0;
   std::optional<CacheScales> cache_scales;
   DType output_dtype = DType::kUnspecified;  // default: F32
+  bool to_end = false;  // the engine gives `tokens`
 };
 
 // Of a step, or of a cache read, which has k_rd and v_rd alone.
@@ -125,12 +136,33 @@ struct Times {
 struct Opened {
   Handle handle;
   bool resumed;
+  bool fenced = false;  // the name's earlier client had not detached
+};
+
+// A numbered call that the engine remembers.
+struct Verdict {
+  uint64_t call;
+  bool accepted;
+};
+
+struct Lineage {
+  uint64_t id = 0;
+  uint64_t changes = 0;
+  std::optional<uint64_t> copied_at;
+};
+
+// Where a fork finds its source, if under another name.
+struct Import {
+  Handle from;
+  Lineage lineage;
 };
 
 struct SequenceInfo {
   SequenceId id;
   std::vector<uint32_t> lengths;  // by layer; empty in the scheduler's pages
   uint32_t pages;
+  std::vector<CacheScales> scales;  // likewise, on an FP8 cache
+  Lineage lineage;
 };
 
 struct NameInfo {
@@ -140,6 +172,8 @@ struct NameInfo {
   uint32_t scheduler_sequences;  // of those, the ones in the scheduler's pages
   uint64_t pages;                // entries in the others' tables
   uint64_t tag;
+  Lineage lineage;
+  bool detached;
 };
 
 struct Truncation {

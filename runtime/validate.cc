@@ -52,6 +52,7 @@ Objection check_row(const Row& row, size_t i, bool appends, const CacheConfig& c
     return malformed("rows[{}].tokens is 0, but padding must not set rewind, page_table or rope_position", i);
   }
   if (row.rewind && !appends) return malformed("rows[{}].rewind is set, but the step appends nothing", i);
+  if (row.at_end && row.position != 0) return malformed("rows[{}].at_end is set, but so is its position", i);
   if (!row.page_table) return {};
   if (row.rewind) return malformed("rows[{}].rewind is set, but the row is in the scheduler's pages", i);
   for (const PageId page : row.page_table->pages) {
@@ -251,6 +252,9 @@ Objection validate(const Step& step, const CacheConfig& cache, const Limits& lim
 
 Objection validate_outline(const Step& step, const CacheConfig& cache, const Limits& limits) {
   if (auto objection = check_cache_access(step, cache)) return objection;
+  if (step.q && step.cache_scales && step.cache_scales->as_stored) {
+    return malformed("cache_scales.as_stored is set, but the step attends");
+  }
   if (auto objection = check_tensors(step, cache)) return objection;
   if (auto objection = check_rows(step, cache)) return objection;
   if (auto objection = check_options(step, cache)) return objection;
@@ -264,8 +268,20 @@ Objection validate_outline(const Step& step, const CacheConfig& cache, const Lim
   return check_limits(step, outputs, cache, limits);
 }
 
+Objection validate_placed(std::span<const Row> rows, const CacheConfig& cache, const Limits& limits) {
+  for (const Row& row : rows) {
+    if (auto over = check_row_limits(row, cache, limits)) return over;
+  }
+  return {};
+}
+
+Objection validate_placed(const CacheRead& read, const CacheConfig& cache, const Limits& limits) {
+  return check_result_size(outputs_of(read, cache), limits);
+}
+
 Objection validate(const CacheRead& read, const CacheConfig& cache, const Limits& limits) {
   if (auto objection = check_cache_access(read, cache)) return objection;
+  if (read.to_end && read.tokens != 0) return malformed("to_end is set, but so is tokens");
   const uint64_t end = uint64_t{read.position} + read.tokens;
   if (auto over = check_limit("position + tokens", end, "context", limits.context)) return over;
   return check_result_size(outputs_of(read, cache), limits);
@@ -283,10 +299,14 @@ Objection validate(const Truncation& truncation, const CacheConfig& cache, const
   return check_limit("the number of sequences", sequences.size(), "sequences", limits.sequences);
 }
 
-Objection validate_name(std::string_view name, std::chrono::milliseconds lease) {
+Objection validate_name(std::string_view name) {
   if (name.empty() || name.size() > kMostNameBytes) {
     return malformed("name has {} bytes, but must have 1 to {}", name.size(), kMostNameBytes);
   }
+  return {};
+}
+
+Objection validate_lease(std::chrono::milliseconds lease) {
   if (lease.count() < 0) return malformed("lease is {} ms, but must not be negative", lease.count());
   return {};
 }

@@ -16,8 +16,12 @@ Objection validate(const Step& step, const CacheConfig& cache, const Limits& lim
 Objection validate_outline(const Step& step, const CacheConfig& cache, const Limits& limits);
 Objection validate(const Truncation& truncation, const CacheConfig& cache, const Limits& limits);
 Objection validate(const CacheRead& read, const CacheConfig& cache, const Limits& limits);
+// What is left to check once the engine has filled in `at_end` and `to_end`.
+Objection validate_placed(std::span<const Row> rows, const CacheConfig& cache, const Limits& limits);
+Objection validate_placed(const CacheRead& read, const CacheConfig& cache, const Limits& limits);
 Objection validate_fork(std::span<const SequenceId> targets, std::optional<uint32_t> length, const Limits& limits);
-Objection validate_name(std::string_view name, std::chrono::milliseconds lease);
+Objection validate_name(std::string_view name);
+Objection validate_lease(std::chrono::milliseconds lease);
 
 // The tensors that a well-formed call returns: their types and shapes, with no data.
 Outputs outputs_of(const Step& step);

@@ -12,6 +12,8 @@ namespace {
 constexpr double kBytesForPage = 16;   // in the step's shape, and in its plans as they grow
 constexpr double kBytesForItem = 256;  // likewise, with the pieces that it is cut into
 constexpr double kLeastStagingBytes = 1 << 16;
+constexpr double kNanosecondsForTable = 200;
+constexpr double kNanosecondsForEntry = 2;
 constexpr double kMostBytes = 0x1p50;
 constexpr double kMostNanoseconds = 1e13;
 
@@ -86,6 +88,12 @@ Cost cost_of(const CacheRead& read, const Description& engine) {
   Amounts amounts{.pages = static_cast<double>(read.tokens) / engine.cache.page_size + 2};
   amounts.add(outputs_of(read, engine.cache), true);
   return amounts.cost(engine);
+}
+
+std::chrono::nanoseconds time_for_tables(std::span<const uint32_t> lengths, uint64_t times, const Description& engine) {
+  double time = 0;
+  for (const double length : lengths) time += kNanosecondsForTable + kNanosecondsForEntry * length / engine.cache.page_size;
+  return std::chrono::nanoseconds(static_cast<int64_t>(std::min(time * static_cast<double>(times), kMostNanoseconds)));
 }
 
 }  // namespace attnd::server

@@ -1,7 +1,8 @@
 #include "attnd/server/intake.h"
 
+#include "attnd/common/random.h"
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/cost.h"
+#include "attnd/runtime/sequences.h"
 #include "attnd/server/status.h"
 
 namespace attnd::server {
@@ -15,6 +16,7 @@ constexpr uint64_t kSlowBytes = 1 << 20;
 Intake::Intake(Engine& engine, Metrics& metrics, uint64_t queued_bytes, std::function<void()> on_shortage)
     : engine_(engine),
       description_(engine.describe()),
+      instance_(random_word()),
       metrics_(metrics),
       budget_(queued_bytes, std::move(on_shortage)),
       turns_(engine) {
@@ -52,27 +54,56 @@ Result<uint32_t> Intake::tend(Arrival& arrival) {
   return engine_.release(arrival.handle, {});
 }
 
-SubmittedStep Intake::submit(Arrival& arrival, const Step& step) {
-  return submit_work(arrival, step, step.q || step.k ? reply_bytes(outputs_of(step)) : 0, &Engine::submit);
+// What is left to the engine is estimated here, from the lengths as they are now.
+SubmittedStep Intake::submit(Arrival& arrival, uint64_t call, const Step& step) {
+  Step estimate = step;
+  std::vector<Row> rows;
+  if (std::ranges::any_of(step.rows, &Row::at_end)) {
+    std::vector<SequenceId> ids(step.rows.size());
+    std::ranges::transform(step.rows, ids.begin(), &Row::sequence);
+    const std::vector<uint32_t> lengths = engine_.lengths(arrival.handle, step.layer, ids);
+    rows.assign(step.rows.begin(), step.rows.end());
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (rows[i].at_end) rows[i].position = position_at_end(rows[i], lengths[i], step.k.has_value());
+    }
+    estimate.rows = rows;
+  }
+  return submit_work(arrival, cost_of(estimate, description_), step.q || step.k ? reply_bytes(outputs_of(step)) : 0,
+                     step, CallId(arrival.handle, call), &Engine::submit);
 }
 
 SubmittedStep Intake::submit(Arrival& arrival, const CacheRead& read) {
-  return submit_work(arrival, read, reply_bytes(outputs_of(read, description_.cache)), &Engine::read_cache);
+  CacheRead estimate = read;
+  if (read.to_end) {
+    const uint32_t length = engine_.lengths(arrival.handle, read.layer, {&read.sequence, 1}).front();
+    estimate.tokens = length - std::min(length, read.position);
+  }
+  return submit_work(arrival, cost_of(estimate, description_), reply_bytes(outputs_of(estimate, description_.cache)),
+                     read, arrival.handle, &Engine::read_cache);
+}
+
+void Intake::take_turn(Arrival& arrival, std::span<const SequenceId> sequences, uint64_t times,
+                       const std::function<void()>& change) {
+  if (sequences.empty()) return change();  // so a lease is renewed at once
+  const std::vector<uint32_t> lengths = engine_.lengths(arrival.handle, 0, sequences);
+  const auto on_wait = [&] { accepted(tend(arrival)); };
+  turns_.take(arrival.handle, time_for_tables(lengths, times, description_), std::cref(on_wait), [&] {
+    change();
+    return std::optional<uint64_t>();
+  });
 }
 
 // The engine checks what it is given, so that is done here only for work that would otherwise wait for its refusal.
-template <typename Work>
-SubmittedStep Intake::submit_work(Arrival& arrival, const Work& work, uint64_t reply_bytes,
-                                  Result<Pending> (Engine::*start)(Handle, const Work&)) {
+SubmittedStep Intake::submit_work(Arrival& arrival, const Cost& cost, uint64_t reply_bytes, const auto& work, auto call,
+                                  auto start) {
   bool is_checked = false;
   const auto check_once = [&] {
     if (std::exchange(is_checked, true)) return;
     require_valid(work);
     require_fits("the request", arrival.bytes);
     require_fits("the reply", reply_bytes);
-    accepted(engine_.check(arrival.handle, work));
+    accepted(engine_.check(call, work));
   };
-  const Cost cost = cost_of(work, description_);
   // The engine limits the tensors alone, so a message that its other fields push over the limit is refused here.
   if (std::max(arrival.bytes, reply_bytes) > description_.limits.message_bytes ||
       !budget_.try_resize(arrival.share, arrival.parsed_bytes + cost.bytes, arrival.caller)) {
@@ -85,9 +116,10 @@ SubmittedStep Intake::submit_work(Arrival& arrival, const Work& work, uint64_t r
     check_once();
     accepted(tend(arrival));
   };
-  const auto submit = [&] { return accepted((engine_.*start)(arrival.handle, work)); };
-  Pending pending = turns_.take(arrival.handle, cost.time, std::cref(on_wait), std::cref(submit));
-  return {std::move(share), std::move(pending), arrival.time};
+  std::optional<Pending> pending;
+  const auto submit = [&] { return std::optional(pending.emplace(accepted((engine_.*start)(call, work))).number()); };
+  turns_.take(arrival.handle, cost.time, std::cref(on_wait), std::cref(submit));
+  return {std::move(share), *std::move(pending), arrival.time};
 }
 
 const Outputs& Intake::finish(SubmittedStep& step) const {

@@ -8,6 +8,7 @@
 #include "attnd/runtime/engine.h"
 #include "attnd/runtime/validate.h"
 #include "attnd/server/budget.h"
+#include "attnd/server/cost.h"
 #include "attnd/server/metrics.h"
 #include "attnd/server/on_exit.h"
 #include "attnd/server/status.h"
@@ -44,6 +45,8 @@ class Intake {
 
   Engine& engine() const { return engine_; }
   const Description& description() const { return description_; }
+  // As in DescribeResponse.
+  uint64_t instance() const { return instance_; }
   Metrics& metrics() const { return metrics_; }
 
   // `bytes` is a grpc::ByteBuffer or a std::string, and is freed.
@@ -56,8 +59,11 @@ class Intake {
   // Takes `bytes` more for the parsed request's work and reply.
   Budget::Share make_room(Arrival& arrival, uint64_t bytes);
 
-  SubmittedStep submit(Arrival& arrival, const Step& step);
+  SubmittedStep submit(Arrival& arrival, uint64_t call, const Step& step);
   SubmittedStep submit(Arrival& arrival, const CacheRead& read);
+  // Calls `change`, which copies or frees the sequences' page tables that many times, when it is its turn.
+  void take_turn(Arrival& arrival, std::span<const SequenceId> sequences, uint64_t times,
+                 const std::function<void()>& change);
   // Waits for a step's results, and records its times. Throws EngineError.
   const Outputs& finish(SubmittedStep& step) const;
 
@@ -70,12 +76,12 @@ class Intake {
   void make_room_to_parse(Arrival& arrival, const Screened& screened);
   void wait_for_room(Arrival& arrival, uint64_t bytes, uint64_t waiting_bytes);
   Result<uint32_t> tend(Arrival& arrival);
-  template <typename Work>
-  SubmittedStep submit_work(Arrival& arrival, const Work& work, uint64_t reply_bytes,
-                            Result<Pending> (Engine::*start)(Handle, const Work&));
+  SubmittedStep submit_work(Arrival& arrival, const Cost& cost, uint64_t reply_bytes, const auto& work, auto call,
+                            auto start);
 
   Engine& engine_;
   const Description description_;
+  const uint64_t instance_;
   Metrics& metrics_;
   Budget budget_;
   Turns turns_;

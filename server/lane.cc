@@ -54,6 +54,8 @@ Lane::Lane(Intake& intake, lane::FileDescriptor socket, uint64_t bytes) : intake
                     fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
                 "make a lane's memory");
   mapping_ = std::make_shared<lane::Mapping>(memory, bytes);
+  const uint64_t instance = intake_.instance();
+  std::memcpy(mapping_->space().data(), &instance, sizeof instance);
   try {
     pinned_ = intake_.engine().pin(mapping_->bytes(), mapping_);
   } catch (const EngineError&) {
@@ -145,7 +147,7 @@ SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
   }
   step.destinations = lay_out(outputs, results);
   arrival.bytes += bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
-  SubmittedStep submitted = intake_.submit(arrival, step);
+  SubmittedStep submitted = intake_.submit(arrival, parsed.call(), step);
 
   // The answer is made while the step runs.
   auto& reply = *v1::AppendAttendResponse::default_instance().New(&arena);

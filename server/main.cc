@@ -16,6 +16,7 @@
 #include "attnd/server/grpc_server.h"
 #include "attnd/server/lanes.h"
 #include "attnd/server/logging.h"
+#include "attnd/server/quote.h"
 #include "attnd/server/trimmer.h"
 
 namespace attnd::server {
@@ -97,6 +98,9 @@ void serve(Flags flags) {
   if (flags.metrics_listen) metrics_claim.emplace(*flags.metrics_listen);
 
   flags.engine.on_failure = stop_for_failure;
+  flags.engine.on_expiry = [](const std::string& name, size_t sequences) {
+    spdlog::warn("the lease of the name {} has expired, which releases its {} sequences", quote(name), sequences);
+  };
   flags.engine.keeps_times = true;
   Engine engine(flags.engine);
   log_description(engine.describe());

@@ -50,7 +50,7 @@ void require_at_most(const char* what, uint64_t count, uint64_t most, const char
 }
 
 // No message of a request contains itself, or a repeated message other than rows. Its only lists of 64 bits are of ids,
-// and its only fixed64 is the handle.
+// and the only field 1 that is a fixed64 is the handle.
 class Screen {
  public:
   Screen(pb::io::CodedInputStream& bytes, const Limits& limits) : bytes_(bytes), limits_(limits) {}
@@ -79,7 +79,7 @@ class Screen {
     count(field, 1);
     if (field.message_type() != nullptr) return pass_message(path, field);
     if (field.enum_type() != nullptr) return pass_enum(path, field);
-    if (field.type() == pb::FieldDescriptor::TYPE_FIXED64) return bytes_.ReadLittleEndian64(&handle_);
+    if (field.type() == pb::FieldDescriptor::TYPE_FIXED64 && field.number() == 1) return bytes_.ReadLittleEndian64(&handle_);
     return Wire::SkipField(&bytes_, tag);
   }
 

@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <chrono>
-#include <random>
 #include <utility>
 
 #include "attnd/runtime/refuse.h"
@@ -19,18 +18,15 @@ using grpc::ByteBuffer;
 
 std::string path_of(const char* method) { return std::string("/attnd.v1.AttentionService/") + method; }
 
-uint64_t random_instance() {
-  std::random_device random;
-  return std::uniform_int_distribution<uint64_t>()(random);
-}
-
 }  // namespace
 
 Service::Service(Intake& intake, Calls& calls, const Health& health)
-    : intake_(intake), engine_(intake.engine()), calls_(calls), instance_(random_instance()) {
+    : intake_(intake), engine_(intake.engine()), calls_(calls) {
   add_unary("Describe", &Service::describe);
   add_unary("Open", &Service::open);
   add_unary("Close", &Service::close);
+  add_unary("Detach", &Service::detach);
+  add_unary("Recover", &Service::recover);
   add_unary("AppendAttend", [this](Call& call, ByteBuffer& request) {
     return reply_to(intake_, submit_request(intake_, call, request));
   });
@@ -78,13 +74,18 @@ void Service::add_unary(const char* method, ByteBuffer (Service::*handler)(Arriv
 
 ByteBuffer Service::describe(Arrival& /*arrival*/, const v1::DescribeRequest& /*request*/) {
   v1::DescribeResponse reply = to_reply(engine_.describe());
-  reply.set_instance(instance_);
+  reply.set_instance(intake_.instance());
   return serialize(reply);
 }
 
 ByteBuffer Service::open(Arrival& /*arrival*/, const v1::OpenRequest& request) {
-  const Opened opened = accepted(engine_.open(request.name(), std::chrono::seconds(request.lease_seconds())));
-  spdlog::debug("{} the name {}", opened.resumed ? "reopened" : "opened", quote(request.name()));
+  const std::chrono::seconds lease(request.lease_seconds());
+  const Opened opened = accepted(engine_.open(request.name(), lease, request.detached()));
+  if (opened.fenced) {
+    spdlog::info("the name {} was reopened, which fences its earlier client", quote(request.name()));
+  } else {
+    spdlog::debug("{} the name {}", opened.resumed ? "reopened" : "opened", quote(request.name()));
+  }
   v1::OpenResponse reply;
   reply.set_handle(static_cast<uint64_t>(opened.handle));
   reply.set_resumed(opened.resumed);
@@ -96,15 +97,33 @@ ByteBuffer Service::close(Arrival& /*arrival*/, const v1::CloseRequest& request)
   return serialize(v1::CloseResponse());
 }
 
-ByteBuffer Service::fork(Arrival& /*arrival*/, const v1::ForkRequest& request) {
+ByteBuffer Service::detach(Arrival& /*arrival*/, const v1::DetachRequest& request) {
+  accepted(engine_.detach(Handle{request.handle()}, std::chrono::seconds(request.lease_seconds())));
+  return serialize(v1::DetachResponse());
+}
+
+ByteBuffer Service::recover(Arrival& /*arrival*/, const v1::RecoverRequest& request) {
+  return serialize(to_reply(accepted(engine_.recover(call_of(request)))));
+}
+
+ByteBuffer Service::fork(Arrival& arrival, const v1::ForkRequest& request) {
   const auto length = request.has_length() ? std::optional(request.length()) : std::nullopt;
-  accepted(engine_.fork(Handle{request.handle()}, request.source(), span_of(request.targets()), length));
+  const SequenceId source = request.source();
+  std::optional<Import> import;
+  if ((request.source_handle() != 0) != request.has_lineage()) {
+    throw Refused(malformed("only one of source_handle and lineage is set, but they go together"));
+  }
+  if (request.has_lineage()) import = {Handle{request.source_handle()}, to_lineage(request.lineage())};
+  intake_.take_turn(arrival, {&source, 1}, request.targets_size(),
+                    [&] { accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length, import)); });
   return serialize(v1::ForkResponse());
 }
 
-ByteBuffer Service::release(Arrival& /*arrival*/, const v1::ReleaseRequest& request) {
+ByteBuffer Service::release(Arrival& arrival, const v1::ReleaseRequest& request) {
+  const std::span<const SequenceId> sequences = span_of(request.sequences());
   v1::ReleaseResponse reply;
-  reply.set_free_pages(accepted(engine_.release(Handle{request.handle()}, span_of(request.sequences()))));
+  intake_.take_turn(arrival, sequences, 1,
+                    [&] { reply.set_free_pages(accepted(engine_.release(call_of(request), sequences))); });
   return serialize(reply);
 }
 
@@ -115,17 +134,23 @@ ByteBuffer Service::read_cache(Arrival& arrival, const v1::ReadCacheRequest& req
 
 // The list is made three times over: by the engine, as a message, and as bytes. It may have every name's sequences.
 ByteBuffer Service::list_sequences(Arrival& arrival, const v1::ListSequencesRequest& request) {
-  const uint64_t bytes_each = 3 * (64 + intake_.description().cache.layers * sizeof(uint32_t));
-  const auto share =
-      std::make_shared<Budget::Share>(intake_.make_room(arrival, engine_.statistics().sequences * bytes_each));
-  ByteBuffer reply = serialize(to_reply(accepted(engine_.list_sequences(Handle{request.handle()}))), share);
+  if (request.handle() != 0 && !request.name().empty()) throw Refused(malformed("name is set, but so is handle"));
+  const CacheConfig& cache = intake_.description().cache;
+  const uint64_t bytes_each = 3 * (160 + cache.layers * uint64_t{cache.dtype == DType::kFP8 ? 32U : 4U});
+  const std::span<const SequenceId> only = span_of(request.sequences());
+  const uint64_t count = std::min(engine_.statistics().sequences, only.empty() ? UINT64_MAX : only.size());
+  const auto share = std::make_shared<Budget::Share>(intake_.make_room(arrival, count * bytes_each));
+  ByteBuffer reply =
+      serialize(to_reply(request.name().empty() ? accepted(engine_.list_sequences(Handle{request.handle()}, only))
+                                                : engine_.list_sequences(request.name(), only)),
+                share);
   intake_.require_fits("the reply", reply.Length());
   return reply;
 }
 
 ByteBuffer Service::truncate(Arrival& /*arrival*/, const v1::TruncateRequest& request) {
   v1::TruncateResponse reply;
-  reply.set_free_pages(accepted(engine_.truncate(Handle{request.handle()}, to_truncation(request))));
+  reply.set_free_pages(accepted(engine_.truncate(call_of(request), to_truncation(request))));
   return serialize(reply);
 }
 
@@ -139,18 +164,19 @@ ByteBuffer Service::reserve(Arrival& /*arrival*/, const v1::ReserveRequest& requ
     intake_.require_fits("the request", request_bytes(request.step(), *step));
     intake_.require_fits("the reply", reply_bytes(outputs_of(*step)));
   }
-  accepted(engine_.reserve(Handle{request.handle()}, step));
+  accepted(engine_.reserve(call_of(request), step));
   return serialize(v1::ReserveResponse());
 }
 
 ByteBuffer Service::rename(Arrival& /*arrival*/, const v1::RenameRequest& request) {
   const std::chrono::seconds lease(request.lease_seconds());
-  accepted(engine_.rename(Handle{request.handle()}, request.name(), lease, request.tag()));
+  const auto lineage = request.has_lineage() ? std::optional(to_lineage(request.lineage())) : std::nullopt;
+  accepted(engine_.rename(call_of(request), request.name(), lease, request.tag(), lineage));
   return serialize(v1::RenameResponse());
 }
 
 ByteBuffer Service::list_names(Arrival& arrival, const v1::ListNamesRequest& /*request*/) {
-  constexpr uint64_t kBytesEach = 768;
+  constexpr uint64_t kBytesEach = 1024;
   const auto share =
       std::make_shared<Budget::Share>(intake_.make_room(arrival, engine_.statistics().names * kBytesEach));
   ByteBuffer reply = serialize(to_reply(engine_.list_names()), share);

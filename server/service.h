@@ -30,6 +30,8 @@ class Service : public grpc::Service {
   grpc::ByteBuffer describe(Arrival& arrival, const v1::DescribeRequest& request);
   grpc::ByteBuffer open(Arrival& arrival, const v1::OpenRequest& request);
   grpc::ByteBuffer close(Arrival& arrival, const v1::CloseRequest& request);
+  grpc::ByteBuffer detach(Arrival& arrival, const v1::DetachRequest& request);
+  grpc::ByteBuffer recover(Arrival& arrival, const v1::RecoverRequest& request);
   grpc::ByteBuffer fork(Arrival& arrival, const v1::ForkRequest& request);
   grpc::ByteBuffer release(Arrival& arrival, const v1::ReleaseRequest& request);
   grpc::ByteBuffer read_cache(Arrival& arrival, const v1::ReadCacheRequest& request);
@@ -43,7 +45,6 @@ class Service : public grpc::Service {
   Intake& intake_;
   Engine& engine_;
   Calls& calls_;
-  const uint64_t instance_;
   std::deque<std::string> paths_;  // gRPC keeps pointers to them
 };
 

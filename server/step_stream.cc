@@ -139,7 +139,7 @@ SubmittedStep submit_request(Intake& intake, Call& call, grpc::ByteBuffer& bytes
   v1::AppendAttendRequest request;
   intake.parse(arrival, bytes, request);
   std::vector<Row> rows;
-  return intake.submit(arrival, to_step(request, rows));
+  return intake.submit(arrival, request.call(), to_step(request, rows));
 }
 
 grpc::ByteBuffer reply_to(Intake& intake, SubmittedStep step) {

@@ -7,26 +7,24 @@
 
 namespace attnd::server {
 
-Pending Turns::take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
-                    const std::function<Pending()>& submit) {
+void Turns::take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
+                 const std::function<std::optional<uint64_t>()>& begin) {
   Lock lock(mutex_);
   if (!waiters_.empty() || !has_room()) wait(lock, handle, cost, on_wait);
   backlog_ += cost;
   lock.unlock();
 
-  uint64_t number = 0;
+  std::optional<uint64_t> number;
   const OnExit record([&] {
     lock.lock();
-    if (number == 0) {
-      backlog_ -= cost;
+    if (number) {
+      running_.emplace(*number, cost);
     } else {
-      running_.emplace(number, cost);
+      backlog_ -= cost;
     }
     wake_first();
   });
-  Pending pending = submit();
-  number = pending.number();
-  return pending;
+  number = begin();
 }
 
 size_t Turns::waiting() const {

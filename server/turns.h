@@ -1,4 +1,4 @@
-// Which step goes to the engine next.
+// Which call goes to the engine next.
 //
 // The engine runs steps in the order that it accepts them, and cannot take one back. So it is given only enough to keep
 // it busy. The rest wait here, where a short step can pass long ones and an abandoned one can be dropped.
@@ -21,10 +21,10 @@ class Turns {
 
   explicit Turns(Engine& engine) : engine_(engine) {}
 
-  // Calls `submit` when it is this step's turn. Before it waits, and now and then until it is over, it calls `on_wait`,
-  // which may throw.
-  Pending take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
-               const std::function<Pending()>& submit);
+  // Calls `begin` when it is this call's turn. That returns the Pending::number of its work, unless it is over already.
+  // Before it waits, and now and then until it is over, it calls `on_wait`, which may throw.
+  void take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
+            const std::function<std::optional<uint64_t>()>& begin);
 
   size_t waiting() const;
 

@@ -34,6 +34,7 @@ Row to_row(const v1::Row& from) {
   Row row{.sequence = from.sequence(), .position = from.position(), .tokens = from.tokens(), .rewind = from.rewind()};
   if (from.has_page_table()) row.page_table = {from.page_table().keep(), span_of(from.page_table().pages())};
   if (from.has_rope_position()) row.rope_position = from.rope_position();
+  row.at_end = from.at_end();
   return row;
 }
 
@@ -50,7 +51,15 @@ AttentionOptions to_options(const v1::AttentionOptions& from) {
 template <typename Request>
 std::optional<CacheScales> scales_of(const Request& request) {
   if (!request.has_cache_scales()) return std::nullopt;
-  return CacheScales{request.cache_scales().k(), request.cache_scales().v()};
+  return CacheScales{request.cache_scales().k(), request.cache_scales().v(), request.cache_scales().as_stored()};
+}
+
+v1::Lineage to_message(const Lineage& lineage) {
+  v1::Lineage message;
+  message.set_id(lineage.id);
+  message.set_changes(lineage.changes);
+  if (lineage.copied_at) message.set_copied_at(*lineage.copied_at);
+  return message;
 }
 
 // The tag and the length that precede a field of bytes or a nested message.
@@ -155,7 +164,12 @@ CacheRead to_cache_read(const v1::ReadCacheRequest& request) {
           .position = request.position(),
           .tokens = request.tokens(),
           .cache_scales = scales_of(request),
-          .output_dtype = static_cast<DType>(request.output_dtype())};
+          .output_dtype = static_cast<DType>(request.output_dtype()),
+          .to_end = request.to_end()};
+}
+
+Lineage to_lineage(const v1::Lineage& lineage) {
+  return {lineage.id(), lineage.changes(), lineage.has_copied_at() ? std::optional(lineage.copied_at()) : std::nullopt};
 }
 
 Truncation to_truncation(const v1::TruncateRequest& request) {
@@ -163,7 +177,7 @@ Truncation to_truncation(const v1::TruncateRequest& request) {
 }
 
 uint64_t request_bytes(const v1::AppendAttendRequest& outline, const Step& step) {
-  constexpr uint64_t kHandleAndLengths = 48;
+  constexpr uint64_t kHandleAndLengths = 64;
   const uint64_t sent = outline.q().data().size() + outline.k().data().size() + outline.v().data().size();
   return outline.ByteSizeLong() - sent + kHandleAndLengths + bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
 }
@@ -198,6 +212,7 @@ v1::DescribeResponse to_reply(const Description& description) {
   limits.set_context(description.limits.context);
   limits.set_sequences(description.limits.sequences);
   limits.set_message_bytes(description.limits.message_bytes);
+  limits.set_table_entries(description.limits.table_entries);
   return reply;
 }
 
@@ -208,6 +223,12 @@ v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences) {
     sequence.set_id(info.id);
     sequence.mutable_lengths()->Assign(info.lengths.begin(), info.lengths.end());
     sequence.set_pages(info.pages);
+    *sequence.mutable_lineage() = to_message(info.lineage);
+    for (const CacheScales& scales : info.scales) {
+      v1::CacheScales& layer = *sequence.add_scales();
+      layer.set_k(scales.k);
+      layer.set_v(scales.v);
+    }
   }
   return reply;
 }
@@ -222,7 +243,15 @@ v1::ListNamesResponse to_reply(const std::vector<NameInfo>& names) {
     name.set_scheduler_sequences(info.scheduler_sequences);
     name.set_pages(info.pages);
     name.set_tag(info.tag);
+    name.set_detached(info.detached);
+    *name.mutable_lineage() = to_message(info.lineage);
   }
+  return reply;
+}
+
+v1::RecoverResponse to_reply(const std::vector<Verdict>& verdicts) {
+  v1::RecoverResponse reply;
+  for (const auto& [call, accepted] : verdicts) accepted ? reply.add_accepted(call) : reply.add_refused(call);
   return reply;
 }
 

@@ -29,12 +29,15 @@ std::span<const T> span_of(const google::protobuf::RepeatedField<T>& values) {
   return {values.data(), static_cast<size_t>(values.size())};
 }
 
+CallId call_of(const auto& request) { return {Handle{request.handle()}, request.call()}; }
+
 // The step points into the arguments, and it fills `rows`. Refuses a tensor whose rank is not 3.
 Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows,
              std::optional<std::span<std::byte>> lane_inputs = std::nullopt);
 CacheRead to_cache_read(const v1::ReadCacheRequest& request);
+Lineage to_lineage(const v1::Lineage& lineage);
 Truncation to_truncation(const v1::TruncateRequest& request);
-// At least the size on the wire of a well-formed step, once `outline` has its handle and its tensors' data.
+// At least the size on the wire of a well-formed step, once `outline` has its handle, its number and its tensors' data.
 uint64_t request_bytes(const v1::AppendAttendRequest& outline, const Step& step);
 
 // gRPC holds a reply's owner until it has sent or dropped the last of the bytes.
@@ -44,6 +47,7 @@ grpc::ByteBuffer serialize(const google::protobuf::Message& reply, const Owner& 
 v1::DescribeResponse to_reply(const Description& description);
 v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences);
 v1::ListNamesResponse to_reply(const std::vector<NameInfo>& names);
+v1::RecoverResponse to_reply(const std::vector<Verdict>& verdicts);
 
 // An AppendAttendResponse and a ReadCacheResponse, whose tensors stay in the engine's memory.
 grpc::ByteBuffer serialize_step_reply(const Outputs& outputs, const Owner& owner);

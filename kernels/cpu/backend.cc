@@ -37,13 +37,18 @@ class CpuBackend final : public Backend {
   abi::Ring& ring() override { return ring_; }
   std::byte* arena() override { return arena_.at(); }
 
-  void wake(uint64_t /*end*/, std::optional<CudaStream> /*stream*/) override { workers_.wake(); }
+  uint64_t wake(uint64_t end, std::optional<CudaStream> /*stream*/) override {
+    workers_.wake();
+    return end;
+  }
   bool is_delayed(uint64_t /*number*/) override { return false; }
   bool parked() override { return true; }
   std::optional<std::string> fault() override { return std::nullopt; }
   void await(uint64_t number) override { workers_.await(number, std::chrono::milliseconds(1)); }
-  bool joins_streams() const override { return false; }
-  void synchronise(CudaStream /*stream*/) override {}
+  bool is_resident() const override { return false; }
+  std::optional<std::string> check_stream(CudaStream /*stream*/) override { return std::nullopt; }
+  std::optional<CudaStream> follow(CudaStream /*stream*/) override { return std::nullopt; }
+  void precede(CudaStream /*stream*/) override {}
   uint64_t launches() const override { return 1; }
   std::optional<abi::Timeline> timeline() override { return std::nullopt; }
 

@@ -17,11 +17,8 @@ cudaDeviceProp usable_gpu() {
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     throw std::runtime_error("there is no NVIDIA driver");
   }
-  if (int current = 0; cudaGetDevice(&current) == cudaSuccess && current != 0) {
-    throw std::runtime_error("the current GPU is not the first, which attnd uses: choose it with CUDA_VISIBLE_DEVICES");
-  }
   cudaDeviceProp gpu;
-  check(cudaGetDeviceProperties(&gpu, 0), "find a GPU");
+  check(cudaGetDeviceProperties(&gpu, GpuScope::kGpu), "find a GPU");
   if (gpu.major != 9 || gpu.minor != 0) {
     throw std::runtime_error(std::string(gpu.name) + " has compute capability " + std::to_string(gpu.major) + "." +
                              std::to_string(gpu.minor) + ", but the kernel needs 9.0 (Hopper)");
@@ -81,7 +78,7 @@ class CudaBackend final : public Backend {
     initialise_memory(config);
     check(cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel_.shared_bytes),
           "load the kernel");
-    if (!launch_.is_single) launch(kernel_stream_.get());
+    if (is_resident()) launch(kernel_stream_.get());
   }
 
   ~CudaBackend() override {
@@ -95,25 +92,24 @@ class CudaBackend final : public Backend {
   std::byte* arena() override { return host_arena_.get(); }
 
   // The kernel may decide to leave just as a command arrives. Then `await` returns, and the next call here relaunches.
-  void wake(uint64_t end, std::optional<CudaStream> stream) override {
-    if (!launch_.is_single) {
+  uint64_t wake(uint64_t end, std::optional<CudaStream> stream) override {
+    if (is_resident()) {
       if (is_leaving()) launch(kernel_stream_.get());
-      return;
+      return end;
     }
     for (; launched_end_ < end && abi::control(*ring_) == abi::Control::kRun; ++launched_end_) {
       launch_.single = {launched_end_, abi::try_fetch(*ring_, launched_end_).value()};
       launch(static_cast<cudaStream_t>(stream.value_or(kernel_stream_.get())));
     }
+    return launched_end_;
   }
 
   bool is_delayed(uint64_t number) override { return number < launched_end_ && !abi::has_begun(*ring_, number); }
 
-  bool parked() override {
-    return (launch_.is_single || is_leaving()) && cudaStreamQuery(kernel_stream_.get()) == cudaSuccess;
-  }
+  bool parked() override { return !is_resident() || (is_leaving() && kernel_state() == cudaSuccess); }
 
   std::optional<std::string> fault() override {
-    const cudaError_t state = cudaStreamQuery(kernel_stream_.get());
+    const cudaError_t state = kernel_state();
     if (state == cudaSuccess || state == cudaErrorNotReady) return std::nullopt;
     return cudaGetErrorString(state);
   }
@@ -124,10 +120,36 @@ class CudaBackend final : public Backend {
     }
   }
 
-  bool joins_streams() const override { return launch_.is_single; }
+  bool is_resident() const override { return !launch_.is_single; }
 
-  void synchronise(CudaStream stream) override {
-    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the step's stream");
+  // With no GpuScope, since a default stream is that of the caller's current GPU.
+  std::optional<std::string> check_stream(CudaStream stream) override {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    int gpu = GpuScope::kGpu;
+    cudaError_t error = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture);
+    if (capture != cudaStreamCaptureStatusNone) return "is being captured, but a step cannot be part of a CUDA graph";
+    if (error == cudaSuccess) error = cudaStreamGetDevice(static_cast<cudaStream_t>(stream), &gpu);
+    if (error != cudaSuccess) return std::string("cannot be used: ") + cudaGetErrorString(cudaGetLastError());
+    if (gpu != GpuScope::kGpu) return "is on GPU " + std::to_string(gpu) + ", but the engine is on GPU 0";
+    return std::nullopt;
+  }
+
+  // cudaStreamPerThread names another stream on the thread that may make the launch, so ours stands in for it.
+  std::optional<CudaStream> follow(CudaStream stream) override {
+    if (!is_resident() && stream != cudaStreamPerThread) return stream;
+    const GpuScope scope;
+    if (is_resident()) {
+      check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the step's stream");
+      return std::nullopt;
+    }
+    order_streams(cudaStreamPerThread, kernel_stream_.get());
+    return kernel_stream_.get();
+  }
+
+  void precede(CudaStream stream) override {
+    if (stream != cudaStreamPerThread) return;
+    const GpuScope scope;
+    order_streams(kernel_stream_.get(), cudaStreamPerThread);
   }
 
   uint64_t launches() const override { return launches_; }
@@ -141,6 +163,7 @@ class CudaBackend final : public Backend {
 
   // Device buffers come from the stream-ordered allocator, which can free them while the kernel is resident.
   void* allocate(Memory memory, size_t bytes) override {
+    const GpuScope scope;
     if (memory != Memory::kDevice) return allocate_mapped<std::byte>(bytes).release();
     void* data = nullptr;
     const std::string doing = "allocate " + mebibytes(bytes) + " of GPU memory";
@@ -150,31 +173,45 @@ class CudaBackend final : public Backend {
   }
 
   void free(Memory memory, void* data) override {
+    const GpuScope scope;
     wait_if_aborted();
     memory == Memory::kDevice ? cudaFreeAsync(data, copy_stream_.get()) : cudaFreeHost(data);
   }
 
   // On every system that has a Hopper GPU, it sees registered memory at the host's address.
   void pin(std::span<std::byte> pages) override {
+    const GpuScope scope;
     check(cudaHostRegister(pages.data(), pages.size(), cudaHostRegisterMapped),
           "pin " + mebibytes(pages.size()) + " of host memory");
   }
 
   void unpin(std::span<std::byte> pages) override {
+    const GpuScope scope;
     wait_if_aborted();
     cudaHostUnregister(pages.data());
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
+    const GpuScope scope;
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, copy_stream_.get()), "copy a tensor");
     check(cudaStreamSynchronize(copy_stream_.get()), "copy a tensor");
   }
 
  private:
   size_t partials() const { return size_t{abi::kRingSlots} * geometry_.partials(); }
-  bool is_leaving() const { return !launch_.is_single && abi::parks(*ring_) == launches_; }
+  bool is_leaving() const { return is_resident() && abi::parks(*ring_) == launches_; }
+
+  cudaError_t kernel_state() const {
+    const GpuScope scope;
+    return cudaStreamQuery(kernel_stream_.get());
+  }
+
   // A single launch may be in any stream.
-  void wait_until_gone() { launch_.is_single ? cudaDeviceSynchronize() : cudaStreamSynchronize(kernel_stream_.get()); }
+  void wait_until_gone() {
+    const GpuScope scope;
+    is_resident() ? cudaStreamSynchronize(kernel_stream_.get()) : cudaDeviceSynchronize();
+  }
+
   // An abort fails the steps at once, but the kernel may still be in their tensors.
   void wait_if_aborted() {
     if (abi::control(*ring_) == abi::Control::kAbort) wait_until_gone();
@@ -201,6 +238,7 @@ class CudaBackend final : public Backend {
 
   // Cooperative, as blocks wait for each other and so must all be resident. It queues behind a launch that is leaving.
   void launch(cudaStream_t stream) {
+    const GpuScope scope;
     launch_.number = launches_ + 1;
     void* arguments[] = {&launch_};
     check(cudaLaunchCooperativeKernel(kernel_.function, geometry_.blocks, kernel_.threads, arguments,
@@ -236,11 +274,13 @@ class CudaBackend final : public Backend {
 namespace attnd {
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendConfig& config) {
+  const cuda::GpuScope scope;
   return std::make_unique<cuda::CudaBackend>(config);
 }
 
 uint64_t free_gpu_memory() {
   cuda::usable_gpu();
+  const cuda::GpuScope scope;
   size_t free = 0;
   size_t total = 0;
   cuda::check(cudaMemGetInfo(&free, &total), "use the GPU");

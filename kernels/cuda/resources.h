@@ -15,9 +15,35 @@ inline void check(cudaError_t error, const std::string& doing) {
   throw std::runtime_error("cannot " + doing + ": " + cudaGetErrorString(error));
 }
 
+// attnd's CUDA calls are made within one of these, on threads that are often the caller's. It directs them to attnd's
+// GPU, and keeps them from invalidating a graph that some thread is capturing. Then it puts the thread back as it was.
+class GpuScope {
+ public:
+  static constexpr int kGpu = 0;
+
+  GpuScope() {
+    cudaThreadExchangeStreamCaptureMode(&mode_);
+    cudaGetDevice(&callers_gpu_);
+    if (callers_gpu_ != kGpu) cudaSetDevice(kGpu);
+  }
+  GpuScope(const GpuScope&) = delete;
+  GpuScope& operator=(const GpuScope&) = delete;
+  ~GpuScope() {
+    if (callers_gpu_ != kGpu) cudaSetDevice(callers_gpu_);
+    cudaThreadExchangeStreamCaptureMode(&mode_);
+  }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+  int callers_gpu_ = kGpu;
+};
+
 template <auto kRelease>
 struct Releaser {
-  void operator()(auto* resource) const { kRelease(resource); }
+  void operator()(auto* resource) const {
+    const GpuScope scope;
+    kRelease(resource);
+  }
 };
 
 using Stream = std::unique_ptr<CUstream_st, Releaser<cudaStreamDestroy>>;
@@ -32,6 +58,15 @@ inline Stream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a CUDA stream");
   return Stream(stream);
+}
+
+// What is put in `later` from now on waits for what is in `earlier` now.
+inline void order_streams(cudaStream_t earlier, cudaStream_t later) {
+  cudaEvent_t made = nullptr;
+  check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "create a CUDA event");
+  const std::unique_ptr<CUevent_st, Releaser<cudaEventDestroy>> event(made);
+  check(cudaEventRecord(event.get(), earlier), "order two streams");
+  check(cudaStreamWaitEvent(later, event.get()), "order two streams");
 }
 
 inline std::string mebibytes(size_t bytes) { return std::to_string((bytes + (1 << 20) - 1) >> 20) + " MiB"; }

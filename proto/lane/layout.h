@@ -2,6 +2,7 @@
 //
 // The client connects to a Unix socket and is sent a Welcome, with the memory's descriptor. From then on the socket
 // only wakes an end that sleeps, and closes the lane. The memory is a Header, and then space that the client lays out.
+// At first, the space begins with the 8 bytes of the daemon's DescribeResponse.instance.
 #pragma once
 
 #include <cstddef>

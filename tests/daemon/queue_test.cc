@@ -126,8 +126,10 @@ TEST_CASE("Behind a busy engine, short steps go first, and names share the rest 
   const auto start = [&](char label, uint64_t name, std::chrono::nanoseconds cost) {
     const size_t before = turns.waiting() + engine.statistics().steps;
     started[label] = std::async(std::launch::async, [&, name, cost] {
-      return turns.take(
-          Handle{name}, cost, [] {}, [&] { return engine.submit(handle, step).value(); });
+      std::optional<Pending> pending;
+      turns.take(
+          Handle{name}, cost, [] {}, [&] { return pending.emplace(engine.submit(handle, step).value()).number(); });
+      return *std::move(pending);
     });
     REQUIRE(eventually([&] { return turns.waiting() + engine.statistics().steps > before; }));
   };

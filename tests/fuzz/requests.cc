@@ -61,7 +61,7 @@ class Session {
   void step(server::Arrival& arrival) {
     const v1::AppendAttendRequest request = parse_step(arrival);
     std::vector<Row> rows;
-    server::SubmittedStep submitted = target_.intake.submit(arrival, server::to_step(request, rows));
+    server::SubmittedStep submitted = target_.intake.submit(arrival, request.call(), server::to_step(request, rows));
     const Outputs& outputs = target_.intake.finish(submitted);
     require(server::serialize_step_reply(outputs, nullptr).Length() <= server::reply_bytes(outputs),
             "a reply is no larger than was allowed for");
