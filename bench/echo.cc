@@ -14,6 +14,11 @@ using Request = v1::AppendAttendRequest;
 using Reply = v1::AppendAttendResponse;
 
 class Echo final : public v1::AttentionService::Service {
+  grpc::Status Describe(grpc::ServerContext* /*context*/, const v1::DescribeRequest* /*request*/,
+                        v1::DescribeResponse* /*reply*/) override {
+    return grpc::Status::OK;
+  }
+
   grpc::Status Open(grpc::ServerContext* /*context*/, const v1::OpenRequest* /*request*/,
                     v1::OpenResponse* /*reply*/) override {
     return grpc::Status::OK;

@@ -2,17 +2,44 @@
 
 #include "attnd/bench/crowd.h"
 #include "attnd/bench/messages.h"
+#include "attnd/proto/attention.grpc.pb.h"
 #include "attnd/runtime/stream_copy.h"
 
 namespace attnd::bench {
 namespace {
 
-// Steps go through a client::Stream or client::Lane, or else as unary calls.
+// One gRPC call a step.
+class Unary {
+ public:
+  explicit Unary(const client::Session& session) : handle_(session.handle()), stub_(session.client().channel()) {}
+
+  void send(client::Step& step) {
+    step.set_handle(handle_);
+    grpc::ClientContext context;
+    client::throw_on_error(stub_.AppendAttend(&context, step, &reply_), context);
+  }
+  client::Reply receive() { return std::move(reply_); }
+
+ private:
+  uint64_t handle_;
+  v1::AttentionService::Stub stub_;
+  client::Reply reply_;
+};
+
+// Session::step, which is what a call from Python makes.
+struct InOrder {
+  void send(client::Step& step) { reply = session.step(step); }
+  client::Reply receive() { return std::move(reply); }
+
+  const client::Session& session;
+  client::Reply reply;
+};
+
+// Steps go through one of those two, a client::Stream or a client::Lane.
 template <typename Pipe>
 class DaemonRoute : public Route {
  public:
-  DaemonRoute(const Workload& workload, const client::Session& session, std::optional<Pipe> pipe, bool echoes = false)
-      : echoes_(echoes), session_(session), pipe_(std::move(pipe)) {
+  DaemonRoute(const Workload& workload, Pipe pipe, bool echoes) : echoes_(echoes), pipe_(std::move(pipe)) {
     for (uint32_t input = 0; input < workload.inputs().size(); ++input) {
       requests_.push_back(to_wire(workload.step({0, input})));
     }
@@ -21,16 +48,10 @@ class DaemonRoute : public Route {
   void send(Turn turn) override {
     client::Step& request = requests_[turn.input];
     request.set_layer(turn.layer);
-    if (pipe_) {
-      pipe_->send(request);
-    } else {
-      reply_ = session_.step(request);
-    }
+    pipe_.send(request);
   }
 
-  void receive() override {
-    if (pipe_) reply_ = pipe_->receive();
-  }
+  void receive() override { reply_ = pipe_.receive(); }
 
   void read_results(Qkv<Bytes>& results) override {
     results = {};
@@ -41,9 +62,8 @@ class DaemonRoute : public Route {
 
  private:
   bool echoes_;
-  const client::Session& session_;
   std::vector<client::Step> requests_;  // by input
-  std::optional<Pipe> pipe_;
+  Pipe pipe_;
   client::Reply reply_;
 };
 
@@ -119,13 +139,20 @@ OverDaemon::OverDaemon(const Workload& workload)
 OverDaemon::~OverDaemon() = default;
 
 std::unique_ptr<Route> OverDaemon::route(Way way) {
-  if (way == Way::kCrowd) return crowd_route(workload_, daemon_.address(), echoes_);
-  if (way == Way::kLaneInPlace) return std::make_unique<InPlaceRoute>(workload_, session_->lane(daemon_.lane_path()));
-  if (way == Way::kLane) {
-    return std::make_unique<DaemonRoute<client::Lane>>(workload_, *session_, session_->lane(daemon_.lane_path()));
+  const auto through = [&]<typename Pipe>(Pipe pipe) -> std::unique_ptr<Route> {
+    return std::make_unique<DaemonRoute<Pipe>>(workload_, std::move(pipe), echoes_);
+  };
+  switch (way) {
+    case Way::kCall: return through(Unary(*session_));
+    case Way::kStream: return through(session_->stream());
+    case Way::kLane: return through(session_->lane(daemon_.lane_path()));
+    case Way::kLaneInPlace: return std::make_unique<InPlaceRoute>(workload_, session_->lane(daemon_.lane_path()));
+    case Way::kCrowd: return crowd_route(workload_, daemon_.address(), echoes_);
+    default:
+      const client::Client client = session_->client();
+      *session_ = client.open("bench", {}, {.lane = way == Way::kSessionLane ? client.lane(daemon_.lane_path()) : nullptr});
+      return through(InOrder{*session_});
   }
-  auto stream = way == Way::kStream ? std::optional(session_->stream()) : std::nullopt;
-  return std::make_unique<DaemonRoute<client::Stream>>(workload_, *session_, std::move(stream), echoes_);
 }
 
 }  // namespace attnd::bench

@@ -13,7 +13,7 @@ class Session;
 
 namespace attnd::bench {
 
-enum class Way : uint8_t { kCall, kStream, kLane, kLaneInPlace, kCrowd };
+enum class Way : uint8_t { kCall, kStream, kLane, kLaneInPlace, kSession, kSessionLane, kCrowd };
 
 // A daemon that holds a workload's histories, or one that only echoes.
 class OverDaemon {
@@ -22,7 +22,7 @@ class OverDaemon {
   explicit OverDaemon(const Workload& workload);  // the echo
   ~OverDaemon();
 
-  // Unary calls and a lane in place allow only a depth of 1.
+  // Unary calls, a session and a lane in place allow only a depth of 1.
   std::unique_ptr<Route> route(Way way);
   const Daemon& daemon() const { return daemon_; }
 

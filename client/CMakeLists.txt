@@ -1,10 +1,17 @@
+add_library(attnd_client STATIC
+  call.cc call_queue.cc client.cc connection.cc copy.cc errors.cc lane_channel.cc lease.cc rpc.cc stream.cc tensor.cc
+  transport.cc)
+attnd_folder(attnd_client)
+target_link_libraries(attnd_client
+  PUBLIC attnd_proto $<BUILD_INTERFACE:attnd_common>
+  PRIVATE attnd_channel attnd_lane_link Threads::Threads)
+
+if(NOT ATTND_PROGRAMS)
+  return()
+endif()
 find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
-
-add_library(attnd_client STATIC client.cc lane.cc stream.cc tensor.cc)
-attnd_folder(attnd_client)
-target_link_libraries(attnd_client PUBLIC attnd_proto PRIVATE attnd_channel attnd_lane_link)
 
 add_library(attnd_safetensors STATIC safetensors.cc)
 target_link_libraries(attnd_safetensors PUBLIC attnd_client PRIVATE fmt::fmt nlohmann_json::nlohmann_json)

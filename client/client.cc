@@ -1,181 +1,303 @@
 #include "attnd/client/client.h"
 
-#include <grpcpp/create_channel.h>
+#include <grpcpp/support/status_code_enum.h>
 
 #include <algorithm>
-#include <array>
-#include <string_view>
-#include <utility>
 
-#include "attnd/client/connection.h"
-#include "attnd/proto/channel/secrets.h"
-#include "attnd/proto/channel/start.h"
+#include "attnd/client/call_queue.h"
+#include "attnd/client/lease.h"
 
 namespace attnd::client {
 namespace {
 
-using Stub = v1::AttentionService::Stub;
+using std::chrono::seconds;
 
-Reason reason_named(std::string_view name) {
-  constexpr std::array<std::string_view, static_cast<size_t>(Reason::kOther)> kNames = {
-      "malformed",    "over-limit", "stale-handle", "no-sequence", "sequence-exists",
-      "bad-position", "no-pages",   "no-slots",     "draining",    "unauthenticated"};
-  return static_cast<Reason>(std::ranges::find(kNames, name) - kNames.begin());
-}
+// For a close that the daemon may not live to answer.
+constexpr seconds kDrainingTimeout(2);
+// A request this much over the limit is still sent, so that the daemon can say what else is wrong with it.
+constexpr uint64_t kSpareBytes = 1 << 20;
 
-template <typename Request, typename Response>
-Response call(Connection& connection, grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-              const Request& request) {
-  grpc::ClientContext context;
-  context.set_deadline(connection.deadline());
+template <typename Response>
+Response ask(Connection& connection, const Message& request) {
   Response response;
-  throw_on_error((connection.stub.*method)(connection.authorise(context), request, &response), context);
+  connection.call(request, response, connection.timeout());
   return response;
 }
 
-template <typename Request>
-Request request_from(const Session& session) {
-  Request request;
-  request.set_handle(session.handle());
-  return request;
+uint32_t on_the_wire(seconds lease) {
+  if (lease.count() >= 0 && lease.count() <= UINT32_MAX) return static_cast<uint32_t>(lease.count());
+  throw Refused(grpc::INVALID_ARGUMENT, "malformed", "lease is " + std::to_string(lease.count()) + " s, but must fit 32 bits");
 }
 
-std::shared_ptr<grpc::ChannelCredentials> channel_credentials(const Credentials& from) {
-  if (!from.tls && !from.tls_ca && !from.tls_cert && !from.tls_key && !from.tls_server_name) {
-    return grpc::InsecureChannelCredentials();
+template <typename Response, typename Request>
+std::shared_ptr<Call> make_call(Request request, uint64_t handle) {
+  if constexpr (requires { request.set_handle(handle); }) request.set_handle(handle);
+  return std::make_shared<Call>(std::make_unique<Request>(std::move(request)), std::make_unique<Response>());
+}
+
+// As many as it takes to stay within the daemon's limits, and at least one.
+std::vector<v1::ReleaseRequest> releases_of(const std::vector<uint64_t>& sequences, const v1::Limits& limits) {
+  constexpr uint64_t kIdBytes = 10;
+  const uint64_t most = std::clamp<uint64_t>(limits.message_bytes() / kIdBytes - 4, 1, 1 << 20);
+  std::vector<v1::ReleaseRequest> requests(1);
+  for (const uint64_t sequence : sequences) {
+    if (static_cast<uint64_t>(requests.back().sequences_size()) == most) requests.emplace_back();
+    requests.back().add_sequences(sequence);
   }
-  if (from.tls_cert.has_value() != from.tls_key.has_value()) {
-    throw std::runtime_error("a client's TLS certificate and its key must be given together");
-  }
-  grpc::SslCredentialsOptions tls;
-  if (from.tls_ca) tls.pem_root_certs = channel::read_certificates(*from.tls_ca);
-  if (from.tls_cert) tls.pem_cert_chain = channel::read_certificates(*from.tls_cert);
-  if (from.tls_key) tls.pem_private_key = channel::read_private_key(*from.tls_key, tls.pem_cert_chain);
-  return grpc::SslCredentials(tls);
+  return requests;
 }
 
 }  // namespace
 
-// gRPC's call credentials would do this only over TLS.
-grpc::ClientContext* Connection::authorise(grpc::ClientContext& context) const {
-  if (!token.empty()) context.AddMetadata(channel::kAuthorizationKey, std::string(channel::kBearer) + token);
-  return &context;
-}
-
-Refused::Refused(int code, const std::string& reason, const std::string& message)
-    : CallError(code, reason + ": " + message), reason_(reason_named(reason)) {}
-
-void throw_on_error(const grpc::Status& status, const grpc::ClientContext& context) {
-  if (status.ok()) return;
-  const auto& trailers = context.GetServerTrailingMetadata();
-  const auto reason = trailers.find("attnd-refused");
-  if (reason == trailers.end()) throw OutcomeUnknown(status.error_code(), status.error_message());
-  throw Refused(status.error_code(), {reason->second.data(), reason->second.size()}, status.error_message());
-}
-
-v1::Row& add_row(Step& step, uint64_t sequence, uint32_t position, uint32_t tokens) {
+v1::Row& add_row(Step& step, uint64_t sequence, std::optional<uint32_t> position, uint32_t tokens) {
   v1::Row& row = *step.add_rows();
   row.set_sequence(sequence);
-  row.set_position(position);
+  row.set_position(position.value_or(0));
+  row.set_at_end(!position);
   row.set_tokens(tokens);
   return row;
 }
 
-Client::Client(const std::string& address, std::chrono::milliseconds timeout, const Credentials& credentials) {
-  channel::start_grpc();
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);               // the retry layer buffers every message that is sent
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);  // by default a restart can go unseen for two minutes
-  if (credentials.tls_server_name) arguments.SetSslTargetNameOverride(*credentials.tls_server_name);
-  const std::string token = credentials.token_file ? channel::read_token(*credentials.token_file) : "";
-  const auto channel = grpc::CreateCustomChannel(address, channel_credentials(credentials), arguments);
-  constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);  // a deadline must not overflow the clock
-  connection_ = std::make_shared<Connection>(Connection{channel, Stub(channel), std::min(timeout, kLongest), token});
-}
+struct Session::State {
+  State(const std::shared_ptr<Connection>& to, v1::DescribeResponse described, v1::OpenResponse reply,
+        std::shared_ptr<LaneChannel> lane)
+      : connection(to),
+        daemon(std::move(described)),
+        opened(std::move(reply)),
+        calls(make_unforkable<CallQueue>(to, opened.handle(), daemon, std::move(lane))),
+        lease(to, opened.handle()) {}
 
-v1::DescribeResponse Client::describe() const { return call(*connection_, &Stub::Describe, v1::DescribeRequest()); }
+  void end(const std::string& cause) {
+    calls->end(cause);
+    lease.renew({});
+  }
+
+  const std::shared_ptr<Connection> connection;
+  const v1::DescribeResponse daemon;
+  const v1::OpenResponse opened;
+  const std::shared_ptr<CallQueue> calls;
+  Lease lease;
+  std::atomic<std::optional<uint32_t>> given_lease;
+};
+
+// Client
+
+Client::Client(const std::string& address, std::chrono::milliseconds timeout, const Credentials& credentials,
+               std::chrono::milliseconds reconnect_timeout)
+    : connection_(make_unforkable<Connection>(address, timeout, credentials, reconnect_timeout)) {}
+
+Client Client::another() const { return Client(connection_->another()); }
+
+const std::string& Client::address() const { return connection_->address(); }
+
+v1::DescribeResponse Client::describe() const { return ask<v1::DescribeResponse>(*connection_, v1::DescribeRequest()); }
 
 std::map<std::string, double> Client::metrics() const {
-  const auto response = call(*connection_, &Stub::ReadMetrics, v1::ReadMetricsRequest());
+  const auto response = ask<v1::ReadMetricsResponse>(*connection_, v1::ReadMetricsRequest());
   return {response.values().begin(), response.values().end()};
 }
 
 std::vector<v1::Name> Client::names() const {
-  const auto response = call(*connection_, &Stub::ListNames, v1::ListNamesRequest());
+  const auto response = ask<v1::ListNamesResponse>(*connection_, v1::ListNamesRequest());
   return {response.names().begin(), response.names().end()};
 }
 
-Session Client::open(const std::string& name, std::chrono::seconds lease) const {
-  v1::OpenRequest request;
+std::vector<v1::Sequence> Client::sequences_of(const std::string& name) const {
+  v1::ListSequencesRequest request;
   request.set_name(name);
-  request.set_lease_seconds(static_cast<uint32_t>(lease.count()));
-  return {connection_, call(*connection_, &Stub::Open, request)};
+  const auto response = ask<v1::ListSequencesResponse>(*connection_, request);
+  return {response.sequences().begin(), response.sequences().end()};
 }
 
-std::shared_ptr<grpc::Channel> Client::channel() const { return connection_->channel; }
+std::shared_ptr<LaneChannel> Client::lane(const std::string& path) const {
+  return make_unforkable<LaneChannel>(*connection_, path, describe().instance(), connection_->timeout());
+}
 
-Session::Session(std::shared_ptr<Connection> connection, v1::OpenResponse opened)
-    : connection_(std::move(connection)), opened_(std::move(opened)) {}
+Session Client::open(const std::string& name, std::optional<seconds> lease, const OpenOptions& options) const {
+  v1::OpenRequest request;
+  request.set_name(name);
+  request.set_lease_seconds(on_the_wire(lease.value_or(kDefaultLease)));
+  request.set_detached(options.detached);
+  const v1::DescribeResponse daemon = describe();
+  const auto state =
+      make_unforkable<Session::State>(connection_, daemon, ask<v1::OpenResponse>(*connection_, request), options.lane);
+  if (lease) state->given_lease = request.lease_seconds();
+  state->lease.renew(lease.value_or(kDefaultLease));
+  return Session(state);
+}
+
+std::shared_ptr<grpc::Channel> Client::channel() const { return connection_->channel(); }
+
+// Pending
+
+PendingCall::PendingCall(std::shared_ptr<CallQueue> queue, std::shared_ptr<Call> call)
+    : queue_(std::move(queue)), call_(std::move(call)) {}
+
+bool PendingCall::wait_for(std::chrono::nanoseconds limit) const { return queue_->wait(*call_, time_after(limit)); }
+
+Message& PendingCall::wait_for_reply() const {
+  queue_->wait(*call_, Clock::time_point::max());
+  queue_->throw_if_failed(*call_);
+  return *call_->reply;
+}
+
+// Session
+
+uint64_t Session::handle() const { return state_->opened.handle(); }
+bool Session::resumed() const { return state_->opened.resumed(); }
+Client Session::client() const { return Client(state_->connection); }
+const v1::DescribeResponse& Session::daemon() const { return state_->daemon; }
+Connection& Session::connection() const { return *state_->connection; }
+
+// Far over its limit, the daemon drops a request with no refusal, and that would be repeated in vain.
+template <typename Response, typename Request>
+Pending<Response> Session::queue(Request request, bool will_wait) const {
+  if (const uint64_t bytes = request.ByteSizeLong(), most = daemon().limits().message_bytes(); bytes > most + kSpareBytes) {
+    throw Refused(grpc::INVALID_ARGUMENT, "over-limit",
+                  "the request takes " + std::to_string(bytes) + " bytes, but limits.message_bytes allows " + std::to_string(most),
+                  connection().address());
+  }
+  const std::shared_ptr<Call> call = make_call<Response>(std::move(request), handle());
+  state_->calls->add(call, will_wait);
+  return {state_->calls, call};
+}
+
+template <typename Response, typename Request>
+Response Session::call(Request request) const {
+  return std::move(queue<Response>(std::move(request), true).wait());
+}
 
 Reply Session::step(Step& step) const {
   step.set_handle(handle());
-  return call(*connection_, &Stub::AppendAttend, step);
+  return call<Reply>(step);
 }
+
+Reply Session::step(Step&& step) const { return call<Reply>(std::move(step)); }
+
+Pending<Reply> Session::submit(Step step) const { return queue<Reply>(std::move(step), false); }
 
 void Session::reserve(const Step* step) const {
-  auto request = request_from<v1::ReserveRequest>(*this);
+  v1::ReserveRequest request;
   if (step != nullptr) *request.mutable_step() = *step;
-  call(*connection_, &Stub::Reserve, request);
+  call<v1::ReserveResponse>(std::move(request));
 }
 
-Stream Session::stream() const { return {connection_, handle()}; }
-
-Lane Session::lane(const std::string& path) const { return {*connection_, path, handle()}; }
-
 void Session::fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length) const {
-  auto request = request_from<v1::ForkRequest>(*this);
+  v1::ForkRequest request;
   request.set_source(source);
   request.mutable_targets()->Assign(targets.begin(), targets.end());
   if (length) request.set_length(*length);
-  call(*connection_, &Stub::Fork, request);
+  const Pending<v1::ForkResponse> fork = queue<v1::ForkResponse>(std::move(request), true);
+  try {
+    fork.wait_for(std::chrono::nanoseconds::max());
+  } catch (...) {
+    release_later(targets, fork.call_);
+    throw;
+  }
+  fork.wait();
+}
+
+void Session::import(const Session& from, uint64_t sequence, const v1::Lineage& lineage) const {
+  v1::ForkRequest request;
+  request.set_source_handle(from.handle());
+  request.set_source(sequence);
+  request.add_targets(sequence);
+  *request.mutable_lineage() = lineage;
+  call<v1::ForkResponse>(std::move(request));
 }
 
 uint32_t Session::truncate(uint32_t layer, const std::vector<uint64_t>& sequences,
                            const std::vector<uint32_t>& lengths) const {
-  auto request = request_from<v1::TruncateRequest>(*this);
+  v1::TruncateRequest request;
   request.set_layer(layer);
   request.mutable_sequences()->Assign(sequences.begin(), sequences.end());
   request.mutable_lengths()->Assign(lengths.begin(), lengths.end());
-  return call(*connection_, &Stub::Truncate, request).free_pages();
+  return call<v1::TruncateResponse>(std::move(request)).free_pages();
 }
 
+// All of its requests are queued before the first wait, which may be interrupted.
 uint32_t Session::release(const std::vector<uint64_t>& sequences) const {
-  auto request = request_from<v1::ReleaseRequest>(*this);
-  request.mutable_sequences()->Assign(sequences.begin(), sequences.end());
-  return call(*connection_, &Stub::Release, request).free_pages();
+  std::vector<Pending<v1::ReleaseResponse>> parts;
+  for (v1::ReleaseRequest& request : releases_of(sequences, daemon().limits())) {
+    parts.push_back(queue<v1::ReleaseResponse>(std::move(request), true));
+  }
+  for (const auto& part : parts) part.wait();
+  return parts.back().wait().free_pages();
+}
+
+void Session::discard(const std::vector<uint64_t>& sequences) const { release_later(sequences, nullptr); }
+
+void Session::release_later(const std::vector<uint64_t>& sequences, const std::shared_ptr<Call>& only_if) const try {
+  for (v1::ReleaseRequest& request : releases_of(sequences, daemon().limits())) {
+    const std::shared_ptr<Call> call = make_call<v1::ReleaseResponse>(std::move(request), handle());
+    call->is_owed = true;
+    call->only_if = only_if;
+    state_->calls->add(call, false);
+  }
+} catch (const Refused&) {  // NOLINT(bugprone-empty-catch): the session has ended, or is the parent's
 }
 
 v1::ReadCacheResponse Session::read(v1::ReadCacheRequest request) const {
-  request.set_handle(handle());
-  return call(*connection_, &Stub::ReadCache, request);
+  return call<v1::ReadCacheResponse>(std::move(request));
 }
 
-std::vector<v1::Sequence> Session::list() const {
-  const auto response = call(*connection_, &Stub::ListSequences, request_from<v1::ListSequencesRequest>(*this));
+Pending<v1::ReadCacheResponse> Session::submit(v1::ReadCacheRequest request) const {
+  return queue<v1::ReadCacheResponse>(std::move(request), false);
+}
+
+std::vector<v1::Sequence> Session::list(const std::vector<uint64_t>& only) const {
+  v1::ListSequencesRequest request;
+  request.mutable_sequences()->Assign(only.begin(), only.end());
+  const auto response = call<v1::ListSequencesResponse>(std::move(request));
   return {response.sequences().begin(), response.sequences().end()};
 }
 
-void Session::rename(const std::string& name, std::chrono::seconds lease, uint64_t tag) const {
-  auto request = request_from<v1::RenameRequest>(*this);
+v1::DescribeResponse Session::describe() const { return call<v1::DescribeResponse>(v1::DescribeRequest()); }
+
+void Session::rename(const std::string& name, std::optional<seconds> lease, uint64_t tag,
+                     const std::optional<v1::Lineage>& lineage) const {
+  v1::RenameRequest request;
   request.set_name(name);
-  request.set_lease_seconds(static_cast<uint32_t>(lease.count()));
+  request.set_lease_seconds(lease ? on_the_wire(*lease) : state_->given_lease.load().value_or(kDefaultLease.count()));
   request.set_tag(tag);
-  call(*connection_, &Stub::Rename, request);
+  if (lineage) *request.mutable_lineage() = *lineage;
+  call<v1::RenameResponse>(request);
+  if (!lease) return;
+  state_->given_lease = request.lease_seconds();
+  state_->lease.renew(*lease);
 }
 
-void Session::close() const { call(*connection_, &Stub::Close, request_from<v1::CloseRequest>(*this)); }
+void Session::close() const {
+  const bool is_draining = state_->calls->has_seen_draining();
+  if (is_draining) hurry(kDrainingTimeout);
+  try {
+    call<v1::CloseResponse>(v1::CloseRequest());
+  } catch (const OutcomeUnknown&) {
+    if (!is_draining) throw;  // otherwise the daemon has gone, and the sequences with it
+  }
+  state_->end("the cache is closed");
+}
+
+void Session::detach(std::optional<seconds> lease) const {
+  v1::DetachRequest request;
+  request.set_lease_seconds(lease ? on_the_wire(*lease) : state_->given_lease.load().value_or(0));
+  call<v1::DetachResponse>(std::move(request));
+  state_->end("the client has detached");
+}
+
+void Session::hurry(std::chrono::milliseconds timeout) const { state_->calls->hurry(timeout); }
+
+void Session::disconnect() const { state_->end("the cache is closed"); }
+
+Session Session::reader() const {
+  return Session(make_unforkable<State>(connection().another(), daemon(), state_->opened, nullptr));
+}
+
+Stream Session::stream() const { return {*this, state_->connection}; }
+
+Lane Session::lane(const std::string& path) const {
+  connection().check_not_inherited();
+  return {*this, make_unforkable<LaneChannel>(connection(), path, daemon().instance(), connection().timeout())};
+}
 
 }  // namespace attnd::client

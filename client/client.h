@@ -31,8 +31,10 @@ using Reply = v1::AppendAttendResponse;
 
 inline constexpr const char* kDefaultAddress = "127.0.0.1:50051";
 
-// Returns the new row, for its other fields.
-v1::Row& add_row(Step& step, uint64_t sequence, uint32_t position, uint32_t tokens = 1);
+inline constexpr std::chrono::seconds kDefaultLease(300);
+
+// Returns the new row, for its other fields. With no position, the row is `at_end`.
+v1::Row& add_row(Step& step, uint64_t sequence, std::optional<uint32_t> position, uint32_t tokens = 1);
 
 // What a daemon may ask for. Files are read once, and those of TLS are PEM.
 struct Credentials {
@@ -44,30 +46,157 @@ struct Credentials {
   std::optional<std::string> tls_server_name;  // in the daemon's certificate, if not the address's host
 };
 
-struct Connection;
+struct Call;
+class CallQueue;
+class Connection;
+class Lane;
+class LaneChannel;
 class Session;
+class Stream;
+
+struct OpenOptions {
+  // From Client::lane. The session's steps go through it, unless they are too large for it.
+  std::shared_ptr<LaneChannel> lane;
+  bool detached = false;  // as in OpenRequest
+};
 
 // One connection of its own, made on the first call. It ignores HTTP proxies and takes replies of any size.
-// Copies share the connection, and any thread may use them.
+// Copies share the connection, and any thread may use them. In the child of a fork(), it and all that came from it refuse
+// every call, and destroying them does nothing.
 class Client {
  public:
-  // `address` is HOST:PORT or unix:PATH. `timeout` bounds each call, and each wait on a stream.
-  // Throws std::runtime_error for a bad file.
+  // `address` is HOST:PORT or unix:PATH. A call with no answer after `timeout` is lost. A session then tries to reach
+  // the daemon for `reconnect_timeout`, and repeats it. Throws std::runtime_error for a bad file.
   explicit Client(const std::string& address = kDefaultAddress,
-                  std::chrono::milliseconds timeout = std::chrono::seconds(60), const Credentials& credentials = {});
+                  std::chrono::milliseconds timeout = std::chrono::seconds(60), const Credentials& credentials = {},
+                  std::chrono::milliseconds reconnect_timeout = std::chrono::seconds(30));
 
+  // The same daemon, on a connection of its own.
+  Client another() const;
+  const std::string& address() const;
   v1::DescribeResponse describe() const;
   // As in ReadMetricsResponse.
   std::map<std::string, double> metrics() const;
   std::vector<v1::Name> names() const;
-  // Fences the name's earlier sessions. A lease of 0 never ends.
-  Session open(const std::string& name, std::chrono::seconds lease = {}) const;
+  // A name's, without fencing its session.
+  std::vector<v1::Sequence> sequences_of(const std::string& name) const;
+  // `path` is the daemon's --lane. Throws Refused if it has no lane to spare, or is another daemon's.
+  std::shared_ptr<LaneChannel> lane(const std::string& path) const;
+  // Fences the name's earlier sessions. The new one renews its lease while it lives: kDefaultLease unless one is given.
+  // A lease of 0 never ends.
+  Session open(const std::string& name, std::optional<std::chrono::seconds> lease = std::nullopt,
+               const OpenOptions& options = {}) const;
 
   // For gRPC's other services, such as health.
   std::shared_ptr<grpc::Channel> channel() const;
+  // For attnd's own tests and benchmark, which send requests as they are.
+  Connection& connection() const { return *connection_; }
 
  private:
+  friend class Session;
+
+  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+
   std::shared_ptr<Connection> connection_;
+};
+
+// A call that has its place in a session's order. It runs whether or not anyone waits. Any thread may use it.
+class PendingCall {
+ public:
+  // True if `wait` would now return or throw at once.
+  bool wait_for(std::chrono::nanoseconds limit) const;
+
+ protected:
+  PendingCall(std::shared_ptr<CallQueue> queue, std::shared_ptr<Call> call);
+  google::protobuf::Message& wait_for_reply() const;
+
+ private:
+  friend class Session;
+
+  std::shared_ptr<CallQueue> queue_;
+  std::shared_ptr<Call> call_;
+};
+
+template <typename Response>
+class Pending : public PendingCall {
+ public:
+  // The reply lasts as long as this object.
+  Response& wait() const { return static_cast<Response&>(wait_for_reply()); }
+
+ private:
+  friend class Session;
+  using PendingCall::PendingCall;
+};
+
+// A name's handle. Its calls take effect once each, in the order that they are made: it repeats those that are lost.
+// Copies are the same session, and any thread may use them. Destroying the last closes nothing, but lets the lease run.
+class Session {
+ public:
+  uint64_t handle() const;
+  // The name was already known, so its sequences are still there.
+  bool resumed() const;
+  Client client() const;
+  // As of when the name was opened.
+  const v1::DescribeResponse& daemon() const;
+
+  // Sets the step's handle, and waits for its reply.
+  Reply step(Step& step) const;
+  // The same with no copy of the step.
+  Reply step(Step&& step) const;
+  // The same without waiting. An `at_end` row is refused if it follows a failed append whose error was not yet thrown.
+  Pending<Reply> submit(Step step) const;
+  // Null ends the reservation.
+  void reserve(const Step* step) const;
+
+  // If the wait for it is interrupted, the fork is undone.
+  void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {}) const;
+  // Takes in a copy of a sequence, which another name of this daemon has.
+  void import(const Session& from, uint64_t sequence, const v1::Lineage& lineage) const;
+  // These two return the number of free pages.
+  uint32_t truncate(uint32_t layer, const std::vector<uint64_t>& sequences, const std::vector<uint32_t>& lengths) const;
+  uint32_t release(const std::vector<uint64_t>& sequences) const;
+  // Releases them before any later call, without waiting. It never throws.
+  void discard(const std::vector<uint64_t>& sequences) const;
+
+  // These set the request's handle.
+  v1::ReadCacheResponse read(v1::ReadCacheRequest request) const;
+  Pending<v1::ReadCacheResponse> submit(v1::ReadCacheRequest request) const;
+  // All of them, or those that are among `only`.
+  std::vector<v1::Sequence> list(const std::vector<uint64_t>& only = {}) const;
+  v1::DescribeResponse describe() const;
+  // With no lease, it keeps the one that it has.
+  void rename(const std::string& name, std::optional<std::chrono::seconds> lease = std::nullopt, uint64_t tag = 0,
+              const std::optional<v1::Lineage>& lineage = std::nullopt) const;
+
+  // These two end the session, unless they throw. The first forgets the name, and releases all of its sequences. The
+  // second leaves them to the next session, with this lease, or else one that was given before, or else none.
+  void close() const;
+  void detach(std::optional<std::chrono::seconds> lease = std::nullopt) const;
+  // Fails the calls that are queued. Each later one gets one attempt, of at most that long.
+  void hurry(std::chrono::milliseconds timeout) const;
+  // Ends the session without telling the daemon.
+  void disconnect() const;
+
+  // The same name and handle on a connection of its own, for reads that need no order with this session's calls.
+  Session reader() const;
+  // Steps that are sent once and have no order with this session's calls.
+  Stream stream() const;
+  Lane lane(const std::string& path) const;
+
+ private:
+  friend class Client;
+  friend class Lane;
+  struct State;
+
+  explicit Session(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  Connection& connection() const;
+  template <typename Response, typename Request>
+  Pending<Response> queue(Request request, bool will_wait) const;
+  template <typename Response, typename Request>
+  Response call(Request request) const;
+  void release_later(const std::vector<uint64_t>& sequences, const std::shared_ptr<Call>& only_if) const;
+
+  std::shared_ptr<State> state_;
 };
 
 // Pipelined steps, for one thread at a time. Destroying an unfinished stream cancels it.
@@ -91,7 +220,7 @@ class Stream {
   friend class Session;
   class Call;
 
-  Stream(std::shared_ptr<Connection> connection, uint64_t handle);
+  Stream(const Session& session, std::shared_ptr<Connection> connection);
 
   std::unique_ptr<Call> call_;
 };
@@ -100,9 +229,8 @@ class Stream {
 // Unlike a stream it outlasts a refusal: steps run again that are sent once `receive` has thrown it.
 class Lane {
  public:
-  Lane(Lane&& other) noexcept;
-  Lane& operator=(Lane&& other) noexcept;
-  ~Lane();
+  Lane(Lane&& other) noexcept = default;
+  Lane& operator=(Lane&& other) noexcept = default;
 
   // These are as Stream's. `send` throws Refused for a step that is too large for the lane.
   void send(Step& step);
@@ -125,46 +253,12 @@ class Lane {
 
  private:
   friend class Session;
-  class Call;
 
-  Lane(const Connection& connection, const std::string& path, uint64_t handle);
+  Lane(Session session, std::shared_ptr<LaneChannel> channel);
+  LaneChannel& channel() const;
 
-  std::unique_ptr<Call> call_;
-};
-
-// A name's handle. Any thread may use it. Destroying it closes nothing, since sequences outlive handles.
-class Session {
- public:
-  uint64_t handle() const { return opened_.handle(); }
-  // The name was already known, so its sequences are still there.
-  bool resumed() const { return opened_.resumed(); }
-
-  // Sets the step's handle, and waits for its reply.
-  Reply step(Step& step) const;
-  // Null ends the reservation.
-  void reserve(const Step* step) const;
-  Stream stream() const;
-  // `path` is the daemon's --lane. Throws Refused if it has no lane to spare.
-  Lane lane(const std::string& path) const;
-
-  void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {}) const;
-  // These two return the number of free pages.
-  uint32_t truncate(uint32_t layer, const std::vector<uint64_t>& sequences, const std::vector<uint32_t>& lengths) const;
-  uint32_t release(const std::vector<uint64_t>& sequences) const;
-  // Sets the request's handle.
-  v1::ReadCacheResponse read(v1::ReadCacheRequest request) const;
-  std::vector<v1::Sequence> list() const;
-  void rename(const std::string& name, std::chrono::seconds lease = {}, uint64_t tag = 0) const;
-  // Forgets the name, and releases all of its sequences.
-  void close() const;
-
- private:
-  friend class Client;
-
-  Session(std::shared_ptr<Connection> connection, v1::OpenResponse opened);
-
-  std::shared_ptr<Connection> connection_;
-  v1::OpenResponse opened_;
+  Session session_;
+  std::shared_ptr<LaneChannel> channel_;
 };
 
 }  // namespace attnd::client

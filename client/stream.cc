@@ -1,113 +1,79 @@
-// A stream runs on gRPC's asynchronous API in its caller's thread. With the blocking API, a send that waits for the
-// daemon to read could not take the replies that the daemon is waiting to write.
-#include <deque>
+// A Stream runs in its caller's thread.
 #include <stdexcept>
 #include <utility>
 
 #include "attnd/client/client.h"
-#include "attnd/client/connection.h"
+#include "attnd/client/rpc.h"
 
 namespace attnd::client {
 
 class Stream::Call {
  public:
-  Call(std::shared_ptr<Connection> connection, uint64_t handle)
-      : connection_(std::move(connection)),
-        handle_(handle),
-        rpc_(connection_->stub.AsyncStreamAppendAttend(connection_->authorise(context_), &queue_, &writing_)) {
-    await([&] { return !writing_; });
-    rpc_->Read(&incoming_, &reading_);
-  }
-
-  ~Call() {
-    context_.TryCancel();
-    await([&] { return !running_; });
-    queue_.Shutdown();
+  Call(Session session, std::shared_ptr<Connection> connection)
+      : session_(std::move(session)), connection_(std::move(connection)), rpc_(std::in_place, *connection_) {
+    await_write();
   }
 
   void send(Step& step) {
-    if (closed_) throw std::logic_error("send on a finished stream");
+    if (is_finished_) throw std::logic_error("send on a finished stream");
     ++in_flight_;
-    if (!reading_) return;
-    step.set_handle(handle_);
-    writing_ = true;
-    rpc_->Write(step, &writing_);
-    await([&] { return !writing_; });
+    step.set_handle(session_.handle());
+    write(&step);
   }
 
   Reply receive() {
     if (in_flight_ == 0) throw std::logic_error("receive with no step in flight");
     --in_flight_;
-    await([&] { return !replies_.empty() || !running_; });
-    if (replies_.empty()) {
-      check_status();
-      throw OutcomeUnknown(grpc::INTERNAL, "the stream ended without a reply to every step");
-    }
-    Reply reply = std::move(replies_.front());
-    replies_.pop_front();
+    Reply reply;
+    bool has_come = false;
+    await([&] { return (has_come = rpc_->read(reply)) || rpc_->is_over(); });
+    if (!has_come) throw_failure();
     return reply;
   }
 
   size_t in_flight() const { return in_flight_; }
 
   void finish() {
-    if (!std::exchange(closed_, true) && reading_) {
-      writing_ = true;
-      rpc_->WritesDone(&writing_);
-    }
-    await([&] { return !writing_ && !running_; });
-    replies_.clear();
+    if (!std::exchange(is_finished_, true)) write(nullptr);
+    await([&] { return rpc_->is_over(); });
     in_flight_ = 0;
-    check_status();
+    if (!rpc_ || rpc_->has_failed()) throw_failure();
   }
 
  private:
-  // Handles completions until `done`. A timeout cancels the call, which completes everything that it has started.
-  template <typename Done>
-  void await(Done done) {
-    while (!done()) {
-      void* tag = nullptr;
-      bool ok = false;
-      if (queue_.AsyncNext(&tag, &ok, connection_->deadline()) != grpc::CompletionQueue::GOT_EVENT) {
-        timed_out_ = true;
-        context_.TryCancel();
-      } else if (tag != &reading_) {
-        *static_cast<bool*>(tag) = false;
-      } else if (ok) {
-        replies_.push_back(std::move(incoming_));
-        rpc_->Read(&incoming_, &reading_);
-      } else {
-        reading_ = false;
-        rpc_->Finish(&status_, &running_);
-      }
+  // A timeout cancels the call.
+  void await(auto done) {
+    connection_->check_not_inherited();
+    while (rpc_ && !done()) {
+      const std::optional<Rpc::Event> event = rpc_->wait(time_after(connection_->timeout()));
+      event ? rpc_->handle(event) : rpc_.reset();
     }
   }
 
-  void check_status() const {
-    if (timed_out_) throw OutcomeUnknown(grpc::DEADLINE_EXCEEDED, "the stream made no progress within the timeout");
-    throw_on_error(status_, context_);
+  void await_write() {
+    await([&] { return rpc_->can_write() || rpc_->is_over(); });
   }
 
-  // Each of these is true until an operation completes, and its address is that operation's tag.
-  bool writing_ = true;  // the call's start, a step or the half-close
-  bool reading_ = true;  // the last read
-  bool running_ = true;  // the status
+  void write(const Step* step) {
+    await_write();
+    if (rpc_ && rpc_->can_write()) rpc_->write(step);
+    if (step != nullptr) await_write();
+  }
 
-  std::shared_ptr<Connection> connection_;
-  uint64_t handle_;
-  grpc::CompletionQueue queue_;
-  grpc::ClientContext context_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<Step, Reply>> rpc_;
-  Reply incoming_;
-  std::deque<Reply> replies_;
-  grpc::Status status_;
+  [[noreturn]] void throw_failure() const {
+    if (!rpc_) throw timed_out(connection_->address());
+    rpc_->throw_failure();
+  }
+
+  const Session session_;  // for its lease
+  const std::shared_ptr<Connection> connection_;
+  std::optional<Rpc> rpc_;
   size_t in_flight_ = 0;
-  bool closed_ = false;
-  bool timed_out_ = false;
+  bool is_finished_ = false;
 };
 
-Stream::Stream(std::shared_ptr<Connection> connection, uint64_t handle)
-    : call_(std::make_unique<Call>(std::move(connection), handle)) {}
+Stream::Stream(const Session& session, std::shared_ptr<Connection> connection)
+    : call_(std::make_unique<Call>(session, std::move(connection))) {}
 Stream::Stream(Stream&&) noexcept = default;
 Stream& Stream::operator=(Stream&&) noexcept = default;
 Stream::~Stream() = default;

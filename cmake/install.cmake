@@ -44,7 +44,8 @@ if(ATTND_GRPC)
     NEEDS Threads OpenSSL Protobuf gRPC)
   install(FILES ${PROJECT_BINARY_DIR}/include/attnd_proto/attnd/proto/attention.pb.h
     DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/attnd/proto)
-
+endif()
+if(ATTND_PROGRAMS)
   install(TARGETS attnd attnctl)
 endif()
 

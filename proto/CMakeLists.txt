@@ -1,6 +1,7 @@
 # The wire contract, as "attnd/proto/attention.pb.h" and "attnd/proto/attention.grpc.pb.h".
-find_package(Protobuf REQUIRED GLOBAL)
-find_package(gRPC CONFIG REQUIRED GLOBAL)
+set(packages "libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc")
+attnd_find(Protobuf ${packages} GLOBAL)
+attnd_find(gRPC ${packages} CONFIG GLOBAL)
 
 set(root ${PROJECT_BINARY_DIR}/include/attnd_proto)
 set(out ${root}/attnd/proto)

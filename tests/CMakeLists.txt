@@ -3,7 +3,7 @@ add_subdirectory(support)
 
 add_subdirectory(unit)
 add_subdirectory(engine)
-if(ATTND_GRPC)
+if(ATTND_PROGRAMS)
   add_subdirectory(daemon)
 endif()
 if(ATTND_SANITIZE MATCHES fuzzer)

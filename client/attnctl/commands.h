@@ -50,7 +50,10 @@ struct Daemon {
   std::chrono::milliseconds timeout;
   client::Credentials credentials;
 
-  client::Client connect() const { return client::Client(address, timeout, credentials); }
+  // By default a lost call is an error at once.
+  client::Client connect(std::chrono::milliseconds reconnect_timeout = {}) const {
+    return client::Client(address, timeout, credentials, reconnect_timeout);
+  }
 };
 
 struct RunOptions {

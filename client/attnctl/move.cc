@@ -1,33 +1,22 @@
-// Moves a name to another daemon. The copy is made under a scratch name, and takes the real one only once it is whole.
+// Moves a name to another daemon. The copy takes the name only once it is whole, and the source is closed after that.
+// A move that ends in between leaves the name on both, and their lineages tell the next one which to keep.
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <deque>
-#include <future>
 
+#include "attnd/client/attnctl/commands.h"
 #include "attnd/client/attnctl/progress.h"
-#include "attnd/client/attnctl/scratch.h"
+#include "attnd/client/copy.h"
+#include "attnd/client/waiting.h"
 
 namespace attnd::attnctl {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
-constexpr size_t kChunksInFlight = 4;
 constexpr size_t kBarWidth = 30;
-constexpr uint64_t kOtherFieldsBytes = 256;
-
-// Runs `calls`, which go to one daemon. If they fail, the error says to which, and gives the `outcome`.
-auto at(const std::string& address, const std::string& outcome, auto calls) {
-  try {
-    return calls();
-  } catch (const client::Refused& error) {
-    throw MoveFailed(fmt::format("{} refused as {}. {}", address, error.what(), outcome), true);
-  } catch (const client::OutcomeUnknown& error) {
-    throw MoveFailed(fmt::format("no answer from {}: {}. {}", address, error.what(), outcome), false);
-  }
-}
+constexpr std::chrono::milliseconds kReconnectTimeout = 3s;
+constexpr auto kHandBackTimeout = 2s;
 
 std::optional<v1::Name> find_name(const client::Client& client, const std::string& name) {
   const std::vector<v1::Name> names = client.names();
@@ -46,141 +35,161 @@ std::string layout_of(const v1::DescribeResponse& daemon) {
                      daemon.cache().scheduler_pages(), daemon.batch_invariant() ? "on" : "off");
 }
 
-void check_none_in_scheduler_pages(uint64_t count) {
-  if (count == 0) return;
-  throw BadUsage(fmt::format("{} of the name's sequences are in the scheduler's pages, which cannot be moved", count));
-}
-
-// What can be known before the scheduler is fenced.
-void check_can_move(const v1::Name& name, const v1::DescribeResponse& from, const v1::DescribeResponse& to,
-                    const std::vector<v1::Name>& names_there) {
+void check_fits(const v1::Name& name, const v1::DescribeResponse& from, const client::Client& target) {
+  const v1::DescribeResponse to = target.describe();
   if (from.instance() == to.instance()) throw BadUsage("--to is the daemon that has the name already");
   if (shape_of(from.cache()) != shape_of(to.cache())) {
     throw BadUsage(fmt::format("the cache has {}, but --to has {}", shape_of(from.cache()), shape_of(to.cache())));
   }
-  if (name.tag() != 0 && layout_of(from) != layout_of(to)) {
+  if (name.tag() == 0) return;
+  if (layout_of(from) != layout_of(to)) {
     throw BadUsage(fmt::format("the name is a shard, and needs {}, but --to has {}", layout_of(from), layout_of(to)));
   }
-  uint64_t sequences = name.sequences();
-  for (const v1::Name& other : names_there) {
-    if (other.name() == name.name() && other.sequences() > 0)
-      throw BadUsage("--to has sequences under that name already");
-    if (other.name() != name.name() && name.tag() != 0 && other.tag() == name.tag()) {
-      throw BadUsage("--to has another shard of the same group");
-    }
-    sequences += other.sequences();
-  }
-  if (sequences > to.limits().sequences()) {
-    throw BadUsage(fmt::format("--to would have {} sequences, but allows {}", sequences, to.limits().sequences()));
-  }
-  check_none_in_scheduler_pages(name.scheduler_sequences());
-  const uint64_t sure_tokens =
-      (name.pages() - std::min<uint64_t>(name.pages(), name.sequences())) * from.cache().page_size();
-  const uint64_t least_pages =
-      from.cache().page_size() == to.cache().page_size() ? name.pages() : sure_tokens / to.cache().page_size();
-  if (least_pages > to.cache().free_pages()) {
-    throw BadUsage(fmt::format("the name needs {} pages, but --to has {} free", least_pages, to.cache().free_pages()));
+  for (const v1::Name& other : target.names()) {
+    if (other.name() != name.name() && other.tag() == name.tag()) throw BadUsage("--to has another shard of the same group");
   }
 }
 
-// Copies sequences in chunks, several at a time. 16 bits hold every value of a cache exactly, FP8's at a scale of 1.
-class Copier {
+void check_room(const std::vector<v1::Sequence>& sequences, const client::Client& target) {
+  const v1::DescribeResponse to = target.describe();
+  uint64_t pages = 0;
+  uint64_t for_empty = 0;  // an empty sequence takes a page for a moment
+  for (const v1::Sequence& sequence : sequences) {
+    if (sequence.lengths().empty()) {
+      throw BadUsage(fmt::format("sequence {} is in the scheduler's pages, which cannot be moved", sequence.id()));
+    }
+    const uint64_t length = std::ranges::max(sequence.lengths());
+    if (length > to.limits().context()) {
+      throw BadUsage(fmt::format("sequence {} has {} tokens, but --to allows {}", sequence.id(), length, to.limits().context()));
+    }
+    pages += (length + to.cache().page_size() - 1) / to.cache().page_size();
+    if (length == 0) for_empty = 1;
+  }
+  pages = std::max(pages, for_empty);
+  if (pages > to.cache().free_pages()) {
+    throw BadUsage(fmt::format("the name needs {} pages, but --to has {} free", pages, to.cache().free_pages()));
+  }
+  const std::map<std::string, double> in_use = target.metrics();
+  const auto check_slots = [&](const char* what, const char* metric, uint64_t more, uint64_t limit) {
+    const uint64_t all = static_cast<uint64_t>(in_use.at(metric)) + more;
+    if (all > limit) throw BadUsage(fmt::format("--to would have {} {}, but allows {}", all, what, limit));
+  };
+  check_slots("sequences", "attnd_sequences", sequences.size(), to.limits().sequences());
+  check_slots("table entries", "attnd_table_entries", pages, to.limits().table_entries());
+}
+
+class Move {
  public:
-  Copier(const Daemon& from, const client::Session& source, const v1::Limits& source_limits, const Scratch& target,
-         const MoveOptions& options)
-      : from_(from.address), to_(options.to), source_(source), target_(target) {
-    const v1::Limits& limits = target.description().limits();
-    const uint64_t message_bytes = std::min(source_limits.message_bytes(), limits.message_bytes());
-    const uint64_t bytes = std::min(uint64_t{options.chunk_mib} << 20, message_bytes - kOtherFieldsBytes);
-    chunk_tokens_ = std::clamp<uint64_t>(bytes / (2 * token_values()), 1, limits.tokens());
+  Move(const Daemon& from, const Daemon& to, const MoveOptions& options)
+      : name_(options.name),
+        chunk_bytes_(uint64_t{options.chunk_mib} << 20),
+        // A lease must give the scheduler time to follow.
+        least_lease_(60s + std::chrono::ceil<std::chrono::seconds>(from.timeout)),
+        source_(from.connect(std::min(from.timeout, kReconnectTimeout))),
+        target_(to.connect(std::min(to.timeout, kReconnectTimeout))) {}
+
+  void run() try {
+    const std::optional<v1::Name> original = find_name(source_, name_);
+    const std::optional<v1::Name> there = find_name(target_, name_);
+    if (!original) {
+      if (there && there->lineage().has_copied_at()) return;
+      throw BadUsage(fmt::format("{} has no such name; attnctl names lists them", source_.address()));
+    }
+    lease_ = original->lease_seconds() == 0 ? 0s : std::max<std::chrono::seconds>(1s * original->lease_seconds(), least_lease_);
+    check_fits(*original, source_.describe(), target_);
+    if (there && client::is_superseded(original->lineage(), there->lineage())) {
+      whereabouts_ = kInBoth;
+      if (close_if_superseded(source_, there->lineage())) return;
+      throw BadUsage("the name has changed on the source meanwhile: run the command again");
+    }
+    if (there && there->sequences() > 0 &&
+        !(client::is_superseded(there->lineage(), original->lineage()) && close_if_superseded(target_, original->lineage()))) {
+      throw BadUsage("--to has other sequences under that name already");
+    }
+    copy_and_switch();
+  } catch (const client::Refused& error) {
+    throw MoveFailed(fmt::format("{} refused as {}. {}", error.address(), error.what(), whereabouts_), true);
+  } catch (const client::OutcomeUnknown& error) {
+    throw MoveFailed(fmt::format("no answer from {}: {}. {}", error.address(), error.what(), whereabouts_), false);
   }
 
-  // Returns the bytes that the sequences have in the cache.
-  uint64_t copy(const std::vector<v1::Sequence>& sequences) {
-    for (const v1::Sequence& sequence : sequences) {
-      for (const uint32_t length : sequence.lengths()) all_tokens_ += length;
-    }
-    for (const v1::Sequence& sequence : sequences) {
-      if (sequence.pages() == 0) create_empty(sequence.id());
-      for (int layer = 0; layer < sequence.lengths_size(); ++layer) copy_layer(sequence, layer);
-    }
-    while (!reads_.empty()) write_oldest();
-    at(to_, kUnmoved, [&] { stream_.finish(); });
-    return all_tokens_ * token_values() * client::size_of(target_.cache().dtype());
-  }
-
-  static inline const std::string kUnmoved = "Nothing was moved";
+  uint64_t sequences() const { return sequences_; }
+  uint64_t bytes() const { return bytes_; }
 
  private:
-  uint64_t token_values() const { return uint64_t{2} * target_.cache().kv_heads() * target_.cache().head_dim(); }
+  static constexpr const char* kInBoth = "The name may be on both daemons: the same command finishes the move";
 
-  client::Step new_append(uint64_t sequence, uint32_t layer, uint32_t position, uint32_t tokens) const {
-    client::Step step = target_.new_step(layer);
-    step.set_skip_read_back(true);
-    client::add_row(step, sequence, position, tokens);
-    return step;
+  // Its sequences get no lease, so that they outlast a mover that dies.
+  client::Session fence(const client::Client& daemon) const { return daemon.open(name_, 0s, {.detached = true}); }
+
+  // The name is looked at again once nobody else can change it.
+  bool close_if_superseded(const client::Client& daemon, const v1::Lineage& by) const {
+    const client::Session session = fence(daemon);
+    const std::optional<v1::Name> name = find_name(daemon, name_);
+    if (session.resumed() && name && !client::is_superseded(name->lineage(), by)) return false;
+    session.close();
+    return true;
   }
 
-  void create_empty(uint64_t sequence) {
-    client::Step step = new_append(sequence, 0, 0, 1);
-    const std::vector<float> zeros(token_values() / 2);
-    *step.mutable_k() =
-        client::encode(zeros, {1, target_.cache().kv_heads(), target_.cache().head_dim()}, v1::DTYPE_BF16);
-    *step.mutable_v() = step.k();
-    at(to_, kUnmoved, [&] {
-      target_.session().step(step);
-      target_.session().truncate(0, {sequence}, {0});
-    });
-  }
+  void copy_and_switch() {
+    client::Copy copy({target_}, name_, chunk_bytes_);
+    if (copy.chunk_tokens(source_.describe().limits()) == 0) throw BadUsage("a token is larger than --max-message-bytes allows");
+    check_room(source_.sequences_of(name_), target_);
 
-  void copy_layer(const v1::Sequence& sequence, int layer) {
-    for (uint32_t position = 0; position < sequence.lengths(layer); position += chunk_tokens_) {
-      const uint32_t tokens = std::min(chunk_tokens_, sequence.lengths(layer) - position);
-      reads_.push_back(
-          std::async(std::launch::async, &Copier::read, this, new_append(sequence.id(), layer, position, tokens)));
-      if (reads_.size() == kChunksInFlight) write_oldest();
+    const client::Session source = fence(source_);
+    try {
+      fill(copy, source);
+    } catch (...) {
+      hand_back(source);
+      throw;
     }
+    source.close();
   }
 
-  // Fills the step from the source.
-  client::Step read(client::Step step) const {
-    v1::ReadCacheRequest request;
-    request.set_sequence(step.rows(0).sequence());
-    request.set_layer(step.layer());
-    request.set_position(step.rows(0).position());
-    request.set_tokens(step.rows(0).tokens());
-    request.set_output_dtype(target_.cache().dtype() == v1::DTYPE_F16 ? v1::DTYPE_F16 : v1::DTYPE_BF16);
-    if (step.has_cache_scales()) *request.mutable_cache_scales() = step.cache_scales();
-    v1::ReadCacheResponse held = at(from_, kUnmoved, [&] { return source_.read(request); });
-    *step.mutable_k() = std::move(*held.mutable_k());
-    *step.mutable_v() = std::move(*held.mutable_v());
-    return step;
-  }
+  void fill(client::Copy& copy, const client::Session& source) {
+    const std::optional<v1::Name> name = find_name(source_, name_);
+    if (!source.resumed() || !name) {
+      source.close();
+      throw BadUsage("the name was closed meanwhile");
+    }
+    const std::vector<v1::Sequence> sequences = source.list();
+    check_room(sequences, target_);  // they may have grown before the fence
 
-  void write_oldest() {
+    ProgressLine line;
+    const auto show = [&](uint64_t copied, uint64_t all) {
+      line.show(fmt::format("[{:<{}}] {}%", std::string(kBarWidth * copied / all, '#'), kBarWidth, 100 * copied / all),
+                /*is_last=*/copied == all);
+    };
+    const v1::Cache& cache = source.daemon().cache();
+    {
+      const client::Interruptible by_signals(throw_if_interrupted);
+      bytes_ = copy.catch_up({source}, sequences, /*in_use=*/false, show) * 2 * cache.kv_heads() * cache.head_dim() *
+               client::size_of(cache.dtype());
+    }
+    sequences_ = sequences.size();
     throw_if_interrupted();
-    client::Step step = reads_.front().get();
-    reads_.pop_front();
-    at(to_, kUnmoved, [&] {
-      stream_.send(step);
-      if (stream_.in_flight() == kChunksInFlight) stream_.receive();
-    });
-    sent_tokens_ += step.rows(0).tokens();
-    progress_.show(fmt::format("[{:<{}}] {}%", std::string(kBarWidth * sent_tokens_ / all_tokens_, '#'), kBarWidth,
-                               100 * sent_tokens_ / all_tokens_),
-                   /*is_last=*/sent_tokens_ == all_tokens_);
+    source.release({});  // refused if the scheduler has taken its name back
+
+    whereabouts_ = kInBoth;
+    copy.publish(name_, lease_, name->tag(), client::copy_of(name->lineage()));
   }
 
-  const std::string from_;
-  const std::string to_;
-  const client::Session& source_;
-  const Scratch& target_;
-  uint32_t chunk_tokens_;
-  uint64_t all_tokens_ = 0;  // of each layer
-  uint64_t sent_tokens_ = 0;
-  ProgressLine progress_;
-  client::Stream stream_ = target_.session().stream();
-  std::deque<std::future<client::Step>> reads_;
+  // Gives the source its lease again, if it can be reached.
+  void hand_back(const client::Session& source) const try {
+    source.hurry(kHandBackTimeout);
+    source.detach(lease_);
+  } catch (const client::CallError&) {  // NOLINT(bugprone-empty-catch): the first error is the one to report
+  }
+
+  const std::string name_;
+  const uint64_t chunk_bytes_;
+  const std::chrono::seconds least_lease_;
+  const client::Client source_;
+  const client::Client target_;
+  std::chrono::seconds lease_{};
+  const char* whereabouts_ = "Nothing was moved";
+  uint64_t sequences_ = 0;
+  uint64_t bytes_ = 0;
 };
 
 }  // namespace
@@ -190,40 +199,15 @@ Report move(const Daemon& daemon, const MoveOptions& options) {
   Daemon to = daemon;
   to.address = options.to;
   if (options.to_tls_server_name) to.credentials.tls_server_name = options.to_tls_server_name;
-  const auto at_source = [&](auto calls) { return at(daemon.address, Copier::kUnmoved, calls); };
-  const auto at_target = [&](auto calls) { return at(to.address, Copier::kUnmoved, calls); };
 
-  const client::Client client = daemon.connect();
-  const v1::DescribeResponse description = client.describe();
-  const std::optional<v1::Name> name = find_name(client, options.name);
-  if (!name) throw BadUsage(fmt::format("{} has no such name; attnctl names lists them", daemon.address));
-  Scratch target = at_target([&] { return Scratch(to); });
-  check_can_move(*name, description, target.description(), at_target([&] { return to.connect().names(); }));
-
-  // A lease must outlast any one wait of ours, and give the scheduler time to follow.
-  const auto least_lease = 60s + std::chrono::ceil<std::chrono::seconds>(daemon.timeout);
-  const auto lease =
-      name->lease_seconds() == 0 ? 0s : std::max(std::chrono::seconds(name->lease_seconds()), least_lease);
-  const Clock::time_point start = Clock::now();
-  const client::Session source = at_source([&] { return client.open(options.name, lease); });
-  if (!source.resumed()) {
-    source.close();
-    throw BadUsage("the name was closed meanwhile");
-  }
-  const std::vector<v1::Sequence> sequences = at_source([&] { return source.list(); });
-  check_none_in_scheduler_pages(std::ranges::count(sequences, 0, &v1::Sequence::lengths_size));  // made meanwhile
-  const uint64_t bytes = Copier(daemon, source, description.limits(), target, options).copy(sequences);
-
-  throw_if_interrupted();
-  at_source([&] { return source.release({}); });  // refused if the scheduler has taken its name back
-  at(to.address, "The source still has the name", [&] { target.publish(options.name, lease, name->tag()); });
-  at(daemon.address, fmt::format("The copy is whole at {}, but the source may have the name too", to.address),
-     [&] { source.close(); });
-  const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  return {{"sequences", sequences.size()},
-          {"bytes", bytes},
+  const client::Clock::time_point start = client::Clock::now();
+  Move move(daemon, to, options);
+  move.run();
+  const double seconds = std::chrono::duration<double>(client::Clock::now() - start).count();
+  return {{"sequences", move.sequences()},
+          {"bytes", move.bytes()},
           {"seconds", seconds},
-          {"gb_per_second", static_cast<double>(bytes) / seconds / 1e9}};
+          {"gb_per_second", static_cast<double>(move.bytes()) / seconds / 1e9}};
 }
 
 }  // namespace attnd::attnctl

@@ -32,23 +32,17 @@ void throw_if_interrupted() {
   if (caught_signal != 0) throw Interrupted(caught_signal);
 }
 
-Scratch::Scratch(const Daemon& daemon)
-    : client_(daemon.connect()), description_(client_.describe()), session_(client_.open(unique_name(), kLease)) {}
+Scratch::Scratch(const Daemon& daemon) : session_(daemon.connect().open(unique_name(), kLease)) {}
 
 Scratch::~Scratch() {
   // After one failure the rest are left to their leases, or each of load's clients would wait out the timeout in turn.
   static std::atomic<bool> unanswered = false;
   try {
-    if (!unanswered && !is_published_) session_.close();
+    if (!unanswered) session_.close();
   } catch (const client::OutcomeUnknown&) {
     unanswered = true;
   } catch (const client::Refused&) {  // NOLINT(bugprone-empty-catch): the name is gone, or the daemon is going
   }
-}
-
-void Scratch::publish(const std::string& name, std::chrono::seconds lease, uint64_t tag) {
-  session_.rename(name, lease, tag);
-  is_published_ = true;
 }
 
 client::Step Scratch::new_step(uint32_t layer, float k_scale, float v_scale) const {
@@ -62,14 +56,14 @@ client::Step Scratch::new_step(uint32_t layer, float k_scale, float v_scale) con
 }
 
 uint32_t Scratch::tokens_a_step(uint32_t wanted, uint32_t q_heads) const {
-  const v1::Limits& limits = description_.limits();
+  const v1::Limits& limits = description().limits();
   const uint64_t token_bytes = (q_heads + uint64_t{2} * cache().kv_heads()) * (cache().head_dim() + 1) * sizeof(float);
   const uint64_t fitting = limits.message_bytes() / 2 / token_bytes;  // the other half is ample for the other fields
   return std::clamp<uint64_t>(fitting, 1, std::min(wanted, limits.tokens()));
 }
 
 uint32_t Scratch::q_heads(uint32_t group) const {
-  return cache().kv_heads() * std::min(group, description_.limits().q_heads() / cache().kv_heads());
+  return cache().kv_heads() * std::min(group, description().limits().q_heads() / cache().kv_heads());
 }
 
 std::vector<float> exact_values(size_t count, std::mt19937& random) {

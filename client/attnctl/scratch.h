@@ -18,12 +18,9 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
 
-  const v1::DescribeResponse& description() const { return description_; }
-  const v1::Cache& cache() const { return description_.cache(); }
+  const v1::DescribeResponse& description() const { return session_.daemon(); }
+  const v1::Cache& cache() const { return description().cache(); }
   const client::Session& session() const { return session_; }
-
-  // Gives the sequences to that name, which outlasts this.
-  void publish(const std::string& name, std::chrono::seconds lease, uint64_t tag);
 
   // An empty step, with scales if the cache needs them.
   client::Step new_step(uint32_t layer, float k_scale = 1, float v_scale = 1) const;
@@ -33,10 +30,7 @@ class Scratch {
   uint32_t q_heads(uint32_t group) const;
 
  private:
-  client::Client client_;
-  v1::DescribeResponse description_;
   client::Session session_;
-  bool is_published_ = false;
 };
 
 // Multiples of 1/8 from -2 to 2. Every dtype holds them exactly, FP8 included, so read-back must equal them.

@@ -22,7 +22,11 @@ Link::Link(const std::string& path, std::chrono::nanoseconds timeout)
   const auto [memory, bytes] = receive_welcome(socket_);
   if (bytes == 0) throw AllTaken("the daemon has no lane to spare: see its --max-lanes, and its log");
   mapping_.emplace(memory, bytes);
+  std::memcpy(&instance_, mapping_->space().data(), sizeof instance_);
 }
+
+// Closing alone would leave the lane taken for as long as a forked child has the socket too.
+Link::~Link() { shutdown(socket_.get(), SHUT_RDWR); }
 
 bool Link::fits(uint64_t message_bytes, uint64_t input_bytes, uint64_t result_bytes) const {
   return aligned(message_bytes) + aligned(input_bytes) + aligned(result_bytes) <= space_bytes();
@@ -37,18 +41,6 @@ std::optional<uint64_t> Link::find_room(uint64_t bytes) const {
   const bool has_wrapped = in_flight_.back().message.offset < oldest;
   if (end + bytes <= (has_wrapped ? oldest : space_bytes())) return end;
   return !has_wrapped && bytes <= oldest ? std::optional<uint64_t>(0) : std::nullopt;
-}
-
-bool Link::send(std::string_view message, std::span<const std::string_view> inputs, uint64_t result_bytes) {
-  uint64_t input_bytes = 0;
-  for (const std::string_view input : inputs) input_bytes += aligned(input.size());
-  const std::optional<std::span<std::byte>> room = prepare(message, input_bytes, result_bytes);
-  if (!room) return false;
-  char* next = reinterpret_cast<char*>(room->data());
-  for (const std::string_view input : inputs)
-    input.copy(std::exchange(next, next + aligned(input.size())), input.size());
-  commit();
-  return true;
 }
 
 std::optional<std::span<std::byte>> Link::prepare(std::string_view message, uint64_t input_bytes,
@@ -71,13 +63,15 @@ void Link::commit() {
   mapping_->header().requested.ring(number + 1, socket_.get());
 }
 
-std::optional<Link::Reply> Link::receive(std::chrono::nanoseconds limit) {
-  if (in_flight_.empty()) throw std::logic_error("receive with no step in flight");
+bool Link::wait(std::chrono::nanoseconds limit) {
   const Heard heard = mapping_->header().answered.listen(received_, socket_.get(), limit);
-  if (heard == Heard::kNothing) return std::nullopt;
-  if (heard == Heard::kHangUp)
+  if (heard == Heard::kHangUp) {
     throw std::system_error(ECONNRESET, std::generic_category(), "the daemon closed the lane");
+  }
+  return heard == Heard::kRing;
+}
 
+Link::Reply Link::receive() {
   const Answer& answer = mapping_->header().answers[received_++ % kSlots];
   const Extent results = in_flight_.front().results;
   in_flight_.pop_front();

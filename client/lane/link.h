@@ -1,4 +1,4 @@
-// The client's end of a lane, in bytes. The C++ and the Python client put the contract's messages on it.
+// The client's end of a lane, in bytes. A LaneChannel puts the contract's messages on it.
 #pragma once
 
 #include <chrono>
@@ -18,7 +18,7 @@ struct AllTaken : std::runtime_error {
 // For one thread at a time. A daemon that is not there, or has gone, is a std::system_error.
 class Link {
  public:
-  // It lies in the lane, and lasts until the next `send` or `prepare`.
+  // It lies in the lane, and lasts until the next `prepare`.
   struct Reply {
     Outcome outcome;
     uint32_t status;
@@ -29,16 +29,22 @@ class Link {
 
   // Throws AllTaken if the daemon has no lane to spare.
   Link(const std::string& path, std::chrono::nanoseconds timeout);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link();
+
+  // As in DescribeResponse.
+  uint64_t instance() const { return instance_; }
 
   // Whether an empty lane has room for a step. Each input starts at the next aligned offset.
   bool fits(uint64_t message_bytes, uint64_t input_bytes, uint64_t result_bytes) const;
-  // False if there is no room until a reply has been received.
-  bool send(std::string_view message, std::span<const std::string_view> inputs, uint64_t result_bytes);
-  // The same in two halves, between which the caller writes the inputs to the bytes that the first returns.
+  // Returns where to write the inputs before `commit`, or nothing if there is no room until a reply has been received.
   std::optional<std::span<std::byte>> prepare(std::string_view message, uint64_t input_bytes, uint64_t result_bytes);
   void commit();
-  // The reply to the oldest step in flight, if it comes within the limit.
-  std::optional<Reply> receive(std::chrono::nanoseconds limit);
+  // Whether the oldest step in flight is answered within the limit. Another thread may prepare and commit meanwhile.
+  bool wait(std::chrono::nanoseconds limit);
+  // That answer.
+  Reply receive();
   // After a refusal: steps sent from now on run again.
   void resume() { ++refusals_; }
 
@@ -52,6 +58,7 @@ class Link {
   std::optional<Mapping> mapping_;
   std::deque<Request> in_flight_;
   std::optional<Request> prepared_;
+  uint64_t instance_ = 0;
   uint64_t received_ = 0;
   uint64_t refusals_ = 0;
 };

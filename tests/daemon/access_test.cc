@@ -197,7 +197,7 @@ TEST_CASE("A name can reach neither another's sequences, nor what a reused page 
   Step attend = second.make_step({row(1, 1)});
   attend.clear_k();
   attend.clear_v();
-  CHECK(outcome_of([&] { second.session.step(attend); }) == "bad-position");
+  CHECK(outcome_of([&] { second.send(attend); }) == "bad-position");
   CHECK(outcome_of([&] { second.run({row(1, 2)}); }) == "bad-position");
   CHECK(outcome_of([&] { second.session.fork(1, {2}, 2); }) == "bad-position");
   CHECK(outcome_of([&] { second.run({with_pages(row(3, 0), {kSchedulerPages})}); }) == "malformed");

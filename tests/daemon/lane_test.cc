@@ -100,7 +100,7 @@ TEST_CASE("A lane's replies are those of a gRPC call", "[lane]") {
   if (GENERATE(false, true)) step.clear_q();
   lane.send(step);
   const Reply by_lane = lane.receive();
-  CHECK(by_lane.SerializeAsString() == s.session.step(step).SerializeAsString());
+  CHECK(by_lane.SerializeAsString() == s.send(step).SerializeAsString());
 }
 
 TEST_CASE("A step in place needs no copy, even behind more steps than the lane holds", "[lane]") {
@@ -111,7 +111,7 @@ TEST_CASE("A step in place needs no copy, even behind more steps than the lane h
   };
   Step step = s.make_step({rewinding(row(1, 0, 3))});
   step.set_return_lse(true);
-  const Reply expected = s.session.step(step);
+  const Reply expected = s.send(step);
   Step shapes = step;
   for (v1::Tensor* tensor : {shapes.mutable_q(), shapes.mutable_k(), shapes.mutable_v()}) tensor->clear_data();
 
@@ -176,7 +176,7 @@ TEST_CASE("Every offset and size in a lane is checked", "[lane]") {
   for (int i = 0; i < 3; ++i) vast.mutable_q()->set_shape(i, UINT32_MAX);
   CHECK(raw.call(vast) == "malformed");
   Step over_grpc = step;
-  CHECK(outcome_of([&] { s.session.step(over_grpc); }) == "malformed");
+  CHECK(outcome_of([&] { s.send(over_grpc); }) == "malformed");
   CHECK(s.length_of(1) == 0);
   CHECK(raw.call(step) == "accepted");
 }

@@ -122,7 +122,7 @@ TEST_CASE("Behind a hung backend a stream submits its 64 steps, then every call 
   client::Stream waiting = pipelined(2, 1);
   client::Stream full = pipelined(3, 70);
   Step step = s.make_step({row(1, 1)});
-  auto unary = std::async(std::launch::async, [&] { return outcome_of([&] { s.session.step(step); }); });
+  auto unary = std::async(std::launch::async, [&] { return outcome_of([&] { s.send(step); }); });
   CHECK(eventually([&] { return s.length_of(3) >= 64; }));
   std::this_thread::sleep_for(100ms);
   CHECK(s.length_of(3) == 64);

@@ -163,7 +163,7 @@ TEST_CASE("A step that waits for memory keeps its lease, and one that will be re
   REQUIRE(eventually([&] { return hog.metric("steps_total") == 1; }));
 
   Scheduler s(daemon);
-  s.session = s.client.open(s.name, 1s);
+  s.open_unrenewed(1s);
   CHECK(outcome_of([&] { s.run({row(1, 1'000'000)}); }) == "no-sequence");
   CHECK(outcome_of([&] { s.run(s.make_bulky_step()); }) == "no-slots");
   CHECK(s.session.list().empty());
@@ -193,14 +193,14 @@ TEST_CASE("A step that waits for its turn is dropped if its caller goes, and kee
   Scheduler s(daemon);
   Step step = s.make_step({row(1, 0)});
   const auto waiting = [&](double count) { return eventually([&] { return s.metric("waiting_steps") == count; }); };
-  CHECK_THROWS_WITH(s.session.step(step = s.make_step({row(1, 0)}, kLayers)), ContainsSubstring("malformed"));
+  CHECK_THROWS_WITH(s.send(step = s.make_step({row(1, 0)}, kLayers)), ContainsSubstring("malformed"));
   step.set_layer(0);
-  s.session = client::Client(daemon.address(), 300ms).open(s.name, 1s);
+  s.session = client::Client(daemon.address(), 300ms, {}, /*reconnect_timeout=*/{}).open(s.name);
   CHECK(outcome_of([&] { s.session.step(step); }) == "outcome unknown");
   CHECK(outcome_of([&] { s.run({row(1, 5)}); }) == "no-sequence");
   CHECK(waiting(0));
 
-  s.session = s.client.open(s.name, 1s);
+  s.open_unrenewed(1s);
   {
     client::Stream stream = s.session.stream();
     stream.send(step);

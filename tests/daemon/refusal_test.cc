@@ -47,7 +47,7 @@ TEST_CASE("A malformed step is refused with a message that names the field") {
   for (const auto& [field, spoil] : cases) {
     Step step = s.make_step({row(1, 5)});
     spoil(step);
-    CHECK_THROWS_WITH(s.session.step(step), ContainsSubstring("malformed: ") && ContainsSubstring(field));
+    CHECK_THROWS_WITH(s.send(step), ContainsSubstring("malformed: ") && ContainsSubstring(field));
   }
   CHECK(s.session.list().size() == 1);
   CHECK_NOTHROW(s.run({row(1, 5)}));
@@ -157,7 +157,7 @@ TEST_CASE("message_bytes limits a whole request and a whole reply") {
     step.set_skip_read_back(!read_back);
     return step;
   };
-  const auto sent = [&](Step step) { return outcome_of([&] { s.session.step(step); }); };
+  const auto sent = [&](Step step) { return outcome_of([&] { s.send(step); }); };
   CHECK(sent(append(kFilling * 6, v1::DTYPE_F32, false)) == "over-limit");
   CHECK(sent(append(kFilling, v1::DTYPE_F32, false)) == "over-limit");
   CHECK(sent(append(kFilling, v1::DTYPE_BF16, true)) == "over-limit");
@@ -194,7 +194,7 @@ TEST_CASE("Opening a name again fences its earlier handle, and keeps its sequenc
 TEST_CASE("A lease returns a silent scheduler's pages") {
   Scheduler s;
   s.run({row(1, 0, 20)});
-  s.session = s.client.open(s.name, 1s);
+  s.open_unrenewed(1s);
   CHECK(eventually([&] { return s.free_pages() == kFreePages; }));
   CHECK(outcome_of([&] { s.session.list(); }) == "stale-handle");
 }

@@ -102,7 +102,7 @@ std::string raw_call(const client::Client& client, const std::string& method, co
 
 Scheduler::Scheduler(const std::string& address, uint32_t q_heads, const client::Credentials& credentials)
     : name("test-" + std::to_string(getpid()) + "-" + std::to_string(++schedulers_made)),
-      client(address, std::chrono::seconds(60), credentials),
+      client(address, std::chrono::seconds(60), credentials, /*reconnect_timeout=*/{}),
       session(client.open(name)),
       q_heads_(q_heads),
       cache_dtype_(client.describe().cache().dtype()),
@@ -190,8 +190,13 @@ void Scheduler::check_attention(const Step& step, const Reply& reply, const v1::
   }
 }
 
+Reply Scheduler::send(Step step) const {
+  step.set_handle(session.handle());
+  return ask<Reply>(client, step);
+}
+
 Reply Scheduler::run(Step step) {
-  Reply reply = session.step(step);
+  Reply reply = send(step);
   check(step, reply);
   return reply;
 }

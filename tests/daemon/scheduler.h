@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "attnd/client/client.h"
+#include "attnd/client/connection.h"
 #include "attnd/tests/daemon/process.h"
 #include "attnd/tests/reference/random.h"
 
@@ -27,6 +27,14 @@ std::string outcome_of(const std::function<void()>& call);
 // Sends any bytes to any method, and returns the reply's.
 std::string raw_call(const client::Client& client, const std::string& method, const std::string& request);
 
+// Sends a request as it is, once, as a client of the contract alone would.
+template <typename Response>
+Response ask(const client::Client& client, const client::Message& request) {
+  Response response;
+  client.connection().call(request, response, client.connection().timeout());
+  return response;
+}
+
 // A wrong reply throws std::runtime_error, since Catch2's assertions are not for other threads.
 class Scheduler {
  public:
@@ -44,9 +52,14 @@ class Scheduler {
   Step make_bulky_step();
   // To be called in the order that the steps ran in.
   void check(const Step& step, const Reply& reply);
+  // As a unary call, once, and unchecked.
+  Reply send(Step step) const;
   Reply run(Step step);
   Reply run(const std::vector<v1::Row>& rows, uint32_t layer = 0) { return run(make_step(rows, layer)); }
   void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {});
+
+  // Opens the name again, with a lease that only its own calls renew.
+  void open_unrenewed(std::chrono::seconds lease) { session = client.open(name, lease).reader(); }
 
   // In layer 0; 0 if there is no such sequence.
   uint32_t length_of(uint64_t sequence) const;

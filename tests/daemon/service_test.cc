@@ -75,7 +75,7 @@ TEST_CASE("Results have the inputs' dtype or the one asked for, and only the wan
   step.clear_output_dtype();
   step.set_skip_read_back(true);
   step.set_return_lse(false);
-  const Reply reply = s.session.step(step);
+  const Reply reply = s.send(step);
   CHECK(reply.out().dtype() == dtype);
   CHECK(reply.out().data().size() == step.q().data().size());
   CHECK_FALSE((reply.has_k_rd() || reply.has_v_rd() || reply.has_lse()));

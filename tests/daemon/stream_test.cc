@@ -31,7 +31,7 @@ TEST_CASE("Dependent steps on one stream are answered in order, at any depth") {
 TEST_CASE("A stream goes from lone steps to pipelined ones, to rest, and back") {
   Scheduler s;
   Step step = s.make_step({rewinding(row(1, 0))});
-  const std::string expected = s.session.step(step).out().data();
+  const std::string expected = s.send(step).out().data();
   client::Stream stream = s.session.stream();
   for (const auto& [depth, rest] : {std::pair(1, 0ms), {100, 0ms}, {1, 0ms}, {1, 5ms}, {3, 0ms}, {1, 0ms}}) {
     for (int round = 0; round < 20; ++round) {

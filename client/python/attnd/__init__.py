@@ -4,11 +4,10 @@
 Only those two import PyTorch.
 """
 
-from attnd._cache import Cache, Pending
+from attnd._cache import Cache
 from attnd._client import Client
 from attnd._cluster import Cluster
 from attnd._connect import connect
-from attnd._credentials import Tls
 from attnd._engine import Engine
 from attnd._errors import (
     AttndError,
@@ -30,7 +29,8 @@ from attnd._errors import (
     UnsupportedModel,
 )
 from attnd._native import __version__
-from attnd._types import CacheInfo, Description, Limits, Outputs, PageTable, Rope, Row, SequenceInfo, StepOptions
+from attnd._pending import Pending
+from attnd._types import CacheInfo, Description, Limits, NameInfo, Outputs, PageTable, Rope, Row, SequenceInfo, StepOptions, Tls
 
 __all__ = [
     "AttndError",
@@ -46,6 +46,7 @@ __all__ = [
     "Limits",
     "Malformed",
     "Mismatch",
+    "NameInfo",
     "NoPages",
     "NoSequence",
     "NoSlots",

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from attnd._errors import Malformed
-from attnd._tensors import Dense, Device, DType, device_of, dtype_of, make_dense
-from attnd._types import DTypeLike, PageTable, Rope, Row, StepOptions, Tensor
+from attnd._tensors import Dense, Device, DType, device_of, dtype_of, from_bytes, make_dense
+from attnd._types import CacheInfo, Description, DTypeLike, Limits, Outputs, PageTable, Rope, Row, StepOptions, Tensor
+
+# What the native module gives: the bytes of out, k_rd, v_rd and lse, and the free pages; and two classes' fields.
+RawOutputs: TypeAlias = tuple[Any, Any, Any, Any, int]
+RawSequence: TypeAlias = tuple[int, list[int], int]
+RawDescription: TypeAlias = tuple[str, str, str, tuple[Any, ...], tuple[int, ...], bool]
 
 
 class Step(NamedTuple):
+    """The native module reads its fields in this order, as it does those of `Read`, `Row`, `PageTable` and `Rope`."""
+
     rows: list[Row]
     q: Dense | None
     k: Dense | None
     v: Dense | None
     device: Device
-    on_gpu: bool  # the tensors are used where they lie
     output_dtype: DType
     layer: int = 0
     scale: float | None = None
@@ -31,23 +39,55 @@ class Step(NamedTuple):
 
     def results(self) -> list[tuple[DType, tuple[int, ...]] | None]:
         """The dtypes and shapes of out, k_rd, v_rd and lse."""
-        out = (self.output_dtype, self.q.data.shape) if self.q else None
-        read_back = (self.output_dtype, self.k.data.shape) if self.k and not self.skip_read_back else None
+        out = (self.output_dtype, self.q.shape) if self.q else None
+        read_back = (self.output_dtype, self.k.shape) if self.k and not self.skip_read_back else None
         return [out, read_back, read_back, (DType.f32, out[1][:2]) if out and self.return_lse else None]
+
+    def outline(self) -> Step:
+        """Without the tensors' data."""
+        q, k, v = (dense and Dense(dense.dtype, dense.shape, None) for dense in (self.q, self.k, self.v))
+        return Step(self.rows, q, k, v, *self[4:])
+
+    def outputs(self, raw: RawOutputs) -> Outputs:
+        out, k_rd, v_rd, lse, free_pages = raw
+        _, q, k, _, device, dtype = self[:6]
+        if q:
+            out = from_bytes(out, dtype, q.shape, device)
+            lse = None if lse is None else from_bytes(lse, DType.f32, q.shape[:2], device)
+        if k and k_rd is not None:
+            k_rd, v_rd = from_bytes(k_rd, dtype, k.shape, device), from_bytes(v_rd, dtype, k.shape, device)
+        return Outputs(out, k_rd, v_rd, lse, free_pages)
 
 
 class Read(NamedTuple):
     sequence: int
     layer: int
     position: int
-    tokens: int
+    tokens: int | None
     cache_scales: tuple[float, ...] | None
     output_dtype: DType
 
 
+def make_description(raw: RawDescription) -> Description:
+    version, backend, device, cache, limits, batch_invariant = raw
+    return Description(version, backend, device, CacheInfo(*cache), Limits(*limits), batch_invariant)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False or isinstance(value, np.bool_) or (type(value) is int and value in (0, 1)):
+        return bool(value)
+    raise Malformed(f"{name} is {value!r}, but must be True or False")
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
+        raise Malformed(f"{name} is {value!r}, but must be a string, of valid Unicode")
+    return value
+
+
 def whole(name: str, value: Any, bits: int = 32) -> int:
     try:
-        number = operator.index(value)
+        number = operator.index(None if value is True or value is False else value)  # type: ignore[arg-type]
     except TypeError:
         raise Malformed(f"{name} is {value!r}, but must be a whole number") from None
     if number < 0 or number >> bits:
@@ -56,8 +96,10 @@ def whole(name: str, value: Any, bits: int = 32) -> int:
 
 
 def _listed(name: str, values: Any) -> Iterable[Any]:
+    if type(values) is list:
+        return values
     listed = values.tolist() if hasattr(values, "tolist") else values  # one copy from a GPU, and not one an element
-    if isinstance(listed, (Row, str)) or not isinstance(listed, Iterable):
+    if isinstance(listed, (Row, str, bytes)) or not isinstance(listed, Iterable):
         raise Malformed(f"{name} is {values!r}, but must be a list")
     return listed
 
@@ -68,7 +110,7 @@ def wholes(name: str, values: Iterable[int], bits: int = 32) -> list[int]:
 
 def real(name: str, value: Any) -> float:
     try:
-        return float(value)
+        return float(None if isinstance(value, (bool, str, bytes)) else value)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         raise Malformed(f"{name} is {value!r}, but must be a number") from None
 
@@ -89,7 +131,7 @@ def _make_row(row: int | Row) -> Row:
     if not isinstance(row, Row):
         return Row(whole("a row", row, 64))
     sequence, position, tokens, rewind, table, rope_position = row
-    is_plain = type(sequence) is type(position) is type(tokens) is int and type(rewind) is bool
+    is_plain = type(sequence) is type(0 if position is None else position) is type(tokens) is int and type(rewind) is bool
     is_plain = is_plain and table is None and rope_position is None
     if is_plain and not (sequence >> 64 or ((position or 0) | tokens) >> 32):
         return row  # a large step's rows would otherwise cost more than its attention
@@ -100,16 +142,36 @@ def _make_row(row: int | Row) -> Row:
         whole("a row's sequence", sequence, 64),
         None if position is None else whole("a row's position", position),
         whole("a row's tokens", tokens),
-        bool(rewind),
+        flag("a row's rewind", rewind),
         table,
         None if rope_position is None else whole("a row's rope_position", rope_position),
     )
 
 
+def make_rows(rows: Iterable[int | Row]) -> list[Row]:
+    return list(map(_make_row, _listed("rows", rows)))
+
+
+def _device_of_all(q: Tensor, k: Tensor, v: Tensor) -> Device:
+    if q is not None and type(q) is type(k) is type(v):
+        first = device_of("q", q)
+        if first is None or first == k.device == v.device:
+            return first
+    devices = {name: device_of(name, tensor) for name, tensor in (("q", q), ("k", k), ("v", v)) if tensor is not None}
+    if not devices:
+        raise Malformed("q, k and v are all missing, but a step must append or attend")
+    device, *others = set(devices.values())
+    if others:
+        places = ", ".join(f"{name} is {f'on {place}' if place else 'a NumPy array'}" for name, place in devices.items())
+        raise Malformed(f"{places}, but a step's tensors must be of one kind, on one device")
+    return device
+
+
 def _make_rope(rope: Rope) -> Rope:
     if not isinstance(rope, Rope):
         raise Malformed(f"rope is a {type(rope).__name__}, but must be an attnd.Rope")
-    return Rope(_reals("rope.inv_freq", rope.inv_freq), bool(rope.interleaved), real("rope.magnitude", rope.magnitude))
+    interleaved = flag("rope.interleaved", rope.interleaved)
+    return Rope(_reals("rope.inv_freq", rope.inv_freq), interleaved, real("rope.magnitude", rope.magnitude))
 
 
 def make_step(
@@ -133,26 +195,18 @@ def make_step(
 ) -> Step:
     if unknown:
         raise TypeError(f"a step has no option {min(unknown)!r}, only {', '.join(StepOptions.__annotations__)}")
-    given = {name: tensor for name, tensor in (("q", q), ("k", k), ("v", v)) if tensor is not None}
-    if not given:
-        raise Malformed("q, k and v are all missing, but a step must append or attend")
-    devices = {name: device_of(name, tensor) for name, tensor in given.items()}
-    device, *others = set(devices.values())
-    if others:
-        places = ", ".join(
-            f"{name} is {f'on {place}' if place else 'a NumPy array'}" for name, place in devices.items()
-        )
-        raise Malformed(f"{places}, but a step's tensors must be of one kind, on one device")
+    device = _device_of_all(q, k, v)
     on_gpu = takes_cuda and device is not None and device.type == "cuda"
-    dense = {name: make_dense(name, tensor, on_gpu) for name, tensor in given.items()}
+    q = None if q is None else make_dense("q", q, on_gpu)
+    k = None if k is None else make_dense("k", k, on_gpu)
+    v = None if v is None else make_dense("v", v, on_gpu)
     return Step(
-        [_make_row(row) for row in _listed("rows", rows)],
-        dense.get("q"),
-        dense.get("k"),
-        dense.get("v"),
+        make_rows(rows),
+        q,
+        k,
+        v,
         device,
-        on_gpu,
-        next(iter(dense.values())).dtype if output_dtype is None else dtype_of("output_dtype", output_dtype),
+        (q or k or v).dtype if output_dtype is None else dtype_of("output_dtype", output_dtype),
         whole("layer", layer),
         None if scale is None else real("scale", scale),
         0 if window is None else whole("window", window),
@@ -160,6 +214,6 @@ def make_step(
         () if sinks is None else _reals("sinks", sinks),
         None if rope is None else _make_rope(rope),
         make_scales(cache_scales),
-        bool(skip_read_back),
-        bool(return_lse),
+        skip_read_back is not False and flag("skip_read_back", skip_read_back),
+        return_lse is not False and flag("return_lse", return_lse),
     )

@@ -4,6 +4,9 @@
 class AttndError(Exception):
     """The base of this package's exceptions."""
 
+    address: str = ""
+    """The daemon's, if the error comes from one."""
+
 
 class Refused(AttndError):
     """The call changed nothing. Each of the contract's reasons has a subclass."""
@@ -26,7 +29,7 @@ class OverLimit(Refused):
 
 
 class StaleHandle(Refused):
-    """The cache was closed, its lease ran out, another client took its name, or the daemon restarted."""
+    """The name was reopened or closed, its lease expired, or the daemon restarted. The message says which."""
 
     reason = "stale-handle"
 
@@ -84,7 +87,6 @@ class Mismatch(AttndError, ValueError):
 class ShardLost(AttndError):
     """One of a cluster's daemons is gone, or no longer serves this client. The cause says which."""
 
-    address: str
     sequences: list[int]
     """All that needed it, in rising order."""
 
@@ -97,18 +99,20 @@ class UnsupportedModel(AttndError, ValueError):
     """The model, or this call of it, needs attention that attnd does not compute."""
 
 
-class Lost(Exception):
-    """A call's outcome is unknown. The client recovers, so this never leaves the package."""
-
-
 _MOST_NAMED = 20
 _REFUSALS = {kind.reason: kind for kind in Refused.__subclasses__()}
 
 
-def refusal(reason: str, message: str) -> Refused:
+def refusal(message: str, reason: str, address: str = "") -> Refused:
     """A reason that a newer daemon has added gets the base class."""
     error = _REFUSALS.get(reason, Refused)(message)
-    error.reason = reason
+    error.reason, error.address = reason, address
+    return error
+
+
+def unreachable(cause: str, address: str) -> Unreachable:
+    error = Unreachable(f"attnd at {address!r} does not answer ({cause})")
+    error.address = address
     return error
 
 

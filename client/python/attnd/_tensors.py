@@ -32,12 +32,14 @@ _LONG_NAMES = {DType.f32: "float32", DType.f16: "float16", DType.bf16: "bfloat16
 _TO_NUMPY: dict[DType, Any] = {DType.f32: np.float32, DType.f16: np.float16, DType.bf16: ml_dtypes.bfloat16}
 _FROM_NUMPY = {np.dtype(scalar): dtype for dtype, scalar in _TO_NUMPY.items()}
 _FROM_TEXT = {text: dtype for dtype, name in _LONG_NAMES.items() for text in (dtype.name, name, f"torch.{name}")}
+_KNOWN: dict[Any, DType] = {}  # the dtypes of the tensors that have come so far
 
 
 class Dense(NamedTuple):
-    """A row-major tensor. `data` is a NumPy array, with int16 in place of bf16, or an aligned CUDA tensor."""
+    """A row-major tensor. `data` is a NumPy array, a PyTorch tensor on the host or aligned on the GPU, or None."""
 
     dtype: DType
+    shape: tuple[int, ...]
     data: Any
 
 
@@ -67,22 +69,35 @@ def device_of(name: str, tensor: Tensor) -> Device:
 
 def make_dense(name: str, tensor: Tensor, stays_on_gpu: bool) -> Dense:
     """Copies only what is strided, misaligned, or on a device where it cannot stay."""
-    dtype = dtype_of(f"{name}.dtype", tensor.dtype)
-    if tensor.ndim != 3:
-        raise Malformed(f"{name}.shape is {tuple(tensor.shape)}, but must be [tokens, heads, head_dim]")
-    if stays_on_gpu:
-        tensor = tensor.contiguous()
-        return Dense(dtype, tensor.clone() if tensor.data_ptr() % 16 else tensor)
+    dtype, shape = _KNOWN.get(tensor.dtype) or _learn(name, tensor.dtype), tensor.shape
+    if len(shape) != 3:
+        raise Malformed(f"{name}.shape is {tuple(shape)}, but must be [tokens, heads, head_dim]")
     if isinstance(tensor, np.ndarray):
-        array = np.ascontiguousarray(tensor)
-        return Dense(dtype, array.view(np.int16) if dtype is DType.bf16 else array)
-    tensor = tensor.detach().contiguous()
-    return Dense(dtype, (tensor.view(sys.modules["torch"].int16) if dtype is DType.bf16 else tensor).numpy(force=True))
+        return Dense(dtype, shape, np.ascontiguousarray(tensor))
+    if not stays_on_gpu and not tensor.is_cpu:
+        tensor = tensor.cpu()
+    tensor = tensor.contiguous()
+    return Dense(dtype, shape, tensor.clone() if stays_on_gpu and tensor.data_ptr() % 16 else tensor)
+
+
+def copy_as_array(dense: Dense) -> Dense:
+    """For a tensor on the host. The array's type has the right size, and may be no more than that."""
+    data = dense.data
+    if not isinstance(data, np.ndarray):
+        data = data.detach().view(getattr(sys.modules["torch"], f"int{8 * size_of(dense.dtype)}")).numpy()
+    return Dense(dense.dtype, dense.shape, data.copy())
+
+
+def _learn(name: str, dtype: Any) -> DType:
+    return _KNOWN.setdefault(dtype, dtype_of(f"{name}.dtype", dtype))
 
 
 def from_bytes(data: Any, dtype: DType, shape: tuple[int, ...], device: Device) -> Tensor:
     """`data` is a writable buffer, which the result keeps."""
     if device is None:
         return np.ndarray(shape, _TO_NUMPY[dtype], data)
-    array = np.ndarray(shape, np.int32 if dtype is DType.f32 else np.int16, data)
-    return sys.modules["torch"].from_numpy(array).view(torch_dtype(dtype)).to(device)
+    torch = sys.modules["torch"]
+    if not shape[0]:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    tensor = torch.frombuffer(data, dtype=getattr(torch, _LONG_NAMES[dtype])).view(*shape)
+    return tensor if device.type == "cpu" else tensor.to(device)

@@ -4,12 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 # A NumPy array or a PyTorch tensor. Naming the second would need PyTorch installed.
 Tensor: TypeAlias = Any
 # "f32", "f16" or "bf16", or NumPy's or PyTorch's dtype.
 DTypeLike: TypeAlias = Any
+File: TypeAlias = str | PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tls:
+    """How to connect over TLS. The files are PEM."""
+
+    ca: File | None = None
+    """The certificates to trust. Default: the system's."""
+    cert: File | None = None
+    """The client's own certificate chain, for a daemon with --tls-client-ca."""
+    key: File | None = None
+    """Its private key."""
+    server_name: str | None = None
+    """The name that the daemon's certificate must have, if not the address's host."""
 
 
 class PageTable(NamedTuple):
@@ -79,6 +95,16 @@ class SequenceInfo:
     id: int
     lengths: list[int]  # by layer; empty in the scheduler's pages
     pages: int
+
+
+@dataclass(frozen=True)
+class NameInfo:
+    name: str
+    sequences: int
+    pages: int
+    lease: int  # in seconds; 0 never ends
+    tag: int
+    detached: bool
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from attnd import _native
 from attnd._calls import make_step, whole
-from attnd._engine import Engine, Job
+from attnd._engine import Engine
 from attnd._errors import BadPosition, Malformed
 from attnd._types import PageTable, Row
 
@@ -33,7 +34,7 @@ class Handle:
         self._rows = [Row(row, slots - 1) for row, slots in enumerate(covered)]  # the host plans for the highest `pos`
         self._q_heads = q_heads
         self._device = device
-        self._unchecked: deque[Job] = deque()
+        self._unchecked: deque[_native.Work] = deque()
 
     def check(self) -> None:
         """Waits for the calls so far. Raises `BadPosition` if one had a `pos` outside the table."""
@@ -45,8 +46,7 @@ class Handle:
             self.check()
 
     def _check(self, waits: bool) -> None:
-        while self._unchecked and (waits or self._unchecked[0].done()):
-            self._unchecked[0].finish()
+        while self._unchecked and self._unchecked[0].wait(None if waits else 0):
             if (row := self._unchecked.popleft().stray_row) is not None:
                 raise BadPosition(
                     f"a call's pos[{row}] was outside its table, which covers 0 to {self._covered[row] - 1}"
@@ -65,11 +65,11 @@ class Handle:
             raise Malformed(f"q.shape is {list(q.shape)}, but must be [{rows}, {self._q_heads}, hd]")
         step = make_step((), q, k, v, takes_cuda=True, output_dtype="f32")._replace(rows=self._rows)
         self._check(waits=False)
-        job = self._engine._submit_late(step, pos.contiguous())
-        self._unchecked.append(job)
-        if not step.on_gpu:
+        work, outputs = self._engine._launch(step, pos.contiguous())
+        self._unchecked.append(work)
+        if outputs is None:
             self.check()
-        out, k_rd, v_rd = job.result()
+        out, k_rd, v_rd = outputs or step.outputs(work.result())
         return out.view(rows, -1), k_rd.view(rows, -1), v_rd.view(rows, -1)
 
 

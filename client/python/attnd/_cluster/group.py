@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnd._calls import Read, Step
+from attnd._calls import RawOutputs, Read, Step
+from attnd._cluster.shard import Shard
 from attnd._errors import AttndError, Malformed, Refused, refusal
-from attnd._shard import Shard
-from attnd._tensors import Dense, DType, from_bytes, size_of
-from attnd._types import Description, Limits, Outputs
+from attnd._tensors import Dense, DType, size_of
+from attnd._types import Description, Limits
 
 ALL = slice(None)
 
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
     def reserve(self) -> None:
         try:
-            self.shard.reserve(self.step)
+            self.shard.call(self.shard.session.reserve, self.step)
         except AttndError as error:
             raise self.explain(error) from None
 
@@ -42,16 +42,23 @@ class Part(NamedTuple):
         if not isinstance(error, Refused):
             return error
         text = re.sub(r"rows\[(\d+)\]", lambda found: f"rows[{self.rows[int(found[1])]}]", str(error))
-        explained = refusal(error.reason, f"{text}, at {self.shard.address!r}")
+        explained = refusal(f"{text}, at {self.shard.address!r}", error.reason, self.shard.address)
         explained.group = self.group
         return explained
 
 
+def _slice(dense: Dense | None, tokens: Any, heads: slice) -> Dense | None:
+    if dense is None:
+        return None
+    shape = (dense.shape[0] if tokens is ALL else len(tokens), heads.stop - heads.start, dense.shape[2])
+    return Dense(dense.dtype, shape, None if dense.data is None else np.ascontiguousarray(dense.data[tokens, heads]))
+
+
 class Group:
-    def __init__(self, label: str, shards: list[Shard], tag: int) -> None:
+    def __init__(self, label: str, shards: list[Shard]) -> None:
         self.label = label
         self.shards = shards
-        self.tag = tag  # what its shards' names all carry, or 0 if they have not been together
+        self.sequences: set[int] = set()  # those that are being started too
         self._bounds = [0, *itertools.accumulate(shard.description.cache.kv_heads for shard in shards)]
         self.kv_heads = self._bounds[-1]
 
@@ -66,28 +73,24 @@ class Group:
     def split(self, step: Step, rows: Sequence[int] | None = None, tokens: Any = ALL) -> list[Part]:
         """Divides those rows, which have those of the step's tokens."""
         rows = range(len(step.rows)) if rows is None else rows
-        q_heads_each = step.q.data.shape[1] // self.kv_heads if step.q else 0
+        q_heads_each = step.q.shape[1] // self.kv_heads if step.q else 0
         parts = []
         for shard, (first, end) in zip(self.shards, itertools.pairwise(self._bounds), strict=True):
             q_heads, kv_heads = slice(first * q_heads_each, end * q_heads_each), slice(first, end)
-            q, k, v = (
-                dense and Dense(dense.dtype, np.ascontiguousarray(dense.data[tokens, heads]))
-                for dense, heads in [(step.q, q_heads), (step.k, kv_heads), (step.v, kv_heads)]
-            )
+            q, k, v = _slice(step.q, tokens, q_heads), _slice(step.k, tokens, kv_heads), _slice(step.v, tokens, kv_heads)
             sinks = step.sinks[q_heads] if step.q else step.sinks
             own = step._replace(rows=[step.rows[i] for i in rows], q=q, k=k, v=v, device=None, sinks=sinks)
             parts.append(Part(self.label, shard, own, rows, tokens, q_heads, kv_heads))
         return parts
 
     def join_read(self, read: Read, replies: list[tuple[Any, Any]]) -> tuple[Any, Any]:
-        """Gives the bytes of k and of v as [tokens, bytes a token]."""
         head_bytes = self.shards[0].description.cache.head_dim * size_of(read.output_dtype)
-        shapes = [(read.tokens, shard.description.cache.kv_heads * head_bytes) for shard in self.shards]
+        widths = [shard.description.cache.kv_heads * head_bytes for shard in self.shards]
         k, v = (
-            np.hstack([np.ndarray(shape, np.uint8, data) for shape, data in zip(shapes, side, strict=True)])
+            np.hstack([np.frombuffer(data, np.uint8).reshape(-1, width) for width, data in zip(widths, side, strict=True)])
             for side in zip(*replies, strict=True)
         )
-        return k, v
+        return k.ravel(), v.ravel()
 
 
 def check_divisible(step: Step, kv_heads: int) -> None:
@@ -96,27 +99,27 @@ def check_divisible(step: Step, kv_heads: int) -> None:
     for name, dense in [("q", step.q), ("k", step.k), ("v", step.v)]:
         if dense is None:
             continue
-        length, heads, _ = dense.data.shape
+        length, heads, _ = dense.shape
         if length != tokens:
             raise Malformed(f"{name}.shape[0] is {length}, but the rows have {tokens} tokens")
         if (heads == 0 or heads % kv_heads != 0) if name == "q" else heads != kv_heads:
             rule = "a multiple of " if name == "q" else ""
             raise Malformed(f"{name}.shape[1] is {heads}, but must be {rule}the cache's {kv_heads} K/V heads")
-    if step.q and step.sinks and len(step.sinks) != step.q.data.shape[1]:
-        raise Malformed(f"options.sinks has {len(step.sinks)} values, but q has {step.q.data.shape[1]} heads")
+    if step.q and step.sinks and len(step.sinks) != step.q.shape[1]:
+        raise Malformed(f"options.sinks has {len(step.sinks)} values, but q has {step.q.shape[1]} heads")
 
 
-def join(step: Step, parts: list[Part], replies: list[Outputs], free_pages: int) -> Outputs:
-    def joined(name: str, dtype: DType, shape: tuple[int, ...]) -> Any:
-        data = np.empty(math.prod(shape) * size_of(dtype), np.uint8)
-        whole = from_bytes(data, dtype, shape, None)
+def join(step: Step, parts: list[Part], replies: list[RawOutputs], free_pages: int) -> RawOutputs:
+    def joined(index: int, dtype: DType, shape: tuple[int, ...]) -> Any:
+        whole = np.empty((*shape[:2], math.prod(shape[2:]) * size_of(dtype)), np.uint8)
         for part, reply in zip(parts, replies, strict=True):
-            whole[part.tokens, part.q_heads if name in ("out", "lse") else part.kv_heads] = getattr(reply, name)
-        return from_bytes(data, dtype, shape, step.device)
+            heads = part.kv_heads if index in (1, 2) else part.q_heads
+            piece = np.frombuffer(reply[index], np.uint8)  # type: ignore[call-overload]
+            whole[part.tokens, heads] = piece.reshape(-1, heads.stop - heads.start, whole.shape[2])
+        return whole
 
-    results = zip(("out", "k_rd", "v_rd", "lse"), step.results(), strict=True)
-    out, k_rd, v_rd, lse = (result and joined(name, *result) for name, result in results)
-    return Outputs(out, k_rd, v_rd, lse, free_pages)
+    out, k_rd, v_rd, lse = (result and joined(index, *result) for index, result in enumerate(step.results()))
+    return out, k_rd, v_rd, lse, free_pages
 
 
 def describe(groups: list[Group]) -> Description:

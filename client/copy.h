@@ -1,0 +1,65 @@
+// The one way that sequences move: a copy is made on other daemons, under a name of its own, and only then published.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+
+#include "attnd/client/client.h"
+
+namespace attnd::client {
+
+// The lineage of a copy that has all that this original has.
+v1::Lineage copy_of(const v1::Lineage& original);
+// Whether `one` is the same sequence or name as `other`, and has nothing that `other` lacks.
+bool is_superseded(const v1::Lineage& one, const v1::Lineage& other);
+
+// Both ends are groups of shards, which divide the K/V heads in order, and not always alike. For one thread at a time.
+// Calls throw a CallError, which names the daemon.
+class Copy {
+ public:
+  // Of each layer.
+  using Progress = std::function<void(uint64_t copied_tokens, uint64_t all_tokens)>;
+
+  // `name` is the one that is copied from. What an earlier copy of it has left on the targets is released.
+  Copy(const std::vector<Client>& targets, const std::string& name, uint64_t chunk_bytes);
+  Copy(const Copy&) = delete;
+  Copy& operator=(const Copy&) = delete;
+  // Releases what has not been published. If that fails, or the process dies, a lease does.
+  ~Copy();
+
+  // The most tokens in a message, with sources of those limits. It is 0 if not even one fits.
+  uint32_t chunk_tokens(const v1::Limits& source_limits) const;
+
+  // The source has lost its tokens from `position` on, whatever it has there now.
+  void rewind(uint64_t sequence, uint32_t layer, uint32_t position);
+  // Copies what the listed sequences have and the copy lacks. If they are `in_use`, a layer that has shrunk since it was
+  // listed is left short. Returns the number of tokens that it lacked, of each layer.
+  uint64_t catch_up(const std::vector<Session>& sources, const std::vector<v1::Sequence>& sequences, bool in_use,
+                    const Progress& progress = {});
+
+  // The two ways to end. The first gives the whole copy a name, on its one target. The second hands one sequence to a
+  // session on one of the targets.
+  void publish(const std::string& name, std::chrono::seconds lease, uint64_t tag, const v1::Lineage& lineage);
+  void publish(size_t target, const Session& to, const v1::Sequence& original) const;
+
+ private:
+  struct Chunk;
+  struct Layer {
+    uint32_t written = 0;
+    uint32_t valid = 0;  // of those, the ones that the source still has
+  };
+
+  void start_empty(const v1::Sequence& sequence);
+  void drop_invalid(uint64_t sequence);
+  void read(Chunk& chunk, size_t reader);
+  static bool has_arrived(const Chunk& chunk, bool in_use);
+  void write(const Chunk& chunk, std::deque<Pending<Reply>>& writes);
+
+  std::vector<Session> staged_;
+  std::vector<std::vector<Session>> readers_;  // several of each source
+  uint64_t chunk_bytes_;
+  std::map<uint64_t, std::vector<Layer>> layers_;  // by sequence
+};
+
+}  // namespace attnd::client
