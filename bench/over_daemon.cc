@@ -1,5 +1,7 @@
 #include "attnd/bench/over_daemon.h"
 
+#include <grpcpp/channel.h>
+
 #include "attnd/bench/crowd.h"
 #include "attnd/bench/messages.h"
 #include "attnd/proto/attention.grpc.pb.h"
@@ -150,7 +152,8 @@ std::unique_ptr<Route> OverDaemon::route(Way way) {
     case Way::kCrowd: return crowd_route(workload_, daemon_.address(), echoes_);
     default:
       const client::Client client = session_->client();
-      *session_ = client.open("bench", {}, {.lane = way == Way::kSessionLane ? client.lane(daemon_.lane_path()) : nullptr});
+      *session_ =
+          client.open("bench", {}, {.lane = way == Way::kSessionLane ? client.lane(daemon_.lane_path()) : nullptr});
       return through(InOrder{*session_});
   }
 }

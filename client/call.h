@@ -48,7 +48,7 @@ struct Call {
 
   // The rest is the queue's, under its lock.
   uint64_t place = 0;
-  uint64_t number = 0;              // of its latest attempt
+  uint64_t number = 0;               // of its latest attempt
   std::optional<bool> was_accepted;  // if the daemon is known to have decided that attempt
   int losses = 0;
   uint64_t known_at = FailedAppends::kNever;  // the place from which the caller no longer counts on it

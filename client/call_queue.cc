@@ -82,7 +82,8 @@ void CallQueue::throw_if_failed(Call& call) {
 void CallQueue::report(Call& call) {
   if (call.kind != Call::Kind::kStep || call.known_at != FailedAppends::kNever) return;
   call.known_at = next_place_;
-  if (call.failure) failed_appends_.report(*call.footprint.layer, call.footprint.sequences, calls_.empty() ? 0 : next_place_);
+  if (call.failure)
+    failed_appends_.report(*call.footprint.layer, call.footprint.sequences, calls_.empty() ? 0 : next_place_);
 }
 
 void CallQueue::hurry(std::chrono::milliseconds timeout) {
@@ -204,7 +205,8 @@ bool CallQueue::claim_given_up(Call& call) {
 // For a row with no position, which the daemon would put where its caller does not expect it.
 std::exception_ptr CallQueue::own_refusal(Call& call) {
   const auto refusal = [&](uint64_t sequence, const char* cause) {
-    const std::string text = "a row has no position, but an earlier step on sequence " + std::to_string(sequence) + cause;
+    const std::string text =
+        "a row has no position, but an earlier step on sequence " + std::to_string(sequence) + cause;
     return std::make_exception_ptr(Refused(grpc::FAILED_PRECONDITION, "bad-position", text, connection_->address()));
   };
   if (const auto sequence = failed_appends_.find(call.footprint.layer.value_or(0), call.at_end, call.place)) {
@@ -259,7 +261,8 @@ void CallQueue::on_refusal(const Refused& refused) {
   if (refused.reason() == Reason::kStaleHandle || (recovery_ && !is_busy)) {
     const std::exception_ptr failure = std::make_exception_ptr(refused);
     transport_.disconnect();
-    while (!calls_.empty()) finish_oldest(may_have_closed_ && calls_.front()->kind == Call::Kind::kClose ? nullptr : failure);
+    while (!calls_.empty())
+      finish_oldest(may_have_closed_ && calls_.front()->kind == Call::Kind::kClose ? nullptr : failure);
     give_up_at_.reset();
   } else if (is_busy && (recovery_ || call->was_accepted == true || call->is_owed)) {
     on_loss(refused);  // that is not the call's own answer

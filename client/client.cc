@@ -26,7 +26,8 @@ Response ask(Connection& connection, const Message& request) {
 
 uint32_t on_the_wire(seconds lease) {
   if (lease.count() >= 0 && lease.count() <= UINT32_MAX) return static_cast<uint32_t>(lease.count());
-  throw Refused(grpc::INVALID_ARGUMENT, "malformed", "lease is " + std::to_string(lease.count()) + " s, but must fit 32 bits");
+  throw Refused(grpc::INVALID_ARGUMENT, "malformed",
+                "lease is " + std::to_string(lease.count()) + " s, but must fit 32 bits");
 }
 
 template <typename Response, typename Request>
@@ -152,9 +153,11 @@ Connection& Session::connection() const { return *state_->connection; }
 // Far over its limit, the daemon drops a request with no refusal, and that would be repeated in vain.
 template <typename Response, typename Request>
 Pending<Response> Session::queue(Request request, bool will_wait) const {
-  if (const uint64_t bytes = request.ByteSizeLong(), most = daemon().limits().message_bytes(); bytes > most + kSpareBytes) {
+  if (const uint64_t bytes = request.ByteSizeLong(), most = daemon().limits().message_bytes();
+      bytes > most + kSpareBytes) {
     throw Refused(grpc::INVALID_ARGUMENT, "over-limit",
-                  "the request takes " + std::to_string(bytes) + " bytes, but limits.message_bytes allows " + std::to_string(most),
+                  "the request takes " + std::to_string(bytes) + " bytes, but limits.message_bytes allows " +
+                      std::to_string(most),
                   connection().address());
   }
   const std::shared_ptr<Call> call = make_call<Response>(std::move(request), handle());

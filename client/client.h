@@ -61,8 +61,8 @@ struct OpenOptions {
 };
 
 // One connection of its own, made on the first call. It ignores HTTP proxies and takes replies of any size.
-// Copies share the connection, and any thread may use them. In the child of a fork(), it and all that came from it refuse
-// every call, and destroying them does nothing.
+// Copies share the connection, and any thread may use them. In the child of a fork(), it and all that came from it
+// refuse every call, and destroying them does nothing.
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. A call with no answer after `timeout` is lost. A session then tries to reach

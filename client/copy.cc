@@ -47,7 +47,8 @@ void gather(v1::Tensor& to, uint32_t first, const std::vector<v1::Tensor*>& from
     to.mutable_data()->resize(uint64_t{to.shape(0)} * heads * head_bytes);
     for (uint64_t token = 0; token < to.shape(0); ++token) {
       std::memcpy(to.mutable_data()->data() + (token * heads + begin - first) * head_bytes,
-                  piece->data().data() + (token * piece->shape(1) + begin - start) * head_bytes, (end - begin) * head_bytes);
+                  piece->data().data() + (token * piece->shape(1) + begin - start) * head_bytes,
+                  (end - begin) * head_bytes);
     }
   }
 }
@@ -62,6 +63,10 @@ v1::Lineage copy_of(const v1::Lineage& original) {
 
 bool is_superseded(const v1::Lineage& one, const v1::Lineage& other) {
   return one.id() == other.id() && one.changes() <= std::max(one.copied_at(), other.copied_at());
+}
+
+std::string staging_name(const std::string& name) {
+  return "attnd-move-" + std::to_string(std::hash<std::string>()(name));
 }
 
 struct Copy::Chunk {
@@ -80,10 +85,10 @@ struct Copy::Chunk {
 
 Copy::Copy(const std::vector<Client>& targets, const std::string& name, uint64_t chunk_bytes)
     : chunk_bytes_(chunk_bytes) {
-  const std::string staging_name = "attnd-move-" + std::to_string(std::hash<std::string>()(name));
   for (const Client& target : targets) {
     // A connection of its own keeps the copy from holding up the caller's steps.
-    const Session& staged = staged_.emplace_back(target.another().open(staging_name, kStagingLease, {.detached = true}));
+    const Session& staged =
+        staged_.emplace_back(target.another().open(staging_name(name), kStagingLease, {.detached = true}));
     if (!staged.resumed()) continue;
     std::vector<uint64_t> left;
     for (const v1::Sequence& sequence : staged.list()) left.push_back(sequence.id());
@@ -112,7 +117,8 @@ uint32_t Copy::chunk_tokens(const v1::Limits& source_limits) const {
     message_bytes = std::min(message_bytes, staged.daemon().limits().message_bytes());
     tokens = std::min<uint64_t>(tokens, staged.daemon().limits().tokens());
   }
-  return std::min({tokens, std::max<uint64_t>(chunk_bytes_ / token_bytes, 1), (message_bytes - kOtherFieldsBytes) / token_bytes});
+  return std::min(
+      {tokens, std::max<uint64_t>(chunk_bytes_ / token_bytes, 1), (message_bytes - kOtherFieldsBytes) / token_bytes});
 }
 
 void Copy::rewind(uint64_t sequence, uint32_t layer, uint32_t position) {
@@ -136,7 +142,8 @@ uint64_t Copy::catch_up(const std::vector<Session>& sources, const std::vector<v
     drop_invalid(sequence.id());
     if (sequence.pages() == 0 && !in_use) start_empty(sequence);
     for (int layer = 0; layer < sequence.lengths_size(); ++layer) {
-      for (uint32_t at = layers_[sequence.id()][layer].written; at < sequence.lengths(layer); at += chunks.back().tokens) {
+      for (uint32_t at = layers_[sequence.id()][layer].written; at < sequence.lengths(layer);
+           at += chunks.back().tokens) {
         chunks.push_back({sequence, static_cast<uint32_t>(layer), at, std::min(most, sequence.lengths(layer) - at)});
         all_tokens += chunks.back().tokens;
       }
@@ -147,7 +154,8 @@ uint64_t Copy::catch_up(const std::vector<Session>& sources, const std::vector<v
   uint64_t copied_tokens = 0;
   for (size_t next = 0, next_read = 0; next < chunks.size(); ++next) {
     Interruptible::check();
-    for (; next_read < std::min(next + kReaders, chunks.size()); ++next_read) read(chunks[next_read], next_read % kReaders);
+    for (; next_read < std::min(next + kReaders, chunks.size()); ++next_read)
+      read(chunks[next_read], next_read % kReaders);
     Chunk chunk = std::move(chunks[next]);
     Layer& layer = layers_[chunk.sequence.id()][chunk.layer];
     if (layer.written != chunk.position || !has_arrived(chunk, in_use)) continue;

@@ -14,6 +14,9 @@ v1::Lineage copy_of(const v1::Lineage& original);
 // Whether `one` is the same sequence or name as `other`, and has nothing that `other` lacks.
 bool is_superseded(const v1::Lineage& one, const v1::Lineage& other);
 
+// Where a copy of that name's sequences is made.
+std::string staging_name(const std::string& name);
+
 // Both ends are groups of shards, which divide the K/V heads in order, and not always alike. For one thread at a time.
 // Calls throw a CallError, which names the daemon.
 class Copy {
@@ -33,8 +36,8 @@ class Copy {
 
   // The source has lost its tokens from `position` on, whatever it has there now.
   void rewind(uint64_t sequence, uint32_t layer, uint32_t position);
-  // Copies what the listed sequences have and the copy lacks. If they are `in_use`, a layer that has shrunk since it was
-  // listed is left short. Returns the number of tokens that it lacked, of each layer.
+  // Copies what the listed sequences have and the copy lacks. If they are `in_use`, a layer that has shrunk since it
+  // was listed is left short. Returns the number of tokens that it lacked, of each layer.
   uint64_t catch_up(const std::vector<Session>& sources, const std::vector<v1::Sequence>& sequences, bool in_use,
                     const Progress& progress = {});
 

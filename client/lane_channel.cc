@@ -90,7 +90,8 @@ LaneChannel::LaneChannel(const Connection& connection, std::string path, uint64_
     : address_(connection.address()), path_(std::move(path)), timeout_(connection.timeout()), link_(path_, timeout) {
   if (link_.instance() == instance) return;
   throw Refused(grpc::INVALID_ARGUMENT, "malformed",
-                "the lane " + path_ + " belongs to another daemon than " + address_ + ": give that one's --lane", address_);
+                "the lane " + path_ + " belongs to another daemon than " + address_ + ": give that one's --lane",
+                address_);
 } catch (const lane::AllTaken& error) {
   throw Refused(grpc::RESOURCE_EXHAUSTED, "no-slots", error.what(), connection.address());
 } catch (const std::system_error& error) {
@@ -107,9 +108,10 @@ std::optional<Lane::Inputs> LaneChannel::try_prepare(Step& step, bool has_data) 
   const Extents extents(step, has_data ? bytes_held : bytes_by_shape);
   const uint64_t result_bytes = extents.result_bytes(step);
   if (!step.SerializeToString(&message_) || !link_.fits(message_.size(), extents.bytes(), result_bytes)) {
-    throw Refused(grpc::INVALID_ARGUMENT, "over-limit",
-                  "the step and its results take more than the lane's " + std::to_string(link_.space_bytes()) + " bytes",
-                  address_);
+    throw Refused(
+        grpc::INVALID_ARGUMENT, "over-limit",
+        "the step and its results take more than the lane's " + std::to_string(link_.space_bytes()) + " bytes",
+        address_);
   }
   const auto room = link_.prepare(message_, extents.bytes(), result_bytes);
   return room ? std::optional(extents.within(*room)) : std::nullopt;
@@ -169,7 +171,8 @@ void LaneChannel::keep_next() {
   }
   const std::string note(reply.note);
   if (reply.outcome == lane::Outcome::kRefused) {
-    failure_ = std::make_exception_ptr(Refused(static_cast<int>(reply.status), std::string(reply.reason), note, address_));
+    failure_ =
+        std::make_exception_ptr(Refused(static_cast<int>(reply.status), std::string(reply.reason), note, address_));
   } else if (reply.outcome != lane::Outcome::kSkipped) {
     failure_ = std::make_exception_ptr(OutcomeUnknown(grpc::INTERNAL, note, address_));
   }

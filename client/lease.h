@@ -10,7 +10,8 @@ namespace attnd::client {
 
 class Lease {
  public:
-  Lease(std::shared_ptr<Connection> connection, uint64_t handle) : connection_(std::move(connection)), handle_(handle) {}
+  Lease(std::shared_ptr<Connection> connection, uint64_t handle)
+      : connection_(std::move(connection)), handle_(handle) {}
 
   // The lease has just been set to this length. At 0 nothing is renewed.
   void renew(std::chrono::seconds length);

@@ -35,8 +35,8 @@ struct Rpc::State {
 
   std::optional<Event> wait(Clock::time_point deadline) {
     Event event{};
-    const auto status =
-        events.AsyncNext(&event.operation, &event.succeeded, std::chrono::system_clock::now() + (deadline - Clock::now()));
+    const auto status = events.AsyncNext(&event.operation, &event.succeeded,
+                                         std::chrono::system_clock::now() + (deadline - Clock::now()));
     return status == grpc::CompletionQueue::GOT_EVENT ? std::optional(event) : std::nullopt;
   }
 
@@ -94,8 +94,8 @@ Rpc::Rpc(Connection& connection) {
   s.stream->Read(&s.incoming, &s.reading);
 }
 
-// A cancelled call ends at once, unless it is stuck in a write to a daemon that has stopped reading. Then it is left for
-// a later call to destroy.
+// A cancelled call ends at once, unless it is stuck in a write to a daemon that has stopped reading. Then it is left
+// for a later call to destroy.
 Rpc::~Rpc() {
   if (state_->fork_guard.is_inherited()) {
     std::ignore = state_.release();

@@ -22,7 +22,8 @@ inline Clock::time_point time_after(auto limit) {
 // may throw, which ends the wait.
 class Interruptible {
  public:
-  explicit Interruptible(std::function<void()> check) : check_(std::move(check)), outer_(std::exchange(current, this)) {}
+  explicit Interruptible(std::function<void()> check)
+      : check_(std::move(check)), outer_(std::exchange(current, this)) {}
   Interruptible(const Interruptible&) = delete;
   Interruptible& operator=(const Interruptible&) = delete;
   ~Interruptible() { current = outer_; }

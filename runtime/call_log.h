@@ -45,8 +45,8 @@ class CallLog {
     return verdicts;
   }
 
-  // A step with more rows than the name has sequences cannot be computed again. Dropping its positions keeps the logs of
-  // all names in proportion to the limit on sequences.
+  // A step with more rows than the name has sequences cannot be computed again. Dropping its positions keeps the logs
+  // of all names in proportion to the limit on sequences.
   void shrink(size_t sequences) {
     for (Outcome& outcome : outcomes_) {
       if (outcome.positions.size() > sequences) outcome.positions = std::vector<uint32_t>();

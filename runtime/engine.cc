@@ -136,7 +136,8 @@ struct Engine::State {
       name.calls.record({.call = id.number, .free_pages = keeper.free_pages()});
       return keeper.free_pages();
     };
-    return call(id, std::move(objection), check, act_once, [](Name&, const Outcome& first) { return first.free_pages; });
+    return call(id, std::move(objection), check, act_once,
+                [](Name&, const Outcome& first) { return first.free_pages; });
   }
 
   static Objection no_check(const Name& /*name*/) { return {}; }
@@ -461,7 +462,8 @@ std::vector<uint32_t> Engine::lengths(Handle handle, uint32_t layer, std::span<c
   std::vector<uint32_t> lengths(sequences.size());
   const std::scoped_lock lock(s.mutex);
   if (const Name* name = s.names.find(handle)) {
-    std::ranges::transform(sequences, lengths.begin(), [&](SequenceId id) { return length_of(name->sequences, id, layer); });
+    std::ranges::transform(sequences, lengths.begin(),
+                           [&](SequenceId id) { return length_of(name->sequences, id, layer); });
   }
   return lengths;
 }

@@ -41,7 +41,8 @@ Opened Names::open(std::string_view text, std::chrono::milliseconds lease, bool 
   while (handle == Handle{} || names_.contains(handle) || endings_.contains(handle)) handle = Handle{random_word()};
 
   const auto [entry, is_new] = handles_.try_emplace(std::string(text), handle);
-  Name name = is_new ? Name{.text = entry->first, .lineage = {random_word()}} : retire(entry->second, Ending::kReopened);
+  Name name =
+      is_new ? Name{.text = entry->first, .lineage = {random_word()}} : retire(entry->second, Ending::kReopened);
   const bool fenced = !is_new && !name.is_detached;
   for (auto& [id, sequence] : name.sequences) sequence.is_orphan = fenced && !detached;
   name.is_detached = detached;

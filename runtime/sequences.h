@@ -18,9 +18,9 @@ namespace attnd {
 
 struct Sequence {
   std::vector<PageId> table;
-  std::vector<uint32_t> lengths;  // by layer; empty in the scheduler's pages
-  uint64_t table_version = 0;     // two tables with the same version have the same entries
-  std::vector<uint64_t> cut_at;   // by layer: the cache's version when it was started, or last lost tokens
+  std::vector<uint32_t> lengths;    // by layer; empty in the scheduler's pages
+  uint64_t table_version = 0;       // two tables with the same version have the same entries
+  std::vector<uint64_t> cut_at;     // by layer: the cache's version when it was started, or last lost tokens
   std::vector<CacheScales> scales;  // by layer, on an FP8 cache: those of the tokens that it holds
   Lineage lineage;
   bool is_orphan = false;  // its client vanished, and no later one has shown that it knows of it

@@ -112,7 +112,7 @@ struct CacheRead {
   uint32_t tokens = 0;
   std::optional<CacheScales> cache_scales;
   DType output_dtype = DType::kUnspecified;  // default: F32
-  bool to_end = false;  // the engine gives `tokens`
+  bool to_end = false;                       // the engine gives `tokens`
 };
 
 // Of a step, or of a cache read, which has k_rd and v_rd alone.

@@ -92,7 +92,8 @@ Cost cost_of(const CacheRead& read, const Description& engine) {
 
 std::chrono::nanoseconds time_for_tables(std::span<const uint32_t> lengths, uint64_t times, const Description& engine) {
   double time = 0;
-  for (const double length : lengths) time += kNanosecondsForTable + kNanosecondsForEntry * length / engine.cache.page_size;
+  for (const double length : lengths)
+    time += kNanosecondsForTable + kNanosecondsForEntry * length / engine.cache.page_size;
   return std::chrono::nanoseconds(static_cast<int64_t>(std::min(time * static_cast<double>(times), kMostNanoseconds)));
 }
 

@@ -79,7 +79,8 @@ class Screen {
     count(field, 1);
     if (field.message_type() != nullptr) return pass_message(path, field);
     if (field.enum_type() != nullptr) return pass_enum(path, field);
-    if (field.type() == pb::FieldDescriptor::TYPE_FIXED64 && field.number() == 1) return bytes_.ReadLittleEndian64(&handle_);
+    if (field.type() == pb::FieldDescriptor::TYPE_FIXED64 && field.number() == 1)
+      return bytes_.ReadLittleEndian64(&handle_);
     return Wire::SkipField(&bytes_, tag);
   }
 

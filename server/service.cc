@@ -114,8 +114,9 @@ ByteBuffer Service::fork(Arrival& arrival, const v1::ForkRequest& request) {
     throw Refused(malformed("only one of source_handle and lineage is set, but they go together"));
   }
   if (request.has_lineage()) import = {Handle{request.source_handle()}, to_lineage(request.lineage())};
-  intake_.take_turn(arrival, {&source, 1}, request.targets_size(),
-                    [&] { accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length, import)); });
+  intake_.take_turn(arrival, {&source, 1}, request.targets_size(), [&] {
+    accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length, import));
+  });
   return serialize(v1::ForkResponse());
 }
 

@@ -46,7 +46,8 @@ void check_fits(const v1::Name& name, const v1::DescribeResponse& from, const cl
     throw BadUsage(fmt::format("the name is a shard, and needs {}, but --to has {}", layout_of(from), layout_of(to)));
   }
   for (const v1::Name& other : target.names()) {
-    if (other.name() != name.name() && other.tag() == name.tag()) throw BadUsage("--to has another shard of the same group");
+    if (other.name() != name.name() && other.tag() == name.tag())
+      throw BadUsage("--to has another shard of the same group");
   }
 }
 
@@ -60,7 +61,8 @@ void check_room(const std::vector<v1::Sequence>& sequences, const client::Client
     }
     const uint64_t length = std::ranges::max(sequence.lengths());
     if (length > to.limits().context()) {
-      throw BadUsage(fmt::format("sequence {} has {} tokens, but --to allows {}", sequence.id(), length, to.limits().context()));
+      throw BadUsage(
+          fmt::format("sequence {} has {} tokens, but --to allows {}", sequence.id(), length, to.limits().context()));
     }
     pages += (length + to.cache().page_size() - 1) / to.cache().page_size();
     if (length == 0) for_empty = 1;
@@ -95,7 +97,9 @@ class Move {
       if (there && there->lineage().has_copied_at()) return;
       throw BadUsage(fmt::format("{} has no such name; attnctl names lists them", source_.address()));
     }
-    lease_ = original->lease_seconds() == 0 ? 0s : std::max<std::chrono::seconds>(1s * original->lease_seconds(), least_lease_);
+    lease_ = original->lease_seconds() == 0
+                 ? 0s
+                 : std::max<std::chrono::seconds>(1s * original->lease_seconds(), least_lease_);
     check_fits(*original, source_.describe(), target_);
     if (there && client::is_superseded(original->lineage(), there->lineage())) {
       whereabouts_ = kInBoth;
@@ -103,7 +107,8 @@ class Move {
       throw BadUsage("the name has changed on the source meanwhile: run the command again");
     }
     if (there && there->sequences() > 0 &&
-        !(client::is_superseded(there->lineage(), original->lineage()) && close_if_superseded(target_, original->lineage()))) {
+        !(client::is_superseded(there->lineage(), original->lineage()) &&
+          close_if_superseded(target_, original->lineage()))) {
       throw BadUsage("--to has other sequences under that name already");
     }
     copy_and_switch();
@@ -133,7 +138,8 @@ class Move {
 
   void copy_and_switch() {
     client::Copy copy({target_}, name_, chunk_bytes_);
-    if (copy.chunk_tokens(source_.describe().limits()) == 0) throw BadUsage("a token is larger than --max-message-bytes allows");
+    if (copy.chunk_tokens(source_.describe().limits()) == 0)
+      throw BadUsage("a token is larger than --max-message-bytes allows");
     check_room(source_.sequences_of(name_), target_);
 
     const client::Session source = fence(source_);

@@ -40,10 +40,13 @@ class WrongDaemon : public v1::AttentionService::Service {
     closed = true;
     return {};
   }
-  grpc::Status AppendAttend(Context*, const Step* step, Reply* reply) override {
-    *reply->mutable_out() = step->q();
-    *reply->mutable_k_rd() = step->k();
-    *reply->mutable_v_rd() = step->v();
+  grpc::Status StreamAppendAttend(Context*, grpc::ServerReaderWriter<Reply, Step>* stream) override {
+    Reply reply;
+    for (Step step; stream->Read(&step); stream->Write(reply)) {
+      *reply.mutable_out() = step.q();
+      *reply.mutable_k_rd() = step.k();
+      *reply.mutable_v_rd() = step.v();
+    }
     return {};
   }
 

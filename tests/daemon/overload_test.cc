@@ -221,6 +221,26 @@ TEST_CASE("A step that waits for its turn is dropped if its caller goes, and kee
   CHECK(outcome_of([&] { fenced.receive(); }) == "stale-handle");
 }
 
+TEST_CASE("A fork and a release wait for their turn, but a lease's renewal does not", "[overload]") {
+  const Daemon daemon({"--test-hang-after=1", "--stall-timeout=10m", "--max-message-bytes=4MiB"});
+  Scheduler s(daemon);
+  s.run({row(1, 0)});
+  Scheduler hog(daemon);
+  client::Stream busy = hog.session.stream();
+  Step blocker = long_step(hog);
+  busy.send(blocker);
+  REQUIRE(eventually([&] { return hog.metric("steps_total") == 2; }));
+
+  s.session.release({});
+  const bool forks = GENERATE(true, false);
+  auto waiting = std::async(std::launch::async, [&] {
+    return outcome_of([&] { forks ? s.session.fork(1, {2}) : void(s.session.release({1})); });
+  });
+  CHECK(eventually([&] { return s.metric("waiting_steps") == 1; }));
+  CHECK(s.client.open(s.name).list().size() == 1);
+  CHECK(waiting.get() == "stale-handle");
+}
+
 TEST_CASE("A client that has stopped loses its connection, with replies on their way or none", "[overload]") {
   const TempFolder folder;
   const std::string address = GENERATE(true, false) ? "127.0.0.1:0" : "unix:" + folder.path("socket");

@@ -102,12 +102,20 @@ TEST_CASE("Far too many rows are refused before they are parsed") {
         "malformed");
 }
 
+// A session would send several requests.
+void release_at_once(const Scheduler& s, int count, uint64_t sequence) {
+  v1::ReleaseRequest request;
+  request.set_handle(s.session.handle());
+  request.mutable_sequences()->Resize(count, sequence);
+  ask<v1::ReleaseResponse>(s.client, request);
+}
+
 TEST_CASE("Lists that would be far larger once parsed are refused before they are") {
   constexpr int kSpare = 1 << 20;
   const Daemon daemon({"--max-message-bytes=4MiB", "--max-sequences=10", "--max-table-entries=100"});
   Scheduler s(daemon);
   CHECK(outcome_of([&] { s.session.release(std::vector<uint64_t>(kSpare + 10)); }) == "accepted");
-  CHECK(outcome_of([&] { s.session.release(std::vector<uint64_t>(kSpare + 11)); }) == "over-limit");
+  CHECK(outcome_of([&] { release_at_once(s, kSpare + 11, 0); }) == "over-limit");
   CHECK_THROWS_WITH(s.session.fork(1, std::vector<uint64_t>(kSpare + 11)), ContainsSubstring("the number of ids"));
 
   Step step = s.make_step({row(1, 0)});
@@ -174,7 +182,7 @@ TEST_CASE("message_bytes limits a whole request and a whole reply") {
   CHECK(outcome_of([&] { s.session.read(read); }) == "over-limit");
   read.set_tokens(kFilling - 1);
   CHECK(s.session.read(read).ByteSizeLong() <= kMessageBytes);
-  CHECK(outcome_of([&] { s.session.release(std::vector<uint64_t>(kMessageBytes, 1)); }) == "over-limit");
+  CHECK(outcome_of([&] { release_at_once(s, kMessageBytes, 1); }) == "over-limit");
   CHECK(s.length_of(1) == kFilling);
 }
 

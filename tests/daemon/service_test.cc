@@ -24,6 +24,11 @@ std::vector<uint32_t> listed(const google::protobuf::RepeatedField<uint32_t>& va
   return {values.begin(), values.end()};
 }
 
+std::string text_of(v1::Sequence sequence) {
+  sequence.clear_lineage();  // which is random
+  return text_of(static_cast<const google::protobuf::Message&>(sequence));
+}
+
 TEST_CASE("Describe reports the flags") {
   const v1::DescribeResponse d = client::Client(shared_daemon().address()).describe();
   CHECK(d.backend() == backend_name());
@@ -34,7 +39,8 @@ TEST_CASE("Describe reports the flags") {
         "layers: 2 kv_heads: 2 head_dim: 64 dtype: DTYPE_BF16 page_size: 16 pages: 128 scheduler_pages: 8 free_pages: "
         "120");
   CHECK(text_of(d.limits()) ==
-        "rows: 32 tokens: 65536 q_heads: 256 context: 1048576 sequences: 16384 message_bytes: 1048576");
+        "rows: 32 tokens: 65536 q_heads: 256 context: 1048576 sequences: 16384 message_bytes: 1048576 "
+        "table_entries: 33554432");
 }
 
 TEST_CASE("Rows extend, decode and attend, between padding, in independent layers") {

@@ -8,8 +8,12 @@ set_source_files_properties(harness/call.cc harness/checks.cc PROPERTIES COMPILE
 add_executable(attnd-tests
   decode_test.cc extend_test.cc invariance_test.cc large_test.cc late_test.cc layout_test.cc lifecycle_test.cc
   limits_test.cc look_ahead_test.cc numbers_test.cc options_test.cc pages_test.cc reference_test.cc refusals_test.cc
-  ring_test.cc sharing_test.cc tensors_test.cc traffic_test.cc transformer_test.cc undoing_test.cc)
+  repeats_test.cc ring_test.cc sharing_test.cc tensors_test.cc traffic_test.cc transformer_test.cc undoing_test.cc)
 target_link_libraries(attnd-tests PRIVATE attnd_test_harness)
+if(ATTND_WITH_CUDA)
+  target_sources(attnd-tests PRIVATE streams_test.cc)
+  target_link_libraries(attnd-tests PRIVATE CUDA::cudart_static)
+endif()
 target_compile_options(attnd-tests PRIVATE -O0) # the cases compile faster, and the harness does the heavy work
 attnd_test_each_backend(attnd-tests)
 

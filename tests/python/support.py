@@ -5,7 +5,10 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
+import textwrap
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -67,6 +70,34 @@ def draw(seed, tokens, q_heads=4, kv_heads=2, head_dim=64):
     return tuple(tensor.astype(ml_dtypes.bfloat16).astype(np.float32) for tensor in tensors)
 
 
+def level(*values, count=1, kv_heads=2):
+    """q, k and v, with `count` tokens of each value. All scores are equal, so an output is a mean of the values."""
+    v = np.float32(values).repeat(count).reshape(-1, 1, 1) * np.ones((kv_heads, SHAPE["head_dim"]), np.float32)
+    return 0 * v, 0 * v, v
+
+
+def levels(cache, sequence, **options):
+    """The values that `level` gave a sequence's tokens, which every head must have."""
+    v = cache.read(sequence, **options)[1]
+    assert (v == v[:, :1, :1]).all()
+    return v[:, 0, 0].tolist()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return holds
+
+
+def run_program(source, *arguments):
+    """Runs it with this module's names, and `attnd`, and fails if it does."""
+    prelude = f"import attnd, pytest, sys\nsys.path.insert(0, {str(Path(__file__).parent)!r})\nfrom support import *\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(source), *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert finished.returncode == 0, finished.stderr
+
+
 def as_float64(tensor):
     return tensor.astype(np.float64) if isinstance(tensor, np.ndarray) else tensor.double().cpu().numpy()
 
@@ -99,13 +130,15 @@ def lengths(cache):
     return {info.id: info.lengths for info in cache.list_sequences()}
 
 
+def names_on(daemon):
+    listed = json.loads(subprocess.check_output([BIN / "attnctl", "names", "--json", "-a", daemon.address]))
+    return {each["name"]: each for each in listed["names"]}
+
+
 def holdings(daemon):
     """The number of sequences that each name has, and the free pages."""
-
-    def ask(command):
-        return json.loads(subprocess.check_output([BIN / "attnctl", command, "--json", "-a", daemon.address]))
-
-    return {each["name"]: each["sequences"] for each in ask("names")["names"]}, ask("status")["cache"]["free_pages"]
+    status = json.loads(subprocess.check_output([BIN / "attnctl", "status", "--json", "-a", daemon.address]))
+    return {name: each["sequences"] for name, each in names_on(daemon).items()}, status["cache"]["free_pages"]
 
 
 def python_blocks(page):

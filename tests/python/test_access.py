@@ -75,8 +75,8 @@ def test_a_bad_file_is_named(identity, tmp_path):
         ({"token_file": two_words}, attnd.Malformed, "two: a token must be one word"),
         ({"tls": True}, attnd.Malformed, "attnd.Tls"),
         ({"tls": attnd.Tls(ca=key)}, attnd.Malformed, "one.key: it holds no certificate"),
-        ({"tls": attnd.Tls(cert=cert)}, attnd.Malformed, "go together"),
-        ({"tls": attnd.Tls(cert=cert, key=other_key)}, attnd.Malformed, "other.key must be"),
+        ({"tls": attnd.Tls(cert=cert)}, attnd.Malformed, "given together"),
+        ({"tls": attnd.Tls(cert=cert, key=other_key)}, attnd.Malformed, "other.key: "),
     ]:
         with pytest.raises(error, match=cause):
             attnd.connect(f"unix:{tmp_path}/none", name="me", **settings)

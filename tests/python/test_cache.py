@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import BACKEND, FREE_PAGES, assert_close, assert_equal, attend, draw, lengths
+from support import BACKEND, FREE_PAGES, assert_close, assert_equal, attend, draw, lengths, level, levels
 
 import attnd
 from attnd import PageTable, Row
@@ -66,7 +66,6 @@ def test_an_fp8_cache_takes_scales(make_cache):
     k = np.full((1, 2, 64), 1000, np.float32)
     _, k_rd, v_rd = cache.append_attend([1], k=k, v=k, cache_scales=(1, 2))
     assert (k_rd.max(), v_rd.max()) == (448, 896)
-    assert cache.read(1, cache_scales=(0.5, 1))[0].max() == 224
     with pytest.raises(attnd.Malformed, match="cache_scales"):
         cache.read(1)
 
@@ -118,6 +117,47 @@ def test_describe(make_cache):
     assert described.limits == attnd.Limits(3, 65536, 256 * shards, 1 << 20, 16384, 256 << 20)
 
 
+def test_fp8_tokens_are_used_only_with_the_scales_that_wrote_them(make_cache):
+    cache, (q, k, v) = make_cache(kv_dtype="fp8"), level(8)
+    old, new = {"cache_scales": (2, 2)}, {"cache_scales": (2, 4)}
+    cache.append_attend([1, Row(3, 0, page_table=PageTable([5]))], *level(8, 8), **old)
+    cache.fork(1, [2])
+    for call in [
+        lambda: cache.read(2, **new),
+        lambda: cache.append_attend([2], q, **new),
+        lambda: cache.append_attend([2], None, k, v, **new),
+        lambda: cache.read(3, tokens=1, **new),
+        lambda: cache.append_attend([Row(3, 1)], None, k, v, **new),
+        lambda: cache.append_attend([Row(4, 16, page_table=PageTable([5, 6]))], q, k, v, **new),
+    ]:
+        with pytest.raises(attnd.Malformed, match=r"cache_scales is \(2, 4\).* written with \(2, 2\)"):
+            call()
+    # Another layer has scales of its own, and a layer or a page gets new ones when it is written from its start.
+    cache.append_attend([2], q, k, v, layer=1, **new)
+    cache.append_attend([Row(2, 0, rewind=True), Row(4, 0, page_table=PageTable([5]))], *level(8, 8), **new)
+    assert levels(cache, 1, **old) == levels(cache, 2, **new) == levels(cache, 3, tokens=1, **new) == [8]
+
+
+def test_truncate(cache):
+    cache.append_attend([Row(1, tokens=40), 2], *level(*range(41)))
+    for cuts, kind in [({1: 5, 2: 2}, attnd.BadPosition), ({1: 5, 3: 0}, attnd.NoSequence), ([1], attnd.Malformed)]:
+        with pytest.raises(kind):
+            cache.truncate(cuts)
+    assert cache.truncate({1: 2, 2: 0}) == FREE_PAGES - 1
+    cache.append_attend([1], *level(7))
+    assert (levels(cache, 1), levels(cache, 2)) == ([0, 1, 7], [])
+
+
+def test_reserve(cache):
+    with pytest.raises(attnd.NoPages):
+        cache.reserve([Row(1, tokens=16 * FREE_PAGES + 1)])
+    for end, left in [(lambda: cache.reserve(None), 0), (lambda: cache.append_attend([1], *level(1)), 1)]:
+        cache.reserve([Row(1, tokens=40)], layer=1)
+        assert (cache.describe().cache.free_pages, lengths(cache)) == (FREE_PAGES - 3, {})
+        end()
+        assert cache.describe().cache.free_pages == FREE_PAGES - left
+
+
 REFUSALS = {
     attnd.Malformed: lambda cache: cache.append_attend([1], *draw(1, 1), layer=2),
     attnd.OverLimit: lambda cache: cache.append_attend([1, 2, 3, 4], *draw(1, 4)),
@@ -162,6 +202,12 @@ def test_tensors_far_over_the_message_limit_are_refused(make_cache):
         ([1], {"layer": -1}, "layer is -1"),
         ([1], {"scale": "big"}, "scale is 'big'"),
         ([1], {"scale": 1e300}, "finite"),
+        ([1], {"scale": "0.5"}, "scale is '0.5'"),
+        ([1], {"window": True}, "window is True"),
+        ([1], {"return_lse": "no"}, "return_lse is 'no'"),
+        ([1], {"skip_read_back": None}, "skip_read_back is None"),
+        ([1], {"rope": attnd.Rope([0.1], "no")}, "interleaved is 'no'"),
+        ([Row(1, 0, rewind="no")], {}, "rewind is 'no'"),
         ([1], {"sinks": 3}, "sinks is 3"),
         ([1], {"rope": [0.1]}, "attnd.Rope"),
         ([1], {"cache_scales": (1,)}, "pair"),
@@ -195,6 +241,9 @@ def test_a_closed_cache_keeps_its_results_and_refuses_calls(cache):
         ({"pages": 4, "cache_size": 1 << 20}, attnd.EngineError, "both"),
         ({"pages": 0}, attnd.Malformed, "size is 0"),
         ({"layers": -1}, attnd.Malformed, "layers is -1"),
+        ({"batch_invariant": "off"}, attnd.Malformed, "batch_invariant is 'off', but must be True or False"),
+        ({"look_ahead": "off"}, attnd.Malformed, "look_ahead is 'off'"),
+        ({"park_after": "0"}, attnd.Malformed, "park_after is '0'"),
         ({"backend": "tpu"}, attnd.Malformed, "backend is 'tpu'"),
         ({"kv_dtype": "f32"}, attnd.Malformed, "kv_dtype is 'f32'"),
         ({"park_after": float("inf")}, attnd.Malformed, "park_after is inf"),

@@ -4,11 +4,23 @@ import itertools
 import random
 import signal
 import threading
-import time
 
 import pytest
-from proxy import REPLY, REQUEST, Proxy
-from support import BACKEND, FREE_PAGES, SHAPE, Daemon, assert_equal, draw, freeze, lengths
+from proxy import REPLY, REQUEST, STEP, Proxy
+from support import (
+    BACKEND,
+    FREE_PAGES,
+    SHAPE,
+    Daemon,
+    assert_equal,
+    draw,
+    eventually,
+    freeze,
+    holdings,
+    lengths,
+    level,
+    levels,
+)
 
 import attnd
 from attnd import PageTable, Row
@@ -50,6 +62,10 @@ def test_no_daemon_is_an_error_that_names_the_address():
         ({"name": 7}, "must be a string"),
         ({"timeout": 0}, "timeout is 0"),
         ({"lease": 0.5}, "lease is 0.5"),
+        ({"lease": True}, "lease is True"),
+        ({"timeout": "5"}, "timeout is '5'"),
+        ({"drop_partial": "no"}, "drop_partial is 'no'"),
+        ({"name": "\udc80"}, "valid Unicode"),
     ],
 )
 def test_bad_arguments_to_connect(shared_daemon, arguments, cause):
@@ -69,66 +85,93 @@ def test_detach_keeps_the_sequences_and_close_releases_them(daemon):
         assert (third.resumed, third.describe().cache.free_pages) == (False, FREE_PAGES)
 
 
+def lose_and_stay_down(proxy, method, stage=REPLY):
+    proxy.losses, proxy.loses = 0, lambda *event: proxy.losses > 0 or event == (method, stage)
+
+
 @pytest.mark.parametrize("stage", [REQUEST, REPLY])
-def test_a_lost_step_is_appended_once(client, proxy, stage):
-    proxy.lose(("AppendAttend", stage), ("Release", REPLY), ("Open", REPLY), ("StreamAppendAttend", REPLY))
+def test_a_step_is_appended_once_though_its_recovery_is_lost_too(client, proxy, stage):
+    proxy.lose((STEP, stage), ("Recover", REQUEST), ("Recover", REPLY), (STEP, REPLY))
     assert_equal(client.append_attend([1, 2], *draw(1, 2)).k_rd, draw(1, 2)[1])
     assert (proxy.losses, lengths(client)) == (4, {1: [2, 0], 2: [1, 0]})
 
 
-def test_a_lost_refusal_is_not_turned_into_a_rewind(client, proxy):
-    proxy.lose(("AppendAttend", REPLY))
-    with pytest.raises(attnd.BadPosition):
-        client.append_attend([Row(1, 0)], *draw(1, 1))
-    assert_equal(client.read(1)[0], draw(0, 1)[1])
+def test_a_repeat_is_refused_as_the_first_was_though_there_is_room_by_then(client, proxy, daemon):
+    neighbour = attnd.connect(daemon.address, name="neighbour")
+    neighbour.append_attend([Row(1, tokens=16 * (FREE_PAGES - 1))], None, *level(1, count=16 * (FREE_PAGES - 1))[1:])
+    proxy.loses = lambda *event: event == (STEP, REPLY) and not proxy.losses and not neighbour.close()
+    with pytest.raises(attnd.NoPages):
+        client.append_attend([2], *draw(1, 1))
+    assert (proxy.losses, list(lengths(client))) == (1, [1])
 
 
-@pytest.mark.parametrize("first_refused", [0, 1])  # the question before Open, or the release of the targets
-def test_recovery_outlasts_a_daemon_that_is_full(client, proxy, first_refused):
-    releases = itertools.count()
-    proxy.is_full = lambda method: method == "Release" and first_refused <= next(releases) < first_refused + 2
+def test_repeats_give_up_no_page(client, proxy, daemon):
+    """The second step takes a page, which a neighbour could have if the first were run again with a rewind."""
+    client.append_attend([Row(2, tokens=15)], *level(0, count=15))
+    free_pages = []
+
+    def hook(method, stage):
+        if (method, stage) == (STEP, REPLY):
+            assert eventually(lambda: proxy.losses or holdings(daemon)[1] == FREE_PAGES - 3)
+            free_pages.append(holdings(daemon)[1])
+            return not proxy.losses
+
+    proxy.loses = hook
+    steps = [client.submit([2], *level(value)) for value in (16, 18)]
+    assert [step.result().out[0, 0, 0] for step in steps] == pytest.approx([1, 2], rel=0.01)
+    assert free_pages == [FREE_PAGES - 3] * 3
+
+
+@pytest.mark.parametrize("busy_with", ["Recover", "Fork"])
+def test_recovery_outlasts_a_daemon_that_is_full(client, proxy, busy_with):
+    refusals = itertools.count()
+    proxy.is_full = lambda method: proxy.losses > 0 and method == busy_with and next(refusals) < 2
     proxy.lose(("Fork", REPLY))
     client.fork(1, [2])
     assert list(lengths(client)) == [1, 2]
 
 
-def test_a_lost_fork_is_repeated_and_spares_a_target_in_use(client, proxy):
-    proxy.lose(("Fork", REPLY))
-    client.fork(1, [2, 3])
-    proxy.lose(("Fork", REPLY))
-    with pytest.raises(attnd.SequenceExists):
-        client.fork(1, [3, 4])
-    assert (proxy.losses, list(lengths(client))) == (2, [1, 2, 3])
-
-
+@pytest.mark.parametrize("stage", [REQUEST, REPLY])
 @pytest.mark.parametrize(
     ("method", "call", "after"),
     [
-        ("AppendAttend", lambda cache: cache.append_attend([1], *draw(1, 1)), {1: [2, 0]}),
+        (STEP, lambda cache: cache.append_attend([1], *draw(1, 1)), {1: [2, 0]}),
+        (STEP, lambda cache: cache.append_attend([Row(1, 1)], *draw(1, 1)), {1: [2, 0]}),
         ("Fork", lambda cache: cache.fork(1, [2]), {1: [1, 0], 2: [1, 0]}),
         ("Release", lambda cache: cache.release([1]), {}),
     ],
 )
-def test_a_call_that_found_no_daemon_is_safe_to_repeat(client, proxy, method, call, after):
-    proxy.loses = lambda *event: proxy.losses > 0 or event == (method, REPLY)
-    with pytest.raises(attnd.Unreachable, match="lost by the proxy"):
+def test_a_call_that_found_no_daemon_is_safe_to_repeat(daemon, proxy, method, call, after, stage):
+    with attnd.connect(proxy.address, name="a", reconnect_timeout=0.1) as client:
+        client.append_attend([1], *draw(0, 1))
+        lose_and_stay_down(proxy, method, stage)
+        for _ in range(2):
+            with pytest.raises(attnd.Unreachable, match="lost by the proxy"):
+                call(client)
+        proxy.lose()
+        client.append_attend([9], *draw(2, 1))  # another thread's, say
         call(client)
-    proxy.lose()
-    call(client)
-    assert lengths(client) == after
+        assert lengths(client) == after | {9: [1, 0]}
 
 
-def give_up_on_a_step_that_lands(client, proxy):
-    proxy.loses = lambda *event: proxy.losses > 0 or event == ("StreamAppendAttend", REPLY)
-    pending = client.submit([1], *draw(1, 1))
-    while not pending.done():
-        time.sleep(0.01)
+def test_a_step_that_landed_unanswered_is_never_dropped_or_followed_unawares(client, proxy):
+    lose_and_stay_down(proxy, STEP)
+    with pytest.raises(attnd.Unreachable):
+        client.append_attend([Row(2, tokens=2000)], *level(1, count=2000))
     proxy.lose()
-    return pending
+    for row, cause in [(2, "took effect unanswered"), (Row(2, 0), "has 2000 tokens")]:
+        with pytest.raises(attnd.BadPosition, match=cause):
+            client.append_attend([row], *level(2))
+    client.append_attend([Row(2, 2000)], *level(2))
+    client.append_attend([2], *level(3))
+    assert levels(client, 2) == [1] * 2000 + [2, 3]
 
 
 def test_no_step_gets_ahead_of_the_repeat_of_one_that_was_given_up(client, proxy):
-    pending = give_up_on_a_step_that_lands(client, proxy)
+    lose_and_stay_down(proxy, STEP)
+    pending = client.submit([1], *draw(1, 1))
+    assert eventually(pending.done)
+    proxy.lose()
     with pytest.raises(attnd.BadPosition):
         client.submit([1], *draw(2, 1)).result()
     with pytest.raises(attnd.Unreachable):
@@ -138,26 +181,52 @@ def test_no_step_gets_ahead_of_the_repeat_of_one_that_was_given_up(client, proxy
     assert lengths(client) == {1: [3, 0]}
 
 
-def test_a_fork_can_overwrite_a_step_that_was_given_up(client, proxy):
-    give_up_on_a_step_that_lands(client, proxy)
-    client.fork(1, [2])
-    client.append_attend([2], *draw(2, 1))
-    assert lengths(client)[2] == [2, 0]
-
-
-def test_a_step_that_is_always_lost_is_given_up(client, proxy):
-    proxy.loses = lambda method, stage: method.endswith("AppendAttend") and stage == REPLY
+def test_a_step_that_is_always_lost_is_given_up_and_the_client_goes_on(client, proxy):
+    proxy.loses = lambda *event: event == (STEP, REPLY)
     with pytest.raises(attnd.Unreachable):
         client.append_attend([1], *draw(1, 1))
+    assert (proxy.losses, lengths(client)) == (5, {1: [2, 0]})
 
 
-def test_recovery_leaves_a_name_to_the_client_that_took_it(client, proxy, daemon):
-    with attnd.connect(daemon.address, name="a") as usurper:
-        proxy.lose(("AppendAttend", REQUEST))
-        with pytest.raises(attnd.StaleHandle):
-            client.append_attend([1], *draw(1, 1))
-        client.close()
-        assert lengths(usurper) == {1: [1, 0]}
+def test_a_discard_outlasts_an_outage(client, proxy):
+    proxy.loses = lambda *_: True
+    client.discard([1])
+    with pytest.raises(attnd.Unreachable):
+        client.list_sequences()
+    proxy.lose()
+    assert lengths(client) == {}
+
+
+@pytest.mark.parametrize("stage", [REQUEST, REPLY])
+@pytest.mark.parametrize("is_cluster", [False, True])
+def test_close_is_safe_to_repeat(daemon, proxy, stage, is_cluster):
+    cache = attnd.connect([proxy.address] if is_cluster else proxy.address, name="a", reconnect_timeout=0.1)
+    cache.append_attend([1], *draw(0, 1))
+    lose_and_stay_down(proxy, "Close", stage)
+    for _ in range(2):
+        with pytest.raises(attnd.Unreachable):
+            cache.close()
+    proxy.lose()
+    cache.close()
+    assert holdings(daemon) == ({}, FREE_PAGES)
+
+
+@pytest.mark.parametrize("point", range(4))
+def test_recovery_leaves_a_name_to_the_client_that_took_it(client, proxy, daemon, point):
+    """The successor comes at one point or another of the recovery."""
+    events, successors = itertools.count(), []
+
+    def hook(*_):
+        if (event := next(events)) == point:
+            successors.append(attnd.connect(daemon.address, name="a"))
+            successors[0].append_attend([Row(1, 1, 200, rewind=True)], *level(2, count=200))
+        return event == 0
+
+    proxy.loses = hook
+    with pytest.raises(attnd.StaleHandle, match="reopened"):
+        client.append_attend([1], *draw(1, 1))
+    client.close()
+    assert lengths(successors[0]) == {1: [201, 0]}
 
 
 def test_a_restart_is_reported(daemon):
@@ -165,7 +234,7 @@ def test_a_restart_is_reported(daemon):
         daemon.kill()
         pending = cache.submit([1], *draw(0, 1))
         daemon.start()
-        with pytest.raises(attnd.StaleHandle, match="restarted"):
+        with pytest.raises(attnd.StaleHandle, match="another instance"):
             pending.result()
 
 
@@ -180,24 +249,22 @@ def test_a_daemon_that_freezes_for_longer_than_the_timeout_is_waited_for(daemon,
 
 
 def test_leaving_on_an_error_ends_recovery(daemon):
-    threads = set(threading.enumerate())
     with pytest.raises(ZeroDivisionError), attnd.connect(daemon.address, name="a", reconnect_timeout=3600) as cache:
         daemon.kill()
+        pending = cache.submit([1], *draw(0, 1))
         with pytest.raises(TimeoutError):
-            cache.submit([1], *draw(0, 1)).result(timeout=0.5)
+            pending.result(timeout=0.5)
         _ = 1 / 0
-    for thread in set(threading.enumerate()) - threads:
-        thread.join(10)
-        assert not thread.is_alive()
+    with pytest.raises(attnd.Unreachable, match="closed before"):
+        pending.result(timeout=0)
 
 
-def test_a_lease_runs_out(daemon):
-    with attnd.connect(daemon.address, name="a", lease=1) as cache, attnd.connect(daemon.address, name="b") as other:
-        cache.append_attend([1], *draw(0, 1))
-        while other.describe().cache.free_pages < FREE_PAGES:
-            time.sleep(0.05)
-        with pytest.raises(attnd.StaleHandle):
-            cache.list_sequences()
+def test_a_client_renames_and_lists_names_and_reads_metrics(daemon):
+    with attnd.connect(daemon.address, name="a") as cache:
+        cache.append_attend([Row(1, tokens=20)], *draw(0, 20))
+        cache.rename("b", tag=7)
+        assert cache.list_names() == [attnd.NameInfo("b", sequences=1, pages=2, lease=300, tag=7, detached=False)]
+        assert cache.metrics()["attnd_tokens_total"] == 20
 
 
 def test_draining_is_raised(daemon):

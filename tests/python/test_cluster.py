@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from proxy import REPLY, REQUEST, Proxy
-from support import BACKEND, FREE_PAGES, SHAPE, assert_close, assert_equal, attend, draw, holdings, lengths
+from support import BACKEND, FREE_PAGES, SHAPE, assert_close, assert_equal, attend, draw, holdings, lengths, names_on
 
 import attnd
 from attnd import PageTable, Row
@@ -230,7 +229,7 @@ def test_no_other_name_can_take_the_pages_of_a_rewind(shards):
 
 
 @pytest.mark.parametrize("stage", [REQUEST, REPLY])
-@pytest.mark.parametrize("method", ["Reserve", "Truncate", "AppendAttend", "StreamAppendAttend"])
+@pytest.mark.parametrize("method", ["Reserve", "Truncate", "StreamAppendAttend"])
 def test_a_lost_call_to_one_shard_is_repeated(shards, method, stage):
     q, k, v = draw(0, 12)
     with Proxy(shards[0].address) as proxy, attnd.connect([proxy.address, shards[1].address], name="me") as cache:
@@ -284,7 +283,7 @@ def test_a_step_that_a_dead_client_left_on_one_shard_is_undone(shards):
     cache = attnd.connect(addresses(shards), name="me")
     fill(cache, 1, 16)
     half = attnd.connect(shards[0].address, name="me#0/2")
-    half.append_attend([1, 2], *draw(1, 2, kv_heads=1), layer=1)
+    half.append_attend([Row(1, 16), 2], *draw(1, 2, kv_heads=1), layer=1)
     half.detach()
     with attnd.connect(addresses(shards), name="me") as resumed:
         assert lengths(resumed) == {1: [16, 16]}
@@ -305,14 +304,16 @@ def test_a_shard_that_was_replaced_cannot_come_back(shards, daemons):
 
 
 @pytest.mark.parametrize("sequence", [1, 2])
-def test_a_lost_step_whose_repeat_is_refused_is_undone(shards, sequence):
+def test_a_lost_step_is_not_refused_by_a_shard_that_is_too_busy_for_its_repeat(shards, sequence):
     with Proxy(shards[0].address) as proxy, attnd.connect([proxy.address, shards[1].address], name="me") as cache:
         fill(cache, 1, 16)
         proxy.lose(("StreamAppendAttend", REPLY))
-        proxy.is_full = lambda method: method == "StreamAppendAttend" and proxy.losses > 0
-        with pytest.raises(attnd.NoSlots):
-            cache.append_attend([sequence], *draw(1, 1))
-        assert holdings(shards[0]) == ({"me#0/2": 1}, FREE_PAGES - 1)
+        refusals = [True] * 2
+        proxy.is_full = lambda method: (
+            method == "StreamAppendAttend" and proxy.losses > 0 and refusals and refusals.pop()
+        )
+        assert_equal(cache.append_attend([sequence], *draw(1, 1)).k_rd, draw(1, 1)[1])
+        assert (refusals, holdings(shards[0])[1]) == ([], FREE_PAGES - 2)
 
 
 def test_closing_waits_for_a_busy_shard_and_then_says_so(shards):
@@ -403,14 +404,16 @@ def test_waiting_for_a_dead_shard_keeps_the_others_leases(daemons):
         assert_equal(cache.read(2)[0], k[1:])
 
 
-def test_an_idle_clusters_lease_ends_unless_detaching_lengthens_it(shards):
-    idle, detached = (attnd.connect(addresses(shards), name=name, lease=1) for name in ("idle", "detached"))
-    detached.detach(lease=600)
-    deadline = time.monotonic() + 30
-    while "idle#0/2" in holdings(shards[0])[0] and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert holdings(shards[0])[0] == {"detached#0/2": 0}
-    idle.close()
+def test_a_connection_that_fails_leaves_the_names_as_they_were(shards):
+    cache = attnd.connect(addresses(shards), name="me")
+    fill(cache, 1, 5)
+    cache.detach()
+    with Proxy(shards[1].address) as proxy, pytest.raises(attnd.NoSlots):
+        proxy.is_full = lambda method: method == "Open"
+        attnd.connect([shards[0].address, proxy.address], name="me")
+    assert names_on(shards[0])["me#0/2"]["lease_s"] == 0
+    with attnd.connect(addresses(shards), name="me") as cache:
+        cache.append_attend([1], *draw(0, 1))
 
 
 def test_all_shards_get_the_token_and_one_that_stops_is_lost(daemons, tmp_path):
@@ -424,17 +427,6 @@ def test_all_shards_get_the_token_and_one_that_stops_is_lost(daemons, tmp_path):
         shards[1].process.communicate(timeout=30)
         with pytest.raises(attnd.ShardLost, match=r"\[1\]"):
             cache.append_attend([1], *draw(0, 1))
-
-
-def test_calls_to_one_group_keep_anothers_lease(daemons):
-    with attnd.connect({"a": daemons().address, "b": daemons().address}, name="me", lease=2) as cache:
-        k, _ = fill(cache, 1, 5)
-        cache.admit_to(["b"])
-        end = time.monotonic() + 2.5
-        while time.monotonic() < end:
-            cache.append_attend([2], *draw(0, 1))
-            time.sleep(0.05)
-        assert_equal(cache.read(1)[0], k)
 
 
 def test_threads_share_a_cluster(shards):

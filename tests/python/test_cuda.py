@@ -1,5 +1,8 @@
 """CUDA tensors, and sharing a GPU with PyTorch."""
 
+import time
+
+import numpy as np
 import pytest
 import torch
 from support import BACKEND, SHAPE, assert_close, assert_equal, attend, draw
@@ -112,3 +115,18 @@ def test_closing_frees_the_pool_though_results_are_held():
     engine.close()
     assert torch.cuda.mem_get_info()[0] - free > 3 << 30
     assert_equal(held[0].result().k_rd, k)
+
+
+def test_an_idle_engine_leaves_a_capture_alone_though_it_frees_memory(engine):
+    q, k, v = on_gpu(draw(0, 1))
+    large = np.zeros((2, 3000, 2, 64), np.float32)
+    staged = [engine.submit([Row(2, 0, 3000, rewind=True)], None, *large) for _ in range(40)]  # over 128 MiB
+    staged[-1].result()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = v * 2
+        engine.read(2, tokens=0)  # which lets go of the staging memory
+        time.sleep(1.5)
+    graph.replay()
+    assert_equal(doubled, 2 * v)
+    assert_equal(engine.append_attend([1], q, k, v).k_rd, k)

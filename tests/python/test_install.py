@@ -34,8 +34,8 @@ def test_a_missing_system_package_is_named(run):
     assert "sudo apt install libhwy-dev" in failed.stdout + failed.stderr
 
 
-def test_the_readmes_example_runs_without_pytorch_or_the_c_grpc(run):
-    installed = install(run, "CMAKE_DISABLE_FIND_PACKAGE_gRPC=ON", "CMAKE_DISABLE_FIND_PACKAGE_Protobuf=ON")
+def test_the_readmes_example_runs_without_pytorch_or_the_daemons_libraries(run):
+    installed = install(run, "CMAKE_DISABLE_FIND_PACKAGE_CLI11=ON", "CMAKE_DISABLE_FIND_PACKAGE_prometheus-cpp=ON")
     assert installed.returncode == 0, installed.stdout + installed.stderr
     code, printed = python_blocks("README.md")
     ran = run("-c", code)

@@ -60,7 +60,7 @@ def test_a_restart_is_reported(daemon):
     with attnd.connect(daemon.address, name="a", lane=daemon.lane) as cache:
         daemon.kill()
         daemon.start()
-        with pytest.raises(attnd.StaleHandle, match="restarted"):
+        with pytest.raises(attnd.StaleHandle, match="another instance"):
             cache.append_attend([1], *draw(0, 1))
 
 
@@ -74,3 +74,22 @@ def test_a_lane_that_cannot_be_had_is_named_and_fences_nobody():
             with pytest.raises(kind, match=cause):
                 attnd.connect(daemon.address, name="a", lane=path)
         holder.append_attend([1], *draw(0, 1))
+
+
+def test_another_daemons_lane_is_refused_and_fences_nobody(daemons):
+    one, other = daemons(), daemons()
+    with attnd.connect(one.address, name="a") as holder:
+        with pytest.raises(attnd.Malformed, match="belongs to another daemon"):
+            attnd.connect(one.address, name="a", lane=other.lane)
+        with pytest.raises(attnd.Malformed, match="belongs to another daemon"):
+            attnd.connect({"a": one.address, "b": other.address}, name="a", lane={other.address: one.lane})
+        holder.append_attend([1], *draw(0, 1))
+
+
+def test_steps_go_back_to_the_lane_after_a_loss(daemon):
+    calls = []
+    with Proxy(daemon.address) as proxy, attnd.connect(proxy.address, name="a", lane=daemon.lane) as cache:
+        proxy.loses = lambda method, stage: calls.append(method) or len(calls) == 1
+        cache.release([1])
+        cache.append_attend([1], *draw(0, 1))
+        assert set(calls) == {"Release", "Recover"}

@@ -1,5 +1,7 @@
 """Moving a sequence with `Cluster.move`, and a name with `attnctl move`."""
 
+import contextlib
+import itertools
 import json
 import signal
 import subprocess
@@ -9,8 +11,20 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import ml_dtypes
 import numpy as np
 import pytest
-from proxy import REQUEST, Proxy
-from support import BIN, FREE_PAGES, assert_close, assert_equal, attend, draw, holdings, lengths
+from proxy import REPLY, REQUEST, Proxy
+from support import (
+    BIN,
+    FREE_PAGES,
+    assert_close,
+    assert_equal,
+    attend,
+    draw,
+    holdings,
+    lengths,
+    level,
+    levels,
+    names_on,
+)
 
 import attnd
 from attnd import PageTable, Row
@@ -197,7 +211,7 @@ def test_a_move_does_not_use_up_another_steps_reservation(daemons):
             cache.admit_to([group])
             cache.append_attend([Row(sequence, tokens=32)], *draw(0, 32))
         reading, reserved = threading.Event(), threading.Event()
-        on_call(source, "ReadCache", 1, lambda: (reading.set(), reserved.wait(30)))
+        source.loses = lambda *event: event == ("ReadCache", REQUEST) and (reading.set() or not reserved.wait(30))
         on_call(slow, "Truncate", 1, lambda: (reserved.set(), wait([move], timeout=1)))
         move = threads.submit(cache.move, 1, "new", chunk_bytes=16 * 512)
         assert reading.wait(30)
@@ -269,9 +283,12 @@ def test_attnctl_refuses_a_hopeless_move_before_it_fences_anyone(daemons):
 
         assert "no such name" in error(taken.address, name="nobody")
         assert "has the name already" in error(alias.address)
-        assert "sequences under that name" in error(taken.address)
+        assert "other sequences under that name" in error(taken.address)
         assert "but --to has 2 layers of 2 K/V heads of 64 in f16" in error(daemons(kv_dtype="f16").address)
         assert "needs 7 pages, but --to has 4 free" in error(daemons(pages=20).address)
+        assert "has 100 tokens, but --to allows 64" in error(daemons(max_context=64).address)
+        assert "needs 25 pages, but --to has 24 free" in error(daemons(page_size=4, pages=40).address)
+        assert "7 table entries, but allows 6" in error(daemons(max_table_entries=6).address)
         assert f"no answer from {old.address}-not" in error(f"{old.address}-not", code=3)
         cache.append_attend([Row(2, 0, page_table=PageTable([0]))], *draw(0, 1))
         assert "scheduler's pages" in error(daemons().address)
@@ -307,10 +324,124 @@ def test_attnctl_leaves_the_name_whole_in_one_place(daemons, event):
         assert text in process.communicate(timeout=120)[1]
         assert process.returncode == code
     if event == "attnctl dies":
-        (left,) = json.loads(attnctl("names", "-a", new.address, "--json").stdout)["names"]
-        assert (left["name"][:8], left["lease_s"]) == ("attnctl-", 60)
+        (left,) = names_on(new).values()
+        assert (left["name"][:11], left["lease_s"]) == ("attnd-move-", 60)
     elif event != "new dies":
         assert holdings(new) == EMPTY
     if event != "old dies":
         with attnd.connect(old.address, name="me") as cache:
             assert contents(cache) == before
+
+
+@contextlib.contextmanager
+def cut_off_at(point, *daemons):
+    """Proxies that lose everything from one request or reply on. To the daemons, that is their client's death."""
+    events = itertools.count()
+    with contextlib.ExitStack() as stack:
+        proxies = [stack.enter_context(Proxy(daemon.address)) for daemon in daemons]
+
+        def arm(on_loss=lambda: None):
+            for proxy in proxies:
+                proxy.loses = lambda *_: next(events) >= point and not on_loss()
+
+        yield proxies, arm
+
+
+def test_a_cluster_can_die_at_any_point_of_a_move(daemons):
+    old, *new = daemons(), daemons(kv_heads=1), daemons(kv_heads=1)
+    for point in itertools.count():
+        with cut_off_at(point, old, *new) as (proxies, arm):
+            groups = {"old": proxies[0].address, "new": [each.address for each in proxies[1:]]}
+            mover = attnd.connect(groups, name="me", reconnect_timeout=0)
+            mover.admit_to(["old"])
+            mover.append_attend([Row(1, tokens=2)], *level(3, 4))
+            arm()
+            with contextlib.suppress(attnd.ShardLost):
+                mover.move(1, "new")
+        with attnd.connect({"old": old.address, "new": [each.address for each in new]}, name="me") as cache:
+            assert levels(cache, 1) == [3, 4]
+            cache.move(1, "new")
+            cache.append_attend([Row(1, 2)], *level(5))
+            assert (cache.group_of(1), levels(cache, 1), holdings(old)[1]) == ("new", [3, 4, 5], FREE_PAGES)
+        if not any(proxy.losses for proxy in proxies):
+            break
+    assert point > 15
+
+
+@pytest.mark.parametrize(("lost", "method", "home"), [("old", "Release", "new"), ("new", "Fork", "old")])
+def test_a_group_that_was_cut_off_in_mid_switch_comes_back_with_its_stale_copy(daemons, lost, method, home):
+    groups = {"old": daemons().address, "new": daemons().address}
+    with Proxy(groups[lost]) as proxy:
+        cache = attnd.connect(groups | {lost: proxy.address}, name="me", reconnect_timeout=0)
+        cache.admit_to(["old"])
+        cache.append_attend([1], *level(3))
+        proxy.loses = lambda *event: proxy.losses or event == (method, REQUEST if lost == "old" else REPLY)
+        with contextlib.suppress(attnd.ShardLost):
+            cache.move(1, "new")
+        cache.append_attend([Row(1, 0, rewind=True)], *level(4))
+        cache.detach()
+    with attnd.connect(groups, name="me") as cache:
+        assert (cache.group_of(1), levels(cache, 1), cache.describe().cache.free_pages) == (
+            home,
+            [4],
+            2 * FREE_PAGES - 1,
+        )
+
+
+@pytest.mark.parametrize("end", ["old", "new"])
+def test_a_move_outlasts_a_short_outage(daemons, end):
+    groups = {"old": daemons().address, "new": daemons().address}
+    with Proxy(groups[end]) as proxy, attnd.connect(groups | {end: proxy.address}, name="me") as cache:
+        fill(cache, 1, 100)
+        before, events = contents(cache), itertools.count()
+        proxy.loses = lambda *_: 12 <= next(events) < 16
+        cache.move(1, "new", chunk_bytes=5000)
+        assert (proxy.losses, cache.group_of(1), contents(cache)) == (4, "new", before)
+
+
+def kill_attnctl_at(point, old, new):
+    """Returns whether the move had that many requests and replies."""
+    with cut_off_at(point, old, new) as (proxies, arm):
+        started = threading.Event()
+        arm(lambda: started.wait() and process.kill())
+        command = [BIN / "attnctl", "move", "me", "-a", proxies[0].address, "--to", proxies[1].address]
+        process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        started.set()
+        return process.wait(60) != 0
+
+
+def leave_on(daemon, *values):
+    cache = attnd.connect(daemon.address, name="me")
+    cache.append_attend([Row(1, tokens=len(values))], *level(*values))
+    cache.detach()
+
+
+def test_attnctl_can_die_at_any_point_and_the_same_command_finishes(daemons):
+    old, new = daemons(), daemons()
+    for point in itertools.count(12):  # before that, it only looks
+        leave_on(old, 3, 4)
+        was_killed = kill_attnctl_at(point, old, new)
+        attnctl("move", "me", "-a", old.address, "--to", new.address)
+        with attnd.connect(new.address, name="me") as cache:
+            cache.append_attend([1], *level(5))
+            assert (levels(cache, 1), holdings(old), holdings(new)[0]) == ([3, 4, 5], EMPTY, {"me": 1})
+        if not was_killed:
+            break
+    assert point > 30
+
+
+@pytest.mark.parametrize("went_on", [["old"], ["new"], ["old", "new"]], ids=" and ".join)
+def test_attnctl_keeps_what_a_scheduler_did_while_the_name_was_on_both(daemons, went_on):
+    ends = {"old": daemons(), "new": daemons()}
+    leave_on(ends["old"], 3)
+    with Proxy(ends["old"].address) as proxy:
+        proxy.is_full = lambda method: method == "Close"
+        assert (
+            "on both daemons" in attnctl("move", "me", "-a", proxy.address, "--to", ends["new"].address, code=4).stderr
+        )
+    for end in went_on:
+        leave_on(ends[end], 4)
+    attnctl("move", "me", "-a", ends["old"].address, "--to", ends["new"].address, code=2 if len(went_on) == 2 else 0)
+    assert holdings(ends["old"])[0] == ({"me": 1} if len(went_on) == 2 else {})
+    with attnd.connect(ends["new"].address, name="me") as cache:
+        assert levels(cache, 1) == [3, 4]

@@ -107,7 +107,7 @@ def test_the_wheel_brings_its_libraries_and_the_notices(packages):
         assert library.is_relative_to(packages.wheel)
         assert f"\n{library.name.partition('-')[0]}.so" in notices
     assert "\nnanobind " in notices
-    assert "\ngrpc " not in notices
+    assert "\ngrpc " in notices
 
 
 def test_each_has_the_licence(packages):

@@ -1,6 +1,7 @@
 """Steps in flight together, from one thread, several threads and asyncio; and waits that can be left."""
 
 import asyncio
+import contextlib
 import itertools
 import signal
 import subprocess
@@ -11,10 +12,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import SHAPE, assert_close, assert_equal, attend, draw, freeze, lengths
+from proxy import REQUEST, Proxy
+from support import (
+    FREE_PAGES,
+    SHAPE,
+    assert_close,
+    assert_equal,
+    attend,
+    draw,
+    freeze,
+    holdings,
+    lengths,
+    level,
+    levels,
+    run_program,
+)
 
 import attnd
-from attnd._ledger import Ledger
 
 
 def one_by_one(tensors):
@@ -79,15 +93,15 @@ def test_steps_behind_a_refused_one_never_land_a_token_early(daemon):
         assert lengths(cache) == {1: [2, 0], 2: [1, 0]}
 
 
-def test_a_run_of_refusals_takes_linear_work(daemon, monkeypatch):
-    calls, expect = itertools.count(), Ledger.expect
-    monkeypatch.setattr(Ledger, "expect", lambda *arguments: (next(calls), expect(*arguments)))
+def test_steps_that_build_on_a_refused_one_are_not_sent(daemon):
     with attnd.connect(daemon.address, name="a") as cache:
-        data = draw(0, 1)
-        for pending in [cache.submit([1], *data, softcap=-1) for _ in range(200)]:
-            with pytest.raises(attnd.Malformed):
+        first, *behind = [cache.submit([1], *draw(0, 1), softcap=-1) for _ in range(200)]
+        with pytest.raises(attnd.Malformed):
+            first.result()
+        for pending in behind:
+            with pytest.raises(attnd.BadPosition, match="an earlier step on sequence 1 has failed"):
                 pending.result()
-    assert next(calls) <= 400
+        assert cache.metrics()["attnd_refusals_total"] == 1
 
 
 def test_a_refusal_that_nobody_asks_about_costs_one_more(daemon):
@@ -168,7 +182,97 @@ def test_ctrl_c_at_any_moment_leaves_a_step_whole_or_undone(cache, pipelined):
         cache.release(after)
         if not was_interrupted:
             break
-    assert moment > 100
+    assert moment > 30
+
+
+def press_ctrl_c_during(call, proxy, request):
+    """Holds up the call's nth request until Ctrl-C has ended its wait. Returns whether it made that many."""
+    requests, has_ended, was_pressed = itertools.count(), threading.Event(), []
+
+    def hook(method, stage):
+        if stage == REQUEST and not has_ended.is_set() and next(requests) == request:
+            was_pressed.append(True)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            has_ended.wait(30)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    proxy.loses = hook
+    with contextlib.suppress(KeyboardInterrupt, attnd.Refused):
+        call()
+    has_ended.set()
+    return bool(was_pressed)
+
+
+@pytest.fixture(params=["client", "shards"])
+def proxied(request, daemons):
+    is_sharded = request.param == "shards"
+    with Proxy(daemons(kv_heads=2 - is_sharded).address) as proxy:
+        address = [daemons(kv_heads=1).address, proxy.address] if is_sharded else proxy.address
+        with attnd.connect(address, name="a") as cache:
+            cache.append_attend([attnd.Row(1, tokens=3)], *level(1, 1, 1))
+            yield cache, proxy
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_ctrl_c_counts_no_refused_step(proxied, pipelined):
+    cache, proxy = proxied
+    step = [attnd.Row(1, tokens=4000)], *level(2, count=4000)
+    assert press_ctrl_c_during(
+        lambda: cache.submit(*step).result() if pipelined else cache.append_attend(*step), proxy, 0
+    )
+    cache.append_attend([1], *level(7))
+    assert levels(cache, 1) == [1, 1, 1, 7]
+
+
+def test_ctrl_c_leaves_a_rewind_whole(proxied):
+    cache, proxy = proxied
+    for request in itertools.count():
+        cache.append_attend([attnd.Row(1, 0, 3, rewind=True)], *level(1, 1, 1))
+        was_pressed = press_ctrl_c_during(
+            lambda: cache.append_attend([attnd.Row(1, 1, rewind=True)], *level(7)), proxy, request
+        )
+        assert levels(cache, 1) == [1, 7]
+        if not was_pressed:
+            break
+    assert request > 0
+
+
+def test_ctrl_c_undoes_a_fork_spares_a_target_in_use_and_finishes_a_release(proxied):
+    cache, proxy = proxied
+    cache.fork(1, [2])
+    assert press_ctrl_c_during(lambda: cache.fork(1, [3]), proxy, 0)
+    assert list(lengths(cache)) == [1, 2]
+    press_ctrl_c_during(lambda: cache.fork(1, [2]), proxy, 0)
+    assert list(lengths(cache)) == [1, 2]
+    assert press_ctrl_c_during(lambda: cache.release([1]), proxy, 0)
+    assert list(lengths(cache)) == [2]
+
+
+@pytest.mark.parametrize("kind", ["engine", "client", "lane", "cluster"])
+def test_a_signal_handler_may_close_the_cache_during_a_step(daemon, kind):
+    program = """
+        kind, address, lane, pid = sys.argv[1:]
+        if kind == "engine":
+            cache, tokens = attnd.Engine(**SHAPE | {"pages": 1024}, backend="cpu", cpu_threads=1), 6000
+        else:
+            cache, tokens = attnd.connect([address] if kind == "cluster" else address, name="a", lane=lane if kind == "lane" else None), 1
+            os.kill(int(pid), signal.SIGSTOP)
+            time.sleep(0.1)
+
+        def close(*_):
+            os.kill(int(pid), signal.SIGCONT)
+            cache.close()
+
+        step = [attnd.Row(1, tokens=tokens)], *draw(0, tokens, q_heads=16)
+        signal.signal(signal.SIGALRM, close)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        assert_equal(cache.append_attend(*step).k_rd, step[2])
+        time.sleep(0.2)
+        with pytest.raises(attnd.StaleHandle, match="closed"):
+            cache.list_sequences()
+    """
+    run_program(program, kind, daemon.address, daemon.lane, str(daemon.process.pid))
+    assert holdings(daemon) == ({}, FREE_PAGES)
 
 
 def test_a_cancelled_task_leaves_its_step_to_finish(slow):

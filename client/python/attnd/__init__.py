@@ -30,7 +30,19 @@ from attnd._errors import (
 )
 from attnd._native import __version__
 from attnd._pending import Pending
-from attnd._types import CacheInfo, Description, Limits, NameInfo, Outputs, PageTable, Rope, Row, SequenceInfo, StepOptions, Tls
+from attnd._types import (
+    CacheInfo,
+    Description,
+    Limits,
+    NameInfo,
+    Outputs,
+    PageTable,
+    Rope,
+    Row,
+    SequenceInfo,
+    StepOptions,
+    Tls,
+)
 
 __all__ = [
     "AttndError",

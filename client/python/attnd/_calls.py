@@ -131,7 +131,9 @@ def _make_row(row: int | Row) -> Row:
     if not isinstance(row, Row):
         return Row(whole("a row", row, 64))
     sequence, position, tokens, rewind, table, rope_position = row
-    is_plain = type(sequence) is type(0 if position is None else position) is type(tokens) is int and type(rewind) is bool
+    is_plain = (
+        type(sequence) is type(0 if position is None else position) is type(tokens) is int and type(rewind) is bool
+    )
     is_plain = is_plain and table is None and rope_position is None
     if is_plain and not (sequence >> 64 or ((position or 0) | tokens) >> 32):
         return row  # a large step's rows would otherwise cost more than its attention
@@ -162,7 +164,9 @@ def _device_of_all(q: Tensor, k: Tensor, v: Tensor) -> Device:
         raise Malformed("q, k and v are all missing, but a step must append or attend")
     device, *others = set(devices.values())
     if others:
-        places = ", ".join(f"{name} is {f'on {place}' if place else 'a NumPy array'}" for name, place in devices.items())
+        places = ", ".join(
+            f"{name} is {f'on {place}' if place else 'a NumPy array'}" for name, place in devices.items()
+        )
         raise Malformed(f"{places}, but a step's tensors must be of one kind, on one device")
     return device
 

@@ -66,6 +66,12 @@ class Copy:
     def close(self) -> None: ...
 
 def dial(
-    address: str, timeout: float, reconnect_timeout: float, lane: _Path, token_file: _Path, tls: tuple[_Path, ...] | None
+    address: str,
+    timeout: float,
+    reconnect_timeout: float,
+    lane: _Path,
+    token_file: _Path,
+    tls: tuple[_Path, ...] | None,
 ) -> Daemon: ...
+def staging_name(name: str, /) -> str: ...
 def start_copy(targets: list[Session], name: str, chunk_bytes: int, /) -> Copy: ...

@@ -10,33 +10,33 @@ namespace {
 
 using namespace nb::literals;
 
-  // A setting of None keeps its default.
-  EngineConfig config_of(const nb::kwargs& settings) {
-    const auto set = [&]<typename T>(const char* name, T& to) {
-      if (const nb::object value = settings[name]; !value.is_none()) to = nb::cast<T>(value);
-    };
-    EngineConfig config{.backend = static_cast<BackendChoice>(nb::cast<int>(settings["backend"])),
-                        .cache = {.dtype = static_cast<DType>(nb::cast<int>(settings["dtype"]))},
-                        .park_after = from_seconds(nb::cast<double>(settings["park_after"])),
-                        .look_ahead = nb::cast<bool>(settings["look_ahead"])};
-    set("layers", config.cache.layers);
-    set("kv_heads", config.cache.kv_heads);
-    set("head_dim", config.cache.head_dim);
-    set("page_size", config.cache.page_size);
-    set("pages", config.cache.pages);
-    set("bytes", config.cache.bytes);
-    set("scheduler_pages", config.cache.scheduler_pages);
-    set("batch_invariant", config.batch_invariant);
-    set("cpu_threads", config.cpu_threads);
-    set("max_rows", config.limits.rows);
-    set("max_tokens", config.limits.tokens);
-    set("max_q_heads", config.limits.q_heads);
-    set("max_context", config.limits.context);
-    set("max_sequences", config.limits.sequences);
-    set("max_table_entries", config.limits.table_entries);
-    set("max_message_bytes", config.limits.message_bytes);
-    return config;
-  }
+// A setting of None keeps its default.
+EngineConfig config_of(const nb::kwargs& settings) {
+  const auto set = [&]<typename T>(const char* name, T& to) {
+    if (const nb::object value = settings[name]; !value.is_none()) to = nb::cast<T>(value);
+  };
+  EngineConfig config{.backend = static_cast<BackendChoice>(nb::cast<int>(settings["backend"])),
+                      .cache = {.dtype = static_cast<DType>(nb::cast<int>(settings["dtype"]))},
+                      .park_after = from_seconds(nb::cast<double>(settings["park_after"])),
+                      .look_ahead = nb::cast<bool>(settings["look_ahead"])};
+  set("layers", config.cache.layers);
+  set("kv_heads", config.cache.kv_heads);
+  set("head_dim", config.cache.head_dim);
+  set("page_size", config.cache.page_size);
+  set("pages", config.cache.pages);
+  set("bytes", config.cache.bytes);
+  set("scheduler_pages", config.cache.scheduler_pages);
+  set("batch_invariant", config.batch_invariant);
+  set("cpu_threads", config.cpu_threads);
+  set("max_rows", config.limits.rows);
+  set("max_tokens", config.limits.tokens);
+  set("max_q_heads", config.limits.q_heads);
+  set("max_context", config.limits.context);
+  set("max_sequences", config.limits.sequences);
+  set("max_table_entries", config.limits.table_entries);
+  set("max_message_bytes", config.limits.message_bytes);
+  return config;
+}
 
 // Makes the call without the GIL, and raises its refusal.
 template <typename Call>
@@ -64,7 +64,9 @@ class Work {
       engine->wait_for(number, end - client::Clock::now());
       return engine->finished() >= number;
     };
-    const auto wait = [&] { return client::Interruptible::wait(client::time_after(from_seconds(seconds)), wait_until); };
+    const auto wait = [&] {
+      return client::Interruptible::wait(client::time_after(from_seconds(seconds)), wait_until);
+    };
     if (!(seconds == 0 ? pending_->wait_for({}) : without_gil(wait))) return false;
     if (engine_) take_results();
     return true;
@@ -111,7 +113,9 @@ class EngineCache {
     ParsedStep parsed(from);
     Step& step = parsed.step;
     if (destinations) {
-      const auto to = [&](size_t i) { return (*destinations)[i].is_none() ? std::span<std::byte>() : bytes_in((*destinations)[i]); };
+      const auto to = [&](size_t i) {
+        return (*destinations)[i].is_none() ? std::span<std::byte>() : bytes_in((*destinations)[i]);
+      };
       step.destinations = {Memory::kDevice, to(0), to(1), to(2), to(3)};
     }
     if (stream) step.stream = std::bit_cast<CudaStream>(*stream);
@@ -124,7 +128,8 @@ class EngineCache {
 
   nb::tuple read(nb::handle from) {
     const CacheRead read = parse_read(from);
-    const nb::object results = start([&](Engine& engine) { return engine.read_cache(handle_, read); }, nb::none())->result();
+    const nb::object results =
+        start([&](Engine& engine) { return engine.read_cache(handle_, read); }, nb::none())->result();
     return nb::make_tuple(results[1], results[2]);
   }
 

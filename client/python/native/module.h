@@ -33,8 +33,8 @@ inline std::chrono::nanoseconds from_seconds(std::optional<double> seconds) {
   return std::chrono::ceil<std::chrono::nanoseconds>(limit);
 }
 
-// Lets go of the GIL while it lives. Meanwhile Python's signal handlers run between the slices of any wait, and what they
-// raise ends it.
+// Lets go of the GIL while it lives. Meanwhile Python's signal handlers run between the slices of any wait, and what
+// they raise ends it.
 class WithoutGil {
  public:
   WithoutGil() = default;

@@ -53,7 +53,8 @@ client::Step to_request(const Step& step, bool with_data = true) {
   client::Step request;
   request.set_layer(step.layer);
   for (const Row& row : step.rows) {
-    v1::Row& to = client::add_row(request, row.sequence, row.at_end ? std::nullopt : std::optional(row.position), row.tokens);
+    v1::Row& to =
+        client::add_row(request, row.sequence, row.at_end ? std::nullopt : std::optional(row.position), row.tokens);
     to.set_rewind(row.rewind);
     if (row.rope_position) to.set_rope_position(*row.rope_position);
     if (!row.page_table) continue;
@@ -84,12 +85,13 @@ nb::tuple to_tuple(const client::Reply& reply) {
 nb::tuple to_tuple(const v1::DescribeResponse& daemon) {
   const v1::Cache& cache = daemon.cache();
   const v1::Limits& limits = daemon.limits();
-  return nb::make_tuple(daemon.version(), daemon.backend(), daemon.device(),
-                        nb::make_tuple(cache.layers(), cache.kv_heads(), cache.head_dim(), client::name_of(cache.dtype()),
-                                       cache.page_size(), cache.pages(), cache.scheduler_pages(), cache.free_pages()),
-                        nb::make_tuple(limits.rows(), limits.tokens(), limits.q_heads(), limits.context(),
-                                       limits.sequences(), limits.message_bytes()),
-                        daemon.batch_invariant());
+  return nb::make_tuple(
+      daemon.version(), daemon.backend(), daemon.device(),
+      nb::make_tuple(cache.layers(), cache.kv_heads(), cache.head_dim(), client::name_of(cache.dtype()),
+                     cache.page_size(), cache.pages(), cache.scheduler_pages(), cache.free_pages()),
+      nb::make_tuple(limits.rows(), limits.tokens(), limits.q_heads(), limits.context(), limits.sequences(),
+                     limits.message_bytes()),
+      daemon.batch_invariant());
 }
 
 std::vector<uint32_t> lengths_of(const v1::Sequence& sequence) {
@@ -116,7 +118,8 @@ void end(const Session& session, bool in_haste, auto leave) {
     if (in_haste) session.hurry(kHastyTimeout);
     leave();
   } catch (const client::Refused& refused) {
-    const bool is_moot = refused.reason() == client::Reason::kStaleHandle || refused.reason() == client::Reason::kDraining;
+    const bool is_moot =
+        refused.reason() == client::Reason::kStaleHandle || refused.reason() == client::Reason::kDraining;
     if (!is_moot && !in_haste) throw;
   } catch (const client::OutcomeUnknown&) {
     if (!in_haste) throw;
@@ -143,7 +146,8 @@ void define_client(nb::module_& module) {
   const auto dial = [](const std::string& address, double timeout, double reconnect_timeout, const Path& lane,
                        const Path& token_file, const std::optional<std::tuple<Path, Path, Path, Path>>& tls) {
     client::Credentials credentials{.token_file = token_file, .tls = tls.has_value()};
-    if (tls) std::tie(credentials.tls_ca, credentials.tls_cert, credentials.tls_key, credentials.tls_server_name) = *tls;
+    if (tls)
+      std::tie(credentials.tls_ca, credentials.tls_cert, credentials.tls_key, credentials.tls_server_name) = *tls;
     std::optional<Client> client;
     try {
       client.emplace(address, to_milliseconds(timeout), credentials, to_milliseconds(reconnect_timeout));
@@ -159,21 +163,26 @@ void define_client(nb::module_& module) {
       .def_prop_ro("address", [](const Daemon& daemon) { return daemon.client.address(); })
       .def_prop_ro("instance", [](const Daemon& daemon) { return daemon.description.instance(); })
       .def_prop_ro("description", [](const Daemon& daemon) { return to_tuple(daemon.description); })
-      .def("metrics", [](const Daemon& daemon) { return daemon.client.metrics(); }, Unlocked())
+      .def(
+          "metrics", [](const Daemon& daemon) { return daemon.client.metrics(); }, Unlocked())
       .def("names",
            [](const Daemon& daemon) {
              nb::list names;
              for (const v1::Name& name : without_gil([&] { return daemon.client.names(); })) {
-               names.append(nb::make_tuple(name.name(), name.sequences(), name.pages(), name.lease_seconds(), name.tag(), name.detached()));
+               names.append(nb::make_tuple(name.name(), name.sequences(), name.pages(), name.lease_seconds(),
+                                           name.tag(), name.detached()));
              }
              return names;
            })
-      .def("sequences_of", [](const Daemon& daemon, const std::string& name) { return daemon.client.sequences_of(name); }, Unlocked())
-      .def("open",
-           [](Daemon& daemon, const std::string& name, Lease lease) {
-             return daemon.client.open(name, to_lease(lease), std::exchange(daemon.options, {}));
-           },
-           Unlocked(), "name"_a, "lease"_a.none());
+      .def(
+          "sequences_of",
+          [](const Daemon& daemon, const std::string& name) { return daemon.client.sequences_of(name); }, Unlocked())
+      .def(
+          "open",
+          [](Daemon& daemon, const std::string& name, Lease lease) {
+            return daemon.client.open(name, to_lease(lease), std::exchange(daemon.options, {}));
+          },
+          Unlocked(), "name"_a, "lease"_a.none());
 }
 
 void define_copy(nb::module_& module) {
@@ -185,18 +194,28 @@ void define_copy(nb::module_& module) {
     for (const Session& target : targets) clients.push_back(target.client());
     return Copy{make_unforkable<client::Copy>(clients, name, chunk_bytes)};
   };
+  module.def("staging_name", client::staging_name);
   module.def("start_copy", start, Unlocked());
 
   nb::class_<Copy>(module, "Copy")
-      .def("rewind", [](Copy& c, uint64_t sequence, uint32_t layer, uint32_t position) { c.copy->rewind(sequence, layer, position); })
-      .def("chunk_tokens", [](Copy& c, const Session& source) { return c.copy->chunk_tokens(source.daemon().limits()); })
-      .def("catch_up",
-           [](Copy& c, const std::vector<Session>& sources, const v1::Sequence& sequence, bool in_use) {
-             return c.copy->catch_up(sources, {sequence}, in_use);
-           },
-           Unlocked())
-      .def("publish", [](Copy& c, size_t target, const Session& to, const v1::Sequence& original) { c.copy->publish(target, to, original); }, Unlocked())
-      .def("close", [](Copy& c) { c.copy.reset(); }, Unlocked());
+      .def("rewind", [](Copy& c, uint64_t sequence, uint32_t layer,
+                        uint32_t position) { c.copy->rewind(sequence, layer, position); })
+      .def("chunk_tokens",
+           [](Copy& c, const Session& source) { return c.copy->chunk_tokens(source.daemon().limits()); })
+      .def(
+          "catch_up",
+          [](Copy& c, const std::vector<Session>& sources, const v1::Sequence& sequence, bool in_use) {
+            return c.copy->catch_up(sources, {sequence}, in_use);
+          },
+          Unlocked())
+      .def(
+          "publish",
+          [](Copy& c, size_t target, const Session& to, const v1::Sequence& original) {
+            c.copy->publish(target, to, original);
+          },
+          Unlocked())
+      .def(
+          "close", [](Copy& c) { c.copy.reset(); }, Unlocked());
 }
 
 }  // namespace
@@ -207,7 +226,10 @@ void define_session(nb::module_& module) {
 
   using Pending = client::Pending<client::Reply>;
   nb::class_<Pending>(module, "Pending")
-      .def("wait", [](const Pending& pending, std::optional<double> seconds) { return pending.wait_for(from_seconds(seconds)); }, Unlocked(), "seconds"_a.none())
+      .def(
+          "wait",
+          [](const Pending& pending, std::optional<double> seconds) { return pending.wait_for(from_seconds(seconds)); },
+          Unlocked(), "seconds"_a.none())
       .def("result", [](const Pending& pending) { return to_tuple(*without_gil([&] { return &pending.wait(); })); });
 
   nb::class_<Session>(module, "Session")
@@ -222,12 +244,14 @@ void define_session(nb::module_& module) {
              const ParsedStep parsed(from);
              return without_gil([&] { return session.submit(to_request(parsed.step)); });
            })
-      .def("reserve",
-           [](const Session& session, nb::handle from) {
-             const auto outline = from.is_none() ? nullptr : std::make_unique<client::Step>(to_request(ParsedStep(from).step, false));
-             without_gil([&] { session.reserve(outline.get()); });
-           },
-           "step"_a.none())
+      .def(
+          "reserve",
+          [](const Session& session, nb::handle from) {
+            const auto outline =
+                from.is_none() ? nullptr : std::make_unique<client::Step>(to_request(ParsedStep(from).step, false));
+            without_gil([&] { session.reserve(outline.get()); });
+          },
+          "step"_a.none())
       .def("read", read)
       .def("fork", &Session::fork, Unlocked(), "source"_a, "targets"_a, "length"_a.none())
       .def("truncate", &Session::truncate, Unlocked())
@@ -243,15 +267,24 @@ void define_session(nb::module_& module) {
              return list;
            })
       .def("describe", [](const Session& session) { return to_tuple(without_gil([&] { return session.describe(); })); })
-      .def("rename",
-           [](const Session& session, const std::string& name, Lease lease, uint64_t tag) { session.rename(name, to_lease(lease), tag); },
-           Unlocked(), "name"_a, "lease"_a.none(), "tag"_a)
-      .def("hurry", [](const Session& session) { session.hurry(kHastyTimeout); }, Unlocked())
+      .def(
+          "rename",
+          [](const Session& session, const std::string& name, Lease lease, uint64_t tag) {
+            session.rename(name, to_lease(lease), tag);
+          },
+          Unlocked(), "name"_a, "lease"_a.none(), "tag"_a)
+      .def(
+          "hurry", [](const Session& session) { session.hurry(kHastyTimeout); }, Unlocked())
       .def("disconnect", &Session::disconnect, Unlocked())
-      .def("close", [](const Session& session, bool in_haste) { end(session, in_haste, [&] { session.close(); }); }, Unlocked())
-      .def("detach",
-           [](const Session& session, Lease lease, bool in_haste) { end(session, in_haste, [&] { session.detach(to_lease(lease)); }); },
-           Unlocked(), "lease"_a.none(), "in_haste"_a);
+      .def(
+          "close", [](const Session& session, bool in_haste) { end(session, in_haste, [&] { session.close(); }); },
+          Unlocked())
+      .def(
+          "detach",
+          [](const Session& session, Lease lease, bool in_haste) {
+            end(session, in_haste, [&] { session.detach(to_lease(lease)); });
+          },
+          Unlocked(), "lease"_a.none(), "in_haste"_a);
 }
 
 }  // namespace attnd::python

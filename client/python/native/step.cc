@@ -35,7 +35,8 @@ std::optional<Tensor> parse_tensor(nb::handle dense) {
   for (uint32_t& size : tensor.shape) size = std::min<uint64_t>(shape.next<uint64_t>(), UINT32_MAX);
   if (const nb::handle data = fields.next(); !data.is_none()) {
     tensor.data = bytes_in(data);
-    tensor.memory = PyObject_CheckBuffer(data.ptr()) != 0 || nb::cast<bool>(data.attr("is_cpu")) ? Memory::kHost : Memory::kDevice;
+    tensor.memory =
+        PyObject_CheckBuffer(data.ptr()) != 0 || nb::cast<bool>(data.attr("is_cpu")) ? Memory::kHost : Memory::kDevice;
   }
   return tensor;
 }

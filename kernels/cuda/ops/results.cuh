@@ -21,8 +21,8 @@ ATTND_DEVICE float conclude(const Launch& launch, const Task& task, Query query,
   return __fdividef(decay, total.sum) * step.v_scale;
 }
 
-// The merge polls these words while they are written, so the stores are atomic. A word that was kUnwritten would hang it.
-// Sums and products give only the NaN 0x7FFFFFFF, which must therefore not be negated here.
+// The merge polls these words while they are written, so the stores are atomic. A word that was kUnwritten would hang
+// it. Sums and products give only the NaN 0x7FFFFFFF, which must therefore not be negated here.
 template <typename V>
 ATTND_DEVICE void write_partials(const Launch& launch, const Task& task, Team team, const Softmax<V>& softmax,
                                  const float (&sums)[V::kDim / 2]) {

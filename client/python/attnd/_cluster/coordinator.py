@@ -180,12 +180,16 @@ class Coordinator:
         if tabled := self.roster.in_scheduler_pages.intersection(lengths):
             raise Malformed(f"sequence {min(tabled)} is in the scheduler's pages, where it has no length")
         homes = list(dict.fromkeys(map(self.roster.home_of, lengths)))
-        cuts = {shard: {s: n for s, n in lengths.items() if s in home.sequences} for home in homes for shard in home.shards}
+        cuts = {
+            shard: {s: n for s, n in lengths.items() if s in home.sequences} for home in homes for shard in home.shards
+        }
         with self.roster.needing(homes):
             for shard in (home.shards[0] for home in homes):
                 for each in shard.call(shard.session.sequences, list(cuts[shard])):
                     if (held := each.lengths[layer]) < lengths[each.id]:
-                        raise BadPosition(f"sequence {each.id} has {held} tokens in layer {layer}, not {lengths[each.id]}")
+                        raise BadPosition(
+                            f"sequence {each.id} has {held} tokens in layer {layer}, not {lengths[each.id]}"
+                        )
             if self.migration and self.migration.sequence in lengths:
                 self.migration.note_cut(layer, lengths[self.migration.sequence])
             on_each(cuts, lambda shard: shard.truncate(layer, cuts[shard]))

@@ -77,7 +77,11 @@ class Group:
         parts = []
         for shard, (first, end) in zip(self.shards, itertools.pairwise(self._bounds), strict=True):
             q_heads, kv_heads = slice(first * q_heads_each, end * q_heads_each), slice(first, end)
-            q, k, v = _slice(step.q, tokens, q_heads), _slice(step.k, tokens, kv_heads), _slice(step.v, tokens, kv_heads)
+            q, k, v = (
+                _slice(step.q, tokens, q_heads),
+                _slice(step.k, tokens, kv_heads),
+                _slice(step.v, tokens, kv_heads),
+            )
             sinks = step.sinks[q_heads] if step.q else step.sinks
             own = step._replace(rows=[step.rows[i] for i in rows], q=q, k=k, v=v, device=None, sinks=sinks)
             parts.append(Part(self.label, shard, own, rows, tokens, q_heads, kv_heads))
@@ -87,7 +91,9 @@ class Group:
         head_bytes = self.shards[0].description.cache.head_dim * size_of(read.output_dtype)
         widths = [shard.description.cache.kv_heads * head_bytes for shard in self.shards]
         k, v = (
-            np.hstack([np.frombuffer(data, np.uint8).reshape(-1, width) for width, data in zip(widths, side, strict=True)])
+            np.hstack(
+                [np.frombuffer(data, np.uint8).reshape(-1, width) for width, data in zip(widths, side, strict=True)]
+            )
             for side in zip(*replies, strict=True)
         )
         return k.ravel(), v.ravel()

@@ -41,7 +41,11 @@ def open_groups(
     """What can be refused is refused before any name is opened, so that nobody is fenced in vain."""
     _check_fit(list(daemons.values()))
     places = {label: _find_places(group, name) for label, group in daemons.items()}
-    _choose(places, {label: [each.daemon.sequences_of(each.name) for each in group] for label, group in places.items()}, drop_partial)
+    _choose(
+        places,
+        {label: [each.daemon.sequences_of(each.name) for each in group] for label, group in places.items()},
+        drop_partial,
+    )
 
     with contextlib.ExitStack() as on_failure:
 
@@ -57,6 +61,7 @@ def open_groups(
             own = {sequence: whole.lengths for sequence, whole in kept.items() if whole.label == group.label}
             held = dict(zip(group.shards, listed[group.label], strict=True))
             on_each(group.shards, partial(_conform, held, own))
+            _drop_unfinished_copy(places[group.label])
             group.sequences.update(own)
             if len(group.shards) > 1 and not _tag_of(places[group.label]):  # only now, or a stale sequence could get it
                 tag = secrets.randbits(63) + 1
@@ -78,6 +83,13 @@ def _put_back(shard: Shard, found: NameInfo | None) -> None:
             shard.session.hurry()
             shard.session.rename(shard.name, found.lease, found.tag)
     shard.session.disconnect()
+
+
+def _drop_unfinished_copy(group: list[_Place]) -> None:
+    staging = _native.staging_name(group[0].name)
+    for place in group:
+        if place.daemon.sequences_of(staging):
+            place.daemon.open(staging, None).close(False)
 
 
 def _conform(held: dict[Shard, list[_native.Sequence]], wanted: dict[int, list[int]], shard: Shard) -> None:
@@ -121,7 +133,9 @@ def _choose(
     return kept
 
 
-def _whole_in(label: str, group: list[_Place], listed: list[list[_native.Sequence]], drop_partial: bool) -> list[_Whole]:
+def _whole_in(
+    label: str, group: list[_Place], listed: list[list[_native.Sequence]], drop_partial: bool
+) -> list[_Whole]:
     """Each shard has a prefix of one history, so the shortest is in all.
 
     In a group that has kept its shards, a sequence that some of them lack was only being started or released.
@@ -135,7 +149,9 @@ def _whole_in(label: str, group: list[_Place], listed: list[list[_native.Sequenc
         elif len({None if each.lengths else each.pages for each in shares}) > 1:
             broken.append(sequence)
         else:
-            whole.append(_Whole(label, shares[0], [min(each) for each in zip(*(s.lengths for s in shares), strict=True)]))
+            whole.append(
+                _Whole(label, shares[0], [min(each) for each in zip(*(s.lengths for s in shares), strict=True)])
+            )
     if broken and not drop_partial:
         raise Mismatch(
             f"sequences {some_of(broken)} are not whole on all of {[each.daemon.address for each in group]}: "
@@ -167,7 +183,9 @@ def _find_places(daemons: list[_native.Daemon], name: str) -> list[_Place]:
                     f"{daemon.address!r} has sequences as {other.name!r}, but would be {own!r}: give the addresses "
                     "in the order, and the number, that they had"
                 )
-    holders = {found.tag: f"{own!r} at {daemon.address!r}" for daemon, own, found in places if found and found.sequences}
+    holders = {
+        found.tag: f"{own!r} at {daemon.address!r}" for daemon, own, found in places if found and found.sequences
+    }
     if len(holders) > 1:
         raise Mismatch(
             f"{' and '.join(holders.values())} have sequences from different groups: check the addresses, or connect "

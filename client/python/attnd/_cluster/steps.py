@@ -90,7 +90,9 @@ class Steps:
             self.finish(self._flights[0])
         for i, row in enumerate(step.rows if self._failed else ()):
             if row.position is None and row.tokens and (row.sequence, step.layer) in self._failed:
-                raise BadPosition(f"rows[{i}] has no position, but an earlier step on sequence {row.sequence} has failed")
+                raise BadPosition(
+                    f"rows[{i}] has no position, but an earlier step on sequence {row.sequence} has failed"
+                )
 
         flight.groups, flight.parts, new = roster.route(step, self._promised_pages())
         if loss := roster.loss(flight.groups):
@@ -113,7 +115,9 @@ class Steps:
 
     @staticmethod
     def _builds_on(flight: Flight, earlier: Flight) -> bool:
-        return not flight.sequences.isdisjoint(earlier.sequences if flight.step.layer == earlier.step.layer else earlier.new)
+        return not flight.sequences.isdisjoint(
+            earlier.sequences if flight.step.layer == earlier.step.layer else earlier.new
+        )
 
     def _promised_pages(self) -> Counter[Group]:
         promised: Counter[Group] = Counter()
@@ -160,7 +164,11 @@ class Steps:
         try:
             with self._roster.needing(flight.groups):
                 layer = flight.step.layer
-                at_once((part.shard, partial(part.shard.truncate, layer, own)) for part in flight.parts if (own := cuts(part)))
+                at_once(
+                    (part.shard, partial(part.shard.truncate, layer, own))
+                    for part in flight.parts
+                    if (own := cuts(part))
+                )
         except AttndError:
             self._end_reservation()
             raise
@@ -199,7 +207,9 @@ class Steps:
             added = {row.sequence: row.tokens for row in parts[shard].step.rows if row.tokens}
             if old := [sequence for sequence in added if sequence not in flight.new and flight.step.k]:
                 listed = shard.insist(shard.session.sequences, old)
-                shard.truncate(layer, {each.id: each.lengths[layer] - added[each.id] for each in listed if each.lengths})
+                shard.truncate(
+                    layer, {each.id: each.lengths[layer] - added[each.id] for each in listed if each.lengths}
+                )
             if new := [sequence for sequence in added if sequence in flight.new]:
                 shard.release(new)
 
