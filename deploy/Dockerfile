@@ -14,7 +14,7 @@ RUN cmake -G Ninja -S . -B build -DATTND_TESTS=OFF -DCMAKE_CUDA_COMPILER=/usr/lo
 FROM debian:12-slim
 RUN apt-get update -qq \
     && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-       ca-certificates libgrpc++1.51 libhwy1 libprometheus-cpp-pull1.0 libspdlog1.10 libsystemd0 \
+       ca-certificates libgrpc++1.51 libhwy1 libprometheus-cpp-core1.0 libspdlog1.10 libsystemd0 \
     && apt-get clean && rm -r /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin attnd
 COPY --from=build /src/build/bin/ /usr/bin/

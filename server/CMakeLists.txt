@@ -31,5 +31,5 @@ target_link_libraries(attnd_server
   PUBLIC attnd_flags attnd_lane attnd_proto prometheus-cpp::core
   PRIVATE attnd_channel attnd_standard OpenSSL::Crypto)
 
-add_executable(attnd main.cc)
-target_link_libraries(attnd PRIVATE attnd_channel attnd_server PkgConfig::systemd prometheus-cpp::pull)
+add_executable(attnd exposer.cc main.cc)
+target_link_libraries(attnd PRIVATE attnd_channel attnd_server PkgConfig::systemd)

@@ -233,9 +233,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
     return std::nullopt;
   }
 
-  if (const std::string at = flags.metrics_listen.value_or(""); at.starts_with("unix:") || at.starts_with('[')) {
-    throw BadFlag("--metrics-listen must be HOST:PORT, on IPv4");
-  }
+  if (flags.metrics_listen.value_or("").starts_with("unix:")) throw BadFlag("--metrics-listen must be HOST:PORT");
   if (model) shape = read_model_shape(*model, shape);
   cache.layers = shape.layers.value_or(cache.layers);
   cache.kv_heads = shape.kv_heads.value_or(cache.kv_heads);

@@ -30,6 +30,8 @@ constexpr int kSocketType = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 [[noreturn]] void fail_with(int error) { throw std::runtime_error(std::strerror(error)); }
 
+bool has_ipv6() { return FileDescriptor(socket(AF_INET6, kSocketType, 0)).get() >= 0 || errno != EAFNOSUPPORT; }
+
 Addresses resolve(const std::string& text) {
   const size_t colon = text.rfind(':');
   if (colon == std::string::npos || colon == 0) throw std::runtime_error("it must be HOST:PORT or unix:PATH");
@@ -40,6 +42,7 @@ Addresses resolve(const std::string& text) {
   if (error != std::errc() || *end != '\0') throw std::runtime_error("the port must be from 0 to 65535");
   if (host.starts_with('[') && host.ends_with(']')) {
     host = host.substr(1, host.size() - 2);
+    if (host == "::" && !has_ipv6()) host = "0.0.0.0";
   } else if (host.find(':') != std::string::npos) {
     throw std::runtime_error("it must be HOST:PORT or unix:PATH, with an IPv6 host in brackets");
   }

@@ -1,5 +1,4 @@
 // attnd: starts an engine, serves it until a signal or a backend failure, and leaves within a bounded time.
-#include <prometheus/exposer.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <systemd/sd-daemon.h>
@@ -12,6 +11,7 @@
 #include <thread>
 
 #include "attnd/proto/channel/start.h"
+#include "attnd/server/exposer.h"
 #include "attnd/server/flags.h"
 #include "attnd/server/grpc_server.h"
 #include "attnd/server/lanes.h"
@@ -74,18 +74,6 @@ void log_description(const Description& engine) {
                name_of(cache.dtype), cache.pages, cache.page_size, static_cast<double>(cache.bytes) / 0x1p20);
 }
 
-// The exposer binds for itself, and does not say why it cannot. So a Listener holds the address until then.
-std::unique_ptr<prometheus::Exposer> expose(const std::shared_ptr<Metrics>& metrics, std::optional<Listener>& claim) {
-  if (!claim) return nullptr;
-  const std::string address = claim->address();
-  claim.reset();
-  auto exposer = std::make_unique<prometheus::Exposer>(
-      std::vector<std::string>{"listening_ports", address, "num_threads", "16", "request_timeout_ms", "2000"});
-  exposer->RegisterCollectable(metrics);
-  spdlog::info("metrics are at http://{}/metrics", address);
-  return exposer;
-}
-
 void serve(Flags flags) {
   prepare_process();
   const sigset_t stop_signals = block_stop_signals();
@@ -94,8 +82,8 @@ void serve(Flags flags) {
   const Access access(flags.access, listener);
   std::optional<Listener> lane_listener;
   if (flags.lanes.path) lane_listener.emplace("unix:" + *flags.lanes.path, flags.access.socket_mode);
-  std::optional<Listener> metrics_claim;
-  if (flags.metrics_listen) metrics_claim.emplace(*flags.metrics_listen);
+  std::optional<Listener> metrics_listener;
+  if (flags.metrics_listen) metrics_listener.emplace(*flags.metrics_listen);
 
   flags.engine.on_failure = stop_for_failure;
   flags.engine.on_expiry = [](const std::string& name, size_t sequences) {
@@ -105,16 +93,17 @@ void serve(Flags flags) {
   Engine engine(flags.engine);
   log_description(engine.describe());
   const std::jthread trimmer = start_trimmer();
-  const auto metrics = std::make_shared<Metrics>(engine);
+  Metrics metrics(engine);
   Uploads uploads(arriving_limit(flags));
-  Calls calls(flags.load.calls, access, uploads, *metrics);
-  Intake intake(engine, *metrics, flags.load.queued_bytes, [&] { calls.cancel_unread(); });
+  Calls calls(flags.load.calls, access, uploads, metrics);
+  Intake intake(engine, metrics, flags.load.queued_bytes, [&] { calls.cancel_unread(); });
   Health health(access);
   Service service(intake, calls, health);
-  GrpcServer server(listener, access, service, flags, uploads, *metrics);
+  GrpcServer server(listener, access, service, flags, uploads, metrics);
   std::optional<Lanes> lanes;
   if (lane_listener) lanes.emplace(*lane_listener, intake, flags.lanes);
-  const auto exposer = expose(metrics, metrics_claim);
+  std::optional<Exposer> exposer;
+  if (metrics_listener) exposer.emplace(*metrics_listener, metrics);
   spdlog::info("listening on {}", listener.address());
   sd_notify(/*unset_environment=*/0, "READY=1");
 

@@ -83,7 +83,6 @@ TEST_CASE("An address for metrics that cannot be had is an error", "[metrics]") 
   check_fails(try_to_start({"--metrics-listen", shared_daemon().address()}), 1, "Address already in use");
   check_fails(try_to_start({"--metrics-listen", "9090"}), 1, "HOST:PORT");
   check_fails(try_to_start({"--metrics-listen", "unix:metrics"}), 2, "HOST:PORT");
-  check_fails(try_to_start({"--metrics-listen", "[::1]:0"}), 2, "IPv4");
 }
 
 TEST_CASE("attnctl top shows the traffic of each interval", "[metrics]") {

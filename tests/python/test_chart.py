@@ -125,6 +125,8 @@ def start(release, tmp_path):
         def start(values):
             release.install(values)
             pod = release.pods(values.get("replicas", 1))[0]
+            [spec] = pod["spec"]["containers"]
+            spec["args"] = [arg.replace("[::]", "0.0.0.0") for arg in spec["args"]]  # which Container moves to loopback
             container = stack.enter_context(Container(release.cluster, pod, tmp_path))
             eventually(lambda: container.passes("startupProbe"))
             return container
@@ -201,7 +203,7 @@ def test_each_pod_has_one_gpu_and_the_address_that_the_notes_give(release):
         assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
         assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"}
         assert {"--backend=cuda", "--allow-unauthenticated"} <= set(container["args"])
-        assert f"--metrics-listen=0.0.0.0:{pod['metadata']['annotations']['prometheus.io/port']}" in container["args"]
+        assert f"--metrics-listen=[::]:{pod['metadata']['annotations']['prometheus.io/port']}" in container["args"]
         assert container["securityContext"]["readOnlyRootFilesystem"]
         user = "USER {runAsUser}:{runAsGroup}\n".format(**spec["securityContext"])
         assert user in (ROOT / "deploy/Dockerfile").read_text()

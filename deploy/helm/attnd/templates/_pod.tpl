@@ -1,6 +1,6 @@
 {{- define "attnd.args" -}}
-- --listen=0.0.0.0:{{ int .Values.port }}
-- --metrics-listen=0.0.0.0:{{ int .Values.metrics.port }}
+- --listen=[::]:{{ int .Values.port }}
+- --metrics-listen=[::]:{{ int .Values.metrics.port }}
 - --backend={{ .Values.backend }}
 - --drain-timeout={{ int .Values.drainSeconds }}s
 {{- if .Values.modelConfig }}
