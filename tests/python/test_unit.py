@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -12,6 +13,10 @@ from support import BIN, ROOT, Daemon
 import attnd
 
 UNIT = ROOT / "deploy/attnd.service"
+SHIPPED_FLAGS = re.search('^ATTND_FLAGS="(.*)"', (ROOT / "packaging/debian/attnd.default").read_text(), re.MULTILINE)[1]
+H100 = "pci:v000010DEd00002330sv000010DEsd000016C1bc03sc02i00"
+NVIDIA_BRIDGE = "pci:v000010DEd000022B2sv00000000sd00000000bc06sc04i00"
+OTHER_DISPLAY = "pci:v00001A03d00002000sv00001A03sd00002000bc03sc00i00"
 
 
 def analyze(*arguments):
@@ -21,7 +26,7 @@ def analyze(*arguments):
 
 
 def setting(name):
-    return re.search(f"^{name}=(.*)", UNIT.read_text(), re.MULTILINE)[1]
+    return " ".join(re.findall(f"^{name}=(.*)", UNIT.read_text().replace("\\\n", " "), re.MULTILINE))
 
 
 @pytest.fixture
@@ -35,15 +40,42 @@ def systemd(monkeypatch):
         yield listener
 
 
-def test_systemd_accepts_every_line(tmp_path):
-    (unit := tmp_path / UNIT.name).write_text(UNIT.read_text().replace("=/usr/bin/attnd ", f'="{BIN}/attnd" '))
-    verified = analyze("verify", "--recursive-errors=no", unit)  # without that flag, an unknown key exits with 0
+def test_systemd_accepts_every_line():
+    verified = analyze("verify", "--recursive-errors=no", UNIT)  # without that flag, an unknown key exits with 0
     assert verified.returncode == 0, verified.stderr
 
 
 def test_the_exposure_is_at_most_2_of_10():
     rated = analyze("security", "--offline=true", "--threshold=20", UNIT)
     assert rated.returncode == 0, rated.stdout + rated.stderr
+
+
+def test_it_starts_after_the_fabric_manager_and_never_stops_restarting():
+    assert "nvidia-fabricmanager.service" in setting("After").split()
+    assert (setting("Restart"), setting("StartLimitIntervalSec")) == ("on-failure", "0")
+
+
+@pytest.mark.parametrize(
+    ("devices", "flags", "takes_the_cpu"),
+    [
+        ([OTHER_DISPLAY, H100], SHIPPED_FLAGS, False),
+        ([H100], "--backend cpu", True),
+        ([OTHER_DISPLAY, NVIDIA_BRIDGE], SHIPPED_FLAGS, True),
+        ([], SHIPPED_FLAGS, True),
+    ],
+)
+def test_a_host_whose_gpu_does_not_work_takes_the_cpu_only_if_told_to(tmp_path, devices, flags, takes_the_cpu):
+    for slot, device in enumerate(devices):
+        (tmp_path / str(slot)).mkdir()
+        (tmp_path / str(slot) / "modalias").write_text(device)
+    line = setting("ExecStart").replace("$$", "$").replace("$ATTND_FLAGS", f"{flags} --listen=127.0.0.1:0 --pages=8")
+    line = line.replace("/sys/bus/pci/devices", f'"{tmp_path}"').replace("/usr/bin/attnd", f'"{BIN}/attnd"')
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(shlex.split(line), env=environment, stderr=subprocess.PIPE, text=True) as daemon:
+        took_the_cpu = any(" on cpu " in each for each in daemon.stderr)
+        if took_the_cpu:
+            daemon.terminate()
+    assert (took_the_cpu, daemon.returncode) == ((True, 0) if takes_the_cpu else (False, 1))
 
 
 def test_the_daemon_says_when_it_is_ready_and_when_it_stops(systemd):
