@@ -9,6 +9,21 @@ groups:
         annotations:
           summary: "attnd on {{ $labels.instance }} does not answer"
 
+      # A target that has left service discovery has no `up` at all, so AttndDown does not see it.
+      - alert: AttndAbsent
+        expr: group by (namespace, instance) (max_over_time(up{job="attnd"}[1h])) unless on (namespace, instance) up{job="attnd"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "attnd on {{ $labels.instance }} is no longer among Prometheus's targets"
+
+      - alert: AttndAllAbsent
+        expr: absent(up{job="attnd"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus has no target in the job attnd"
+
       - alert: AttndRestarted
         expr: resets(attnd_commands_total[15m]) > 0
         labels: {severity: warning}

@@ -1,4 +1,4 @@
-# For `promtool test rules`: each alert fires on the instance "bad", and not on "good".
+# For `promtool test rules`: each alert fires when it should, and none on the instance "good".
 rule_files: [../../deploy/alerts.yml]
 tests:
   - interval: 1m
@@ -25,3 +25,18 @@ tests:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples: [{labels: '{instance="bad"}', value: 6}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="attnd", instance="good"}', values: 1x30 stale}
+      - {series: 'up{job="attnd", instance="replaced", uid="1"}', values: 1x5 stale}
+      - {series: 'up{job="attnd", instance="replaced", uid="2"}', values: _x8 1x22 stale}
+      - {series: 'up{job="attnd", instance="gone"}', values: 1x5 stale}
+      - {series: 'up{job="other", instance="gone"}', values: 1x120}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (max_over_time(ALERTS{alertstate="firing"}[30m]))
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="AttndAbsent", instance="gone"}', value: 1}]
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 120m
+        exp_samples: [{labels: '{alertname="AttndAllAbsent"}', value: 1}]
