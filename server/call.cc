@@ -75,7 +75,7 @@ grpc::internal::MethodHandler* Calls::make_handler(Kind kind, Serve serve) {
 grpc::Status Calls::run(Call& call, Kind kind, const Serve& serve) {
   try {
     kind == Kind::kProbe ? add_probe(call) : add(call);
-    call.reader_.emplace(uploads_, port_in(call.context().peer()), [this, &call] { cancel_upload(call); });
+    call.reader_.emplace(uploads_, peer_in(call.context().peer()), [this, &call] { cancel_upload(call); });
     serve(call);
     return call.status_;
   } catch (const Refused& refused) {

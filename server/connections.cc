@@ -60,7 +60,9 @@ size_t Connections::count_open() {
 Received Connections::take_received() {
   const std::scoped_lock lock(mutex_);
   Received received;
-  for (auto& [descriptor, connection] : connections_) received[connection.inflow.port()] += connection.inflow.take();
+  for (auto& [descriptor, connection] : connections_) {
+    if (const uint64_t bytes = connection.inflow.take()) received[connection.inflow.peer()] += bytes;
+  }
   return received;
 }
 

@@ -12,8 +12,9 @@ namespace {
 
 // A request up to this much over the limit is still received, so that it gets the contract's refusal.
 constexpr uint64_t kOversizeAllowance = 64U << 20;
-// gRPC's own limit is this much above that of Uploads: for the flow windows, and what comes before a cancellation.
-constexpr uint64_t kQuotaMargin = 320U << 20;
+// At its own limit gRPC cancels any call, so uploads must never get there. Besides them, it counts these.
+constexpr uint64_t kCallBytes = 1 << 20;        // the flow window
+constexpr uint64_t kConnectionBytes = 2 << 20;  // buffers to read into
 // A unary call's reply up to this size leaves in one write with its status. gRPC's default is 64 KiB.
 constexpr int kLastReplyBytes = 1 << 20;
 // Idle gRPC threads to keep. With the default of 2, concurrent clients make it start a thread for most calls.
@@ -27,7 +28,8 @@ void set_limits(grpc::ServerBuilder& builder, const Flags& flags) {
   const LoadFlags& load = flags.load;
   const int calls = static_cast<int>(load.calls) + kSpareCalls;
   grpc::ResourceQuota quota;
-  quota.Resize(arriving_limit(flags) + kQuotaMargin).SetMaxThreads(calls + kIdleThreads);
+  quota.Resize(2 * arriving_limit(flags) + calls * kCallBytes + load.connections * kConnectionBytes)
+      .SetMaxThreads(calls + kIdleThreads);
   builder.SetResourceQuota(quota);
   builder.SetMaxReceiveMessageSize(static_cast<int>(flags.engine.limits.message_bytes + kOversizeAllowance));
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);

@@ -3,29 +3,31 @@
 
 #include <cstdint>
 #include <map>
+#include <string>
 #include <string_view>
 
 namespace attnd::server {
 
-// All that ties a call to its socket is the client's port. A Unix socket's clients have none, so they are all 0.
-enum class Port : uint16_t {};
-using Received = std::map<Port, uint64_t>;
+// All that ties a call to its socket is the peer's name: HOST:PORT, or for a Unix socket a name that is made up here.
+using Peer = std::string;
+using Received = std::map<Peer, uint64_t>;
 
-// `peer` is a call's, as gRPC gives it.
-Port port_in(std::string_view peer);
+// `uri` is a call's peer, as gRPC gives it.
+Peer peer_in(std::string_view uri);
 
 class Inflow {
  public:
-  // Before anything reads from it.
+  // Before gRPC has the socket.
   explicit Inflow(int socket);
 
-  Port port() const { return port_; }
+  const Peer& peer() const { return peer_; }
   // The bytes since the last time.
   uint64_t take();
 
  private:
   int socket_;
-  Port port_{};
+  bool is_unix_;
+  Peer peer_;
   uint64_t taken_ = 0;
 };
 

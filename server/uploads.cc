@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 namespace attnd::server {
 namespace {
@@ -13,53 +12,71 @@ constexpr uint64_t kFramingBytes = 1024;
 constexpr uint64_t kFramingShare = 64;
 // One with less than this arriving is no cause of a shortage.
 constexpr uint64_t kHarmlessBytes = 1 << 20;
+// Among hundreds of uploads each is cancelled after a few MiB, so by size alone a scheduler's next step would be too.
+// A stream whose latest request was at most this is let off as much, and the size of its largest.
+constexpr uint64_t kOrdinaryStepBytes = 32 << 20;
+// Whole requests and harmless connections cannot be cancelled, but leave the others at least this share of the limit.
+constexpr uint64_t kLeastShare = 8;
 
 uint64_t less_by(uint64_t bytes, uint64_t less) { return bytes - std::min(bytes, less); }
 
 }  // namespace
 
-Uploads::Reader::Reader(Uploads& uploads, Port port, std::function<void()> cancel)
-    : uploads_(uploads), port_(port), cancel_(std::move(cancel)) {}
+Uploads::Reader::Reader(Uploads& uploads, Peer peer, std::function<void()> cancel)
+    : uploads_(uploads), peer_(std::move(peer)), cancel_(std::move(cancel)) {}
 
 void Uploads::Reader::begin() {
   free();
   const std::scoped_lock lock(uploads_.mutex_);
-  Connection& connection = uploads_.connections_[port_];
+  Connection& connection = uploads_.connections_[peer_];
   connection.waiting.push_back(this);
   began_at_ = connection.received;
 }
 
 void Uploads::Reader::end(uint64_t request_bytes) {
   const std::scoped_lock lock(uploads_.mutex_);
-  Connection& connection = uploads_.connections_[port_];
+  Connection& connection = uploads_.connections_[peer_];
   connection.waiting.remove(this);
   connection.handed_over += request_bytes + request_bytes / kFramingShare + kFramingBytes;
   uploads_.unparsed_ += held_ = request_bytes;
+  allowance_ = request_bytes > kOrdinaryStepBytes ? 0 : std::max(allowance_, kOrdinaryStepBytes + request_bytes);
 }
 
 uint64_t Uploads::bytes() {
   const std::scoped_lock lock(mutex_);
   uint64_t all = unparsed_;
-  for (const auto& [port, connection] : connections_) all += less_by(connection.arriving, connection.handed_over);
+  for (const auto& [peer, connection] : connections_) all += less_by(connection.arriving, connection.handed_over);
   return all;
 }
 
 void Uploads::account(const Received& received) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(connections_, [](const auto& entry) { return entry.second.waiting.empty(); });
-  std::vector<Connection*> uploading;
-  for (auto& [port, connection] : connections_) {
-    const auto found = received.find(port);
+  uint64_t room = less_by(limit_, unparsed_);
+  std::multimap<int64_t, Connection*> by_excess;
+  for (auto& [peer, connection] : connections_) {
+    const auto found = received.find(peer);
     connection.add(found == received.end() ? 0 : found->second);
-    if (connection.arriving >= kHarmlessBytes) uploading.push_back(&connection);
+    if (connection.arriving < kHarmlessBytes) {
+      room = less_by(room, connection.arriving);
+    } else {
+      by_excess.emplace(connection.excess(), &connection);
+    }
   }
 
-  std::ranges::sort(uploading, {}, &Connection::arriving);
-  uint64_t room = less_by(limit_, unparsed_);
-  for (Connection* connection : uploading) {
-    if (connection->arriving > room) connection->cancel_long_uploads();
-    room = less_by(room, connection->arriving);
+  room = std::max(room, limit_ / kLeastShare);
+  for (const auto& [excess, connection] : by_excess) {
+    if (connection->arriving > room) {
+      connection->cancel_long_uploads();
+    } else {
+      room -= connection->arriving;
+    }
   }
+}
+
+int64_t Uploads::Connection::excess() const {
+  const Reader* most_allowed = std::ranges::max(waiting, {}, &Reader::allowance_);
+  return static_cast<int64_t>(arriving - most_allowed->allowance_);
 }
 
 // What came before the oldest wait began has been handed over, or was dropped with its call.

@@ -22,7 +22,7 @@ class Uploads {
   class Reader {
    public:
     // `cancel` is called from another thread, only between `begin` and `end`, and must not wait for either.
-    Reader(Uploads& uploads, Port port, std::function<void()> cancel);
+    Reader(Uploads& uploads, Peer peer, std::function<void()> cancel);
     Reader(const Reader&) = delete;
     Reader& operator=(const Reader&) = delete;
     ~Reader() { free(); }
@@ -37,10 +37,11 @@ class Uploads {
     friend class Uploads;
 
     Uploads& uploads_;
-    const Port port_;
+    const Peer peer_;
     const std::function<void()> cancel_;
     uint64_t began_at_ = 0;  // by its connection's `received`
     uint64_t held_ = 0;
+    uint64_t allowance_ = 0;  // what its next request may well take
   };
 
   explicit Uploads(uint64_t limit) : limit_(limit) {}
@@ -48,12 +49,14 @@ class Uploads {
   uint64_t bytes();
 
   // Takes what has come since the last time. Past the limit, the connections with the most lose their long uploads.
+  // A stream of ordinary steps is let off what such a step takes.
   void account(const Received& received);
 
  private:
   struct Connection {
     void add(uint64_t bytes);
     void cancel_long_uploads();
+    int64_t excess() const;
 
     std::list<Reader*> waiting;  // oldest first
     uint64_t received = 0;
@@ -66,7 +69,7 @@ class Uploads {
   std::atomic<uint64_t> unparsed_ = 0;  // whole requests
 
   std::mutex mutex_;
-  std::map<Port, Connection> connections_;
+  std::map<Peer, Connection> connections_;
 };
 
 }  // namespace attnd::server

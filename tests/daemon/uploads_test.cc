@@ -10,29 +10,31 @@
 namespace attnd::testing {
 namespace {
 
-using server::Port;
+using server::Peer;
 using server::Uploads;
 
 constexpr uint64_t kMebibyte = 1 << 20;
 constexpr uint64_t kForgiven = 1024;  // at each account
-constexpr Port kOne{1};
-constexpr Port kOther{2};
+const Peer kOne = "one";
+const Peer kOther = "other";
 
 struct Upload : Uploads::Reader {
-  Upload(Uploads& uploads, Port port) : Reader(uploads, port, [this] { ++cancellations; }) { begin(); }
+  Upload(Uploads& uploads, const Peer& peer) : Reader(uploads, peer, [this] { ++cancellations; }) { begin(); }
 
   int cancellations = 0;
 };
 
 // Over several accounts, as a long upload comes.
-void receive(Uploads& uploads, Port port, uint64_t mebibytes) {
-  for (uint64_t i = 0; i < mebibytes; ++i) uploads.account({{port, kMebibyte + kForgiven}});
+void receive(Uploads& uploads, const Peer& peer, uint64_t mebibytes) {
+  for (uint64_t i = 0; i < mebibytes; ++i) uploads.account({{peer, kMebibyte + kForgiven}});
 }
 
-TEST_CASE("A call's peer gives the port of its connection", "[overload]") {
-  CHECK(server::port_in("ipv4:127.0.0.1:40000") == Port{40000});
-  CHECK(server::port_in("ipv6:%5B::1%5D:65535") == Port{65535});
-  CHECK(server::port_in("unix:/run/attnd:80") == Port{});
+TEST_CASE("A call's peer gives the host and the port of its connection", "[overload]") {
+  CHECK(server::peer_in("ipv4:10.0.0.1:40000") == "10.0.0.1:40000");
+  CHECK(server::peer_in("ipv6:%5B::ffff:10.0.0.1%5D:40000") == "10.0.0.1:40000");
+  CHECK(server::peer_in("ipv6:%5Bfe80::1%25eth0%5D:65535") == "fe80::1:65535");
+  CHECK(server::peer_in("ipv6:[::1]:80") == "::1:80");
+  CHECK(server::peer_in("unix:1234") == "1234");
 }
 
 TEST_CASE("Uploads fill their limit to the byte, and are cancelled once past it", "[overload]") {
@@ -50,7 +52,7 @@ TEST_CASE("Uploads fill their limit to the byte, and are cancelled once past it"
 
 TEST_CASE("Only the connection with the most arriving loses uploads, and only its long ones", "[overload]") {
   Uploads uploads(100 * kMebibyte);
-  const Upload idle(uploads, Port{3});
+  const Upload idle(uploads, "third");
   const Upload smaller(uploads, kOther);
   const Upload larger(uploads, kOne);
   receive(uploads, kOther, 40);
@@ -74,6 +76,34 @@ TEST_CASE("A whole request takes room until it is parsed", "[overload]") {
   CHECK(next.cancellations == (is_parsed ? 0 : 1));
 }
 
+TEST_CASE("A stream of ordinary steps outlasts many uploads that are each smaller than its own", "[overload]") {
+  Uploads uploads(100 * kMebibyte);
+  Upload stream(uploads, kOne);
+  const uint64_t latest = GENERATE(as<uint64_t>(), 100, 6 * kMebibyte, 33 * kMebibyte);
+  stream.end(latest);
+  stream.begin();
+  uploads.account({{kOne, latest}});
+  receive(uploads, kOne, 6);
+  std::list<Upload> flood;
+  for (int i = 0; i < 50; ++i) {
+    flood.emplace_back(uploads, std::to_string(i));
+    receive(uploads, std::to_string(i), 3);
+  }
+  CHECK(stream.cancellations == (latest > 32 * kMebibyte ? 1 : 0));
+  CHECK(uploads.bytes() <= 103 * kMebibyte);
+}
+
+TEST_CASE("Whole requests that fill the limit leave room for a small upload", "[overload]") {
+  Uploads uploads(100 * kMebibyte);
+  Upload whole(uploads, kOne);
+  whole.end(100 * kMebibyte);
+  const Upload small(uploads, kOther);
+  receive(uploads, kOther, 12);
+  CHECK(small.cancellations == 0);
+  receive(uploads, kOther, 1);
+  CHECK(small.cancellations == 1);
+}
+
 TEST_CASE("Requests that were handed over do not add up against an idle stream beside them", "[overload]") {
   Uploads uploads(10 * kMebibyte);
   const Upload idle(uploads, kOne);
@@ -89,8 +119,8 @@ TEST_CASE("Requests that were handed over do not add up against an idle stream b
 
 TEST_CASE("A flood of uploads costs its sender those calls, and others are served", "[overload]") {
   const TempFolder folder;
-  const bool is_tcp = GENERATE(true, false);
-  const Daemon daemon({"--listen", is_tcp ? "127.0.0.1:0" : "unix:" + folder.path("socket"), "--max-arriving-bytes=1"});
+  const std::string address = GENERATE(true, false) ? "127.0.0.1:0" : "unix:" + folder.path("socket");
+  const Daemon daemon({"--listen", address, "--max-arriving-bytes=1"});
   Scheduler s(daemon);
   client::Stream idle = s.session.stream();
   const client::Client hog(daemon.address());
@@ -110,7 +140,6 @@ TEST_CASE("A flood of uploads costs its sender those calls, and others are serve
   CHECK(told_why > 0);
   CHECK(s.metric("drops_total") >= told_why);
 
-  if (!is_tcp) idle = s.session.stream();  // a Unix socket's clients count as one
   Step step = s.make_step({row(1, 0)});
   idle.send(step);
   s.check(step, idle.receive());
