@@ -1,16 +1,33 @@
-// What the CPU backend asks of the operating system.
+// What this process may use of its host, and the memory that the CPU backend maps.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <limits>
 #include <string>
 
 namespace attnd::cpu {
 
 std::string processor_name();
-// These two respect a container's limits.
-uint32_t usable_cores();
-uint64_t available_memory();
+
+// What the tightest limit on something leaves to this process.
+struct Room {
+  uint64_t left = std::numeric_limits<uint64_t>::max();
+  std::string limit;  // its name, for a message; empty if there is none
+};
+
+// These respect the limits of the process's cgroups, v1 or v2, and of every group above them. /proc and /sys are
+// looked for under `root`.
+uint32_t usable_cores(const std::filesystem::path& root = "/");
+uint64_t available_memory(const std::filesystem::path& root = "/");
+Room thread_room(const std::filesystem::path& root = "/");
+
+Room file_room();
+Room address_room();  // in bytes
+
+// Names the limit that has just kept a thread from starting.
+std::string limit_on_threads();
 
 // Zeros that take no memory until they are written.
 class Mapping {

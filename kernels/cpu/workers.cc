@@ -29,8 +29,10 @@ Workers::Workers(const BackendConfig& config, abi::Geometry geometry, abi::Ring&
   try {
     for (uint32_t block = 0; block < geometry.blocks; ++block) threads_.emplace_back(&Workers::work, this, block);
   } catch (const std::system_error& error) {
+    const std::string limit = limit_on_threads();  // while the others still count against it
     stop();
-    throw std::system_error(error.code(), "cannot start " + std::to_string(geometry.blocks) + " worker threads");
+    throw std::system_error(error.code(),
+                            "cannot start " + std::to_string(geometry.blocks) + " worker threads under " + limit);
   }
 }
 
