@@ -4,6 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include "attnd/runtime/refuse.h"
+#include "attnd/server/host_limits.h"
 #include "attnd/server/on_exit.h"
 
 namespace attnd::server {
@@ -59,8 +60,8 @@ class Calls::Handler : public grpc::internal::MethodHandler {
   const Serve serve_;
 };
 
-Calls::Calls(uint32_t most, const Access& access, Uploads& uploads, Metrics& metrics)
-    : most_(most), access_(access), uploads_(uploads), metrics_(metrics) {
+Calls::Calls(Capacity capacity, const Access& access, Uploads& uploads, Metrics& metrics)
+    : capacity_(std::move(capacity)), access_(access), uploads_(uploads), metrics_(metrics) {
   metrics.add_gauge("attnd_arriving_bytes", "Requests that are not yet parsed.", [this] { return uploads_.bytes(); });
   metrics.add_gauge("attnd_calls", "gRPC calls and streams in progress.", [this] {
     const std::scoped_lock lock(mutex_);
@@ -86,16 +87,18 @@ grpc::Status Calls::run(Call& call, Kind kind, const Serve& serve) {
     metrics_.count(Drop::kAbandonedCall);
     return {grpc::CANCELLED, abandoned.what()};
   } catch (const std::exception& error) {
-    spdlog::warn("a call failed: {}", error.what());
-    return {grpc::INTERNAL, error.what()};
+    const std::string cause = cause_of(error);
+    spdlog::warn("a call failed: {}", cause);
+    return {grpc::INTERNAL, cause};
   }
 }
 
 void Calls::add(Call& call) {
   if (const Objection objection = access_.check(call.context())) throw Refused(*objection);
   const std::scoped_lock lock(mutex_);
-  if (calls_.size() >= most_) {
-    throw Refused(refuse(Reason::kNoSlots, "{} calls and streams are in progress, which is --max-calls", most_));
+  if (const Cap& most = capacity_.calls; calls_.size() >= most.value) {
+    throw Refused(
+        refuse(Reason::kNoSlots, "{} calls and streams are in progress, which is {}", most.value, most.cause));
   }
   calls_.insert(&call);
 }
@@ -103,7 +106,7 @@ void Calls::add(Call& call) {
 void Calls::add_probe(Call& call) {
   const std::scoped_lock lock(mutex_);
   probes_.push_back(&call);
-  if (probes_.size() <= kMostProbes) return;
+  if (probes_.size() <= std::min(kMostProbes, capacity_.spare_threads / 3)) return;
   probes_.front()->cancel(grpc::RESOURCE_EXHAUSTED, "too many health calls are in progress");
   probes_.pop_front();
 }
@@ -114,7 +117,8 @@ void Calls::remove(Call& call) {
 }
 
 void Calls::cancel_upload(Call& call) {
-  call.cancel(grpc::RESOURCE_EXHAUSTED, "this connection's uploads do not fit in --max-arriving-bytes");
+  const std::string message = "this connection's uploads do not fit in " + capacity_.arriving_bytes.cause;
+  call.cancel(grpc::RESOURCE_EXHAUSTED, message.c_str());
   metrics_.count(Drop::kUploadOverLimit);
 }
 

@@ -17,6 +17,7 @@
 
 #include "attnd/server/access.h"
 #include "attnd/server/caller.h"
+#include "attnd/server/capacity.h"
 #include "attnd/server/metrics.h"
 #include "attnd/server/uploads.h"
 
@@ -56,11 +57,12 @@ class Calls {
  public:
   using Serve = std::function<void(Call&)>;
 
-  // A probe needs no token, and is not counted against `most`. One more than this cancels the oldest.
+  // A probe needs no token, and is not counted against the capacity's calls. One more than this, or than a third of its
+  // spare threads, cancels the oldest.
   static constexpr size_t kMostProbes = 128;
   enum class Kind { kOrdinary, kProbe };
 
-  Calls(uint32_t most, const Access& access, Uploads& uploads, Metrics& metrics);
+  Calls(Capacity capacity, const Access& access, Uploads& uploads, Metrics& metrics);
 
   // For gRPC to own. If `serve` throws Refused, the call gets the contract's code and trailer. Any other exception
   // gives a status with no trailer: outcome unknown.
@@ -78,7 +80,7 @@ class Calls {
   void remove(Call& call);
   void cancel_upload(Call& call);
 
-  const uint32_t most_;
+  const Capacity capacity_;
   const Access& access_;
   Uploads& uploads_;
   Metrics& metrics_;

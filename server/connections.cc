@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/sockios.h>
 #include <poll.h>
+#include <spdlog/spdlog.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -31,8 +32,9 @@ bool has_room(const lane::FileDescriptor& socket) {
 
 }  // namespace
 
-Connections::Connections(const LoadFlags& flags, Uploads& uploads, Metrics& metrics)
-    : flags_(flags),
+Connections::Connections(Cap most, std::chrono::milliseconds peer_timeout, Uploads& uploads, Metrics& metrics)
+    : most_(std::move(most)),
+      peer_timeout_(peer_timeout),
       metrics_(metrics),
       meter_(every(kMeterInterval, [this, &uploads] { uploads.account(take_received()); })),
       watcher_(every(kWatchInterval, [this] { close_if_still_full(find_stuck()); })) {
@@ -44,7 +46,10 @@ Connections::Connections(const LoadFlags& flags, Uploads& uploads, Metrics& metr
 
 bool Connections::add(const lane::FileDescriptor& socket) {
   const std::scoped_lock lock(mutex_);
-  if (connections_.size() >= flags_.connections && count_open() >= flags_.connections) {
+  if (connections_.size() >= most_.value && count_open() >= most_.value) {
+    if (!std::exchange(has_warned_, true)) {
+      spdlog::warn("closing new connections: {} are open, which is {}", most_.value, most_.cause);
+    }
     metrics_.count(Drop::kConnectionOverLimit);
     return false;
   }
@@ -85,7 +90,7 @@ bool Connections::seems_stuck(const lane::FileDescriptor& socket, Connection& co
                         (ioctl(socket.get(), SIOCOUTQ, &unsent_bytes),
                          std::exchange(connection.unsent_bytes, unsent_bytes) == unsent_bytes);
   connection.stuck_for = is_still ? connection.stuck_for + kWatchInterval : std::chrono::milliseconds(0);
-  if (connection.stuck_for < flags_.peer_timeout) return false;
+  if (connection.stuck_for < peer_timeout_) return false;
   connection.stuck_for = {};
   return true;
 }

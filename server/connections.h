@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "attnd/proto/lane/posix.h"
-#include "attnd/server/flags.h"
+#include "attnd/server/capacity.h"
 #include "attnd/server/metrics.h"
 #include "attnd/server/uploads.h"
 
@@ -21,7 +21,7 @@ namespace attnd::server {
 
 class Connections {
  public:
-  Connections(const LoadFlags& flags, Uploads& uploads, Metrics& metrics);
+  Connections(Cap most, std::chrono::milliseconds peer_timeout, Uploads& uploads, Metrics& metrics);
 
   // False if there are too many already.
   bool add(const lane::FileDescriptor& socket);
@@ -40,10 +40,12 @@ class Connections {
   bool seems_stuck(const lane::FileDescriptor& socket, Connection& connection) const;
   void close_if_still_full(const std::vector<lane::FileDescriptor>& sockets);
 
-  const LoadFlags flags_;
+  const Cap most_;
+  const std::chrono::milliseconds peer_timeout_;
   Metrics& metrics_;
 
   std::mutex mutex_;
+  bool has_warned_ = false;
   std::map<int, Connection> connections_;  // by descriptor
   std::jthread meter_;
   std::jthread watcher_;

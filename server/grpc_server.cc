@@ -10,32 +10,20 @@
 namespace attnd::server {
 namespace {
 
-// A request up to this much over the limit is still received, so that it gets the contract's refusal.
-constexpr uint64_t kOversizeAllowance = 64U << 20;
-// At its own limit gRPC cancels any call, so uploads must never get there. Besides them, it counts these.
-constexpr uint64_t kCallBytes = 1 << 20;        // the flow window
-constexpr uint64_t kConnectionBytes = 2 << 20;  // buffers to read into
 // A unary call's reply up to this size leaves in one write with its status. gRPC's default is 64 KiB.
 constexpr int kLastReplyBytes = 1 << 20;
-// Idle gRPC threads to keep. With the default of 2, concurrent clients make it start a thread for most calls.
-constexpr int kIdleThreads = 64;
-// Beyond --max-calls: for health and refusals.
-constexpr int kSpareCalls = Calls::kMostProbes + 256;
 // gRPC's C++ client looks at an idle connection only every 5 s.
 constexpr int kLeastPingMilliseconds = 6000;
 
-void set_limits(grpc::ServerBuilder& builder, const Flags& flags) {
-  const LoadFlags& load = flags.load;
-  const int calls = static_cast<int>(load.calls) + kSpareCalls;
+void set_limits(grpc::ServerBuilder& builder, const Flags& flags, const Capacity& capacity) {
   grpc::ResourceQuota quota;
-  quota.Resize(2 * arriving_limit(flags) + calls * kCallBytes + load.connections * kConnectionBytes)
-      .SetMaxThreads(calls + kIdleThreads);
+  quota.Resize(capacity.grpc_bytes).SetMaxThreads(static_cast<int>(capacity.calls.value + capacity.spare_threads));
   builder.SetResourceQuota(quota);
   builder.SetMaxReceiveMessageSize(static_cast<int>(flags.engine.limits.message_bytes + kOversizeAllowance));
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
-  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, calls);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, static_cast<int>(flags.load.calls + kSpareCalls));
   builder.AddChannelArgument(GRPC_ARG_HTTP2_WRITE_BUFFER_SIZE, kLastReplyBytes);
-  if (!load.adapts_window) fix_flow_window(builder);
+  if (!flags.load.adapts_window) fix_flow_window(builder);
   // gRPC inflates a message before it looks at its size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
@@ -56,17 +44,13 @@ void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeo
 
 }  // namespace
 
-uint64_t arriving_limit(const Flags& flags) {
-  return std::max(flags.load.arriving_bytes, 2 * flags.engine.limits.message_bytes + kOversizeAllowance);
-}
-
-GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Uploads& uploads,
-                       Metrics& metrics)
-    : connections_(flags.load, uploads, metrics) {
+GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags,
+                       const Capacity& capacity, Uploads& uploads, Metrics& metrics)
+    : connections_(capacity.connections, flags.load.peer_timeout, uploads, metrics) {
   grpc::ServerBuilder builder;
   inlet_ = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, access.credentials());
-  set_limits(builder, flags);
+  set_limits(builder, flags, capacity);
   set_keepalive(builder, flags.load.peer_timeout);
   builder.RegisterService(&service);
   server_ = builder.BuildAndStart();

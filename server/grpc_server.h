@@ -14,14 +14,11 @@
 
 namespace attnd::server {
 
-// --max-arriving-bytes, or what it takes to receive the largest requests.
-uint64_t arriving_limit(const Flags& flags);
-
 class GrpcServer {
  public:
   // Serves from now on. Throws std::runtime_error.
-  GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, Uploads& uploads,
-             Metrics& metrics);
+  GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, const Capacity& capacity,
+             Uploads& uploads, Metrics& metrics);
 
   void stop_listening() { acceptor_ = {}; }
   // Returns when every call is over. Those that outlast the grace are cancelled.

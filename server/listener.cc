@@ -17,6 +17,7 @@
 #include <set>
 #include <stdexcept>
 
+#include "attnd/server/host_limits.h"
 #include "attnd/server/quote.h"
 
 namespace attnd::server {
@@ -173,17 +174,23 @@ void Listener::accept_until(const std::stop_token& stop, const std::function<voi
   std::vector<pollfd> watched = {{stopped.get(), POLLIN}};
   for (const FileDescriptor& listening : sockets_) watched.push_back({listening.get(), POLLIN});
 
+  bool is_stalled = false;
   while (poll(watched.data(), watched.size(), -1), !stop.stop_requested()) {
     for (const FileDescriptor& listening : sockets_) {
       FileDescriptor connection(accept4(listening.get(), nullptr, nullptr, SOCK_CLOEXEC));
-      if (connection.get() < 0) {  // to be out of descriptors or memory takes time to pass
-        if (errno != EAGAIN && errno != ECONNABORTED) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      if (connection.get() < 0) {
+        if (errno == EAGAIN || errno == ECONNABORTED) continue;
+        const std::system_error error(errno, std::generic_category());
+        if (!std::exchange(is_stalled, true))
+          spdlog::warn("connections to {} must wait: {}", address_, cause_of(error));
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));  // a lack of descriptors takes time to pass
         continue;
       }
+      is_stalled = false;
       try {
         serve(std::move(connection));
       } catch (const std::exception& error) {
-        spdlog::warn("a connection to {} was not served: {}", address_, error.what());
+        spdlog::warn("a connection to {} was not served: {}", address_, cause_of(error));
       }
     }
   }

@@ -1,6 +1,5 @@
 // attnd: starts an engine, serves it until a signal or a backend failure, and leaves within a bounded time.
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <systemd/sd-daemon.h>
 
 #include <algorithm>
@@ -14,6 +13,7 @@
 #include "attnd/server/exposer.h"
 #include "attnd/server/flags.h"
 #include "attnd/server/grpc_server.h"
+#include "attnd/server/host_limits.h"
 #include "attnd/server/lanes.h"
 #include "attnd/server/logging.h"
 #include "attnd/server/quote.h"
@@ -33,13 +33,6 @@ constexpr auto kFailureGrace = 500ms;
 constexpr auto kStopAllowance = 3s;
 
 std::atomic<int> exit_code = EXIT_SUCCESS;
-
-void prepare_process() {
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;  // the usual 1,024 are fewer than --max-connections needs
-  setrlimit(RLIMIT_NOFILE, &files);
-}
 
 // Threads inherit the mask, so this comes before any starts: only `sigwait` may see these signals.
 sigset_t block_stop_signals() {
@@ -75,7 +68,7 @@ void log_description(const Description& engine) {
 }
 
 void serve(Flags flags) {
-  prepare_process();
+  prepare_for_host_limits();
   const sigset_t stop_signals = block_stop_signals();
   channel::start_grpc();
   Listener listener(flags.listen, flags.access.socket_mode);
@@ -91,15 +84,17 @@ void serve(Flags flags) {
   };
   flags.engine.keeps_times = true;
   Engine engine(flags.engine);
+  const Capacity capacity = capacity_for(flags);
+  flags.lanes.most = capacity.lanes.value;
   log_description(engine.describe());
   const std::jthread trimmer = start_trimmer();
   Metrics metrics(engine);
-  Uploads uploads(arriving_limit(flags));
-  Calls calls(flags.load.calls, access, uploads, metrics);
-  Intake intake(engine, metrics, flags.load.queued_bytes, [&] { calls.cancel_unread(); });
+  Uploads uploads(capacity.arriving_bytes.value);
+  Calls calls(capacity, access, uploads, metrics);
+  Intake intake(engine, metrics, capacity.queued_bytes.value, [&] { calls.cancel_unread(); });
   Health health(access);
   Service service(intake, calls, health);
-  GrpcServer server(listener, access, service, flags, uploads, metrics);
+  GrpcServer server(listener, access, service, flags, capacity, uploads, metrics);
   std::optional<Lanes> lanes;
   if (lane_listener) lanes.emplace(*lane_listener, intake, flags.lanes);
   std::optional<Exposer> exposer;
@@ -121,7 +116,7 @@ void serve(Flags flags) {
 
 // The cause may quote a flag or a file, and must stay one line.
 void report(const std::exception& error, const LogFlags& log) {
-  std::string cause = error.what();
+  std::string cause = cause_of(error);
   if (log.is_json) return spdlog::error("{}", cause);
   std::ranges::replace_if(
       cause, [](unsigned char c) { return std::iscntrl(c) != 0; }, ' ');
