@@ -24,8 +24,8 @@ target_link_libraries(attnd_standard PUBLIC protobuf::libprotobuf)
 
 # The rest, which tests and fuzzers link too.
 add_library(attnd_server STATIC
-  access.cc budget.cc call.cc capacity.cc connections.cc cost.cc exposer.cc flow_window.cc grpc_server.cc
-  host_limits.cc inflow.cc intake.cc lane.cc
+  access.cc budget.cc call.cc call_threads.cc capacity.cc connections.cc cost.cc exposer.cc flow_window.cc
+  grpc_server.cc host_limits.cc inflow.cc intake.cc lane.cc
   lanes.cc listener.cc logging.cc metrics.cc screen.cc service.cc standard.cc status.cc step_stream.cc trimmer.cc
   turns.cc uploads.cc wire.cc)
 target_link_libraries(attnd_server

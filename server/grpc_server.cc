@@ -1,10 +1,10 @@
 #include "attnd/server/grpc_server.h"
 
 #include <fcntl.h>
-#include <grpcpp/resource_quota.h>
 
 #include <algorithm>
 
+#include "attnd/server/call_threads.h"
 #include "attnd/server/flow_window.h"
 
 namespace attnd::server {
@@ -16,9 +16,9 @@ constexpr int kLastReplyBytes = 1 << 20;
 constexpr int kLeastPingMilliseconds = 6000;
 
 void set_limits(grpc::ServerBuilder& builder, const Flags& flags, const Capacity& capacity) {
-  grpc::ResourceQuota quota;
-  quota.Resize(capacity.grpc_bytes).SetMaxThreads(static_cast<int>(capacity.calls.value + capacity.spare_threads));
-  builder.SetResourceQuota(quota);
+  auto quota = std::make_unique<grpc::ResourceQuota>();
+  builder.SetResourceQuota(quota->Resize(capacity.grpc_bytes));
+  limit_call_threads(std::move(quota), capacity.calls.value + capacity.spare_threads - 1);  // and one polls
   builder.SetMaxReceiveMessageSize(static_cast<int>(flags.engine.limits.message_bytes + kOversizeAllowance));
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, static_cast<int>(flags.load.calls + kSpareCalls));
@@ -46,7 +46,8 @@ void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeo
 
 GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags,
                        const Capacity& capacity, Uploads& uploads, Metrics& metrics)
-    : connections_(capacity.connections, flags.load.peer_timeout, uploads, metrics) {
+    : connections_(capacity.connections, flags.load.peer_timeout, uploads, metrics),
+      thread_watcher_(watch_thread_limit()) {
   grpc::ServerBuilder builder;
   inlet_ = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, access.credentials());

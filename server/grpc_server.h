@@ -28,6 +28,7 @@ class GrpcServer {
   void serve(lane::FileDescriptor socket);
 
   Connections connections_;
+  std::jthread thread_watcher_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> inlet_;
   std::unique_ptr<grpc::Server> server_;
   std::jthread acceptor_;

@@ -119,6 +119,19 @@ def test_streams_past_the_limit_on_threads_are_refused_by_its_name(option, limit
         assert daemon.serves()
 
 
+def test_a_shortage_of_threads_that_others_cause_is_logged_and_passes():
+    with Limited("-u", 64) as daemon, daemon.channel() as channel, contextlib.ExitStack() as others:
+        for _ in range(64):
+            other = others.enter_context(subprocess.Popen(["sleep", "60"], user=UNUSED_USER))
+            others.callback(other.kill)
+        for _ in range(200):  # more than gRPC may have threads
+            error = channel.unary_unary(f"{SERVICE}/Describe").future(b"", timeout=30).exception()
+            assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert daemon.wait_for(r"no thread.*\(ulimit -u\)")
+        others.close()
+        assert daemon.serves()
+
+
 def test_uploads_past_the_limit_on_address_space_are_cancelled_by_its_name():
     with Limited("-v", 512 * MIB) as daemon, ThreadPoolExecutor(4) as threads:
         outcomes = threads.map(daemon.call, ["AppendAttend"] * 4, [bytes(160 * MIB)] * 4)
