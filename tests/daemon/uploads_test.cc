@@ -4,6 +4,7 @@
 #include <future>
 #include <list>
 
+#include "attnd/server/capacity.h"
 #include "attnd/tests/daemon/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
@@ -115,6 +116,16 @@ TEST_CASE("Requests that were handed over do not add up against an idle stream b
   }
   CHECK(idle.cancellations + busy.cancellations == 0);
   CHECK(uploads.bytes() == 0);
+}
+
+TEST_CASE("gRPC's own limit is above all that the flags let clients send", "[overload]") {
+  server::Flags flags;
+  flags.load.calls = GENERATE(1, 512, 16384);
+  flags.load.connections = GENERATE(1, 1024, 4096);
+  const server::Capacity capacity = server::capacity_for(flags);
+  const uint64_t windows = capacity.calls.value * kMebibyte / 2;
+  const uint64_t too_small_to_cancel = capacity.connections.value * kMebibyte;
+  CHECK(capacity.grpc_bytes > capacity.arriving_bytes.value + windows + too_small_to_cancel);
 }
 
 TEST_CASE("A flood of uploads costs its sender those calls, and others are served", "[overload]") {
