@@ -6,7 +6,6 @@
 #include <spdlog/spdlog.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include <utility>
 
@@ -15,15 +14,9 @@
 namespace attnd::server {
 namespace {
 
-constexpr std::chrono::milliseconds kMeterInterval(20);
+constexpr std::chrono::milliseconds kMeterInterval(10);
 constexpr std::chrono::milliseconds kWatchInterval(500);
 constexpr int kLastChanceMilliseconds = 100;
-
-// 0 if it is not an open socket.
-ino_t inode_of(int descriptor) {
-  struct stat status {};
-  return fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
-}
 
 bool has_room(const lane::FileDescriptor& socket) {
   pollfd watched{socket.get(), POLLOUT};
@@ -36,7 +29,11 @@ Connections::Connections(Cap most, std::chrono::milliseconds peer_timeout, Uploa
     : most_(std::move(most)),
       peer_timeout_(peer_timeout),
       metrics_(metrics),
-      meter_(every(kMeterInterval, [this, &uploads] { uploads.account(take_received()); })),
+      meter_(every(kMeterInterval,
+                   [this, &uploads] {
+                     uploads.account(take_received());
+                     Inflow::end_round();
+                   })),
       watcher_(every(kWatchInterval, [this] { close_if_still_full(find_stuck()); })) {
   metrics.add_gauge("attnd_connections", "gRPC connections.", [this] {
     const std::scoped_lock lock(mutex_);

@@ -1,7 +1,7 @@
 #include "attnd/server/inflow.h"
 
-#include <linux/tcp.h>
 #include <netdb.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -10,33 +10,48 @@
 
 #include <algorithm>
 #include <array>
-#include <climits>
+#include <atomic>
+#include <chrono>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 namespace attnd::server {
 namespace {
 
-// A Unix socket keeps no count. But its peek offset falls by each byte that is read, and gRPC never peeks.
-constexpr int kFullOffset = INT_MAX;
+// Hundreds of readers can crowd out the thread that takes the counts. Past this in one round, each read waits for it.
+constexpr uint64_t kRoundBytes = 128 << 20;
+constexpr uint64_t kLightBytes = 64 << 10;  // but not on a connection that has no more than this, such as pings
+constexpr std::chrono::milliseconds kLookInterval(5);
+constexpr int kMostLooks = 400;  // a reader holds one of gRPC's locks, which that thread may come to need
 
-template <typename Value>
-Value option_of(int socket, int level, int name, Value value) {
-  socklen_t size = sizeof value;
-  getsockopt(socket, level, name, &value, &size);
-  return value;
+struct Counted {
+  std::atomic<ino_t> inode;  // 0 if the descriptor has never been an Inflow's
+  std::atomic<uint64_t> bytes;
+};
+
+std::array<Counted, 1 << 17> counted;  // by descriptor
+std::atomic<uint64_t> round_bytes;
+thread_local bool ends_rounds = false;  // gRPC may read on any thread that calls it
+
+bool is_counted(size_t descriptor) { return descriptor < counted.size() && counted[descriptor].inode != 0; }
+
+void wait_for_round(int socket) {
+  int unread = 0;
+  ioctl(socket, FIONREAD, &unread);
+  if (counted[socket].bytes + unread <= kLightBytes) return;
+  for (int looks = 0; round_bytes > kRoundBytes && !ends_rounds && looks < kMostLooks; ++looks) {
+    std::this_thread::sleep_for(kLookInterval);
+  }
 }
 
-void refill_offset(int socket) { setsockopt(socket, SOL_SOCKET, SO_PEEK_OFF, &kFullOffset, sizeof kFullOffset); }
-
-// Negative for any socket but the Unix socket of an Inflow.
-int offset_of(int socket) { return option_of(socket, SOL_SOCKET, SO_PEEK_OFF, -1); }
-
-Peer unix_peer_of(int socket) {
-  struct stat status {};
-  fstat(socket, &status);
-  return std::to_string(status.st_ino);
+bool is_unix(int socket) {
+  int domain = 0;
+  socklen_t size = sizeof domain;
+  return getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &domain, &size) == 0 && domain == AF_UNIX;
 }
+
+Peer unix_peer_of(int socket) { return std::to_string(inode_of(socket)); }
 
 Peer tcp_peer_of(int socket) {
   sockaddr_storage storage{};
@@ -62,34 +77,43 @@ Peer peer_in(std::string_view uri) {
   return Peer(host.substr(0, host.find_first_of("%]"))).append(uri.substr(colon));
 }
 
-Inflow::Inflow(int socket)
-    : socket_(socket),
-      is_unix_(option_of(socket, SOL_SOCKET, SO_DOMAIN, 0) == AF_UNIX),
-      peer_(is_unix_ ? unix_peer_of(socket) : tcp_peer_of(socket)) {
-  if (is_unix_) refill_offset(socket);
+ino_t inode_of(int descriptor) {
+  struct stat status {};
+  return fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
-// gRPC may have closed the socket, and its descriptor may be another's by now.
-uint64_t Inflow::take() {
-  const auto new_of = [&](uint64_t all) { return all > taken_ ? all - std::exchange(taken_, all) : 0; };
-  if (!is_unix_) return new_of(option_of(socket_, IPPROTO_TCP, TCP_INFO, tcp_info{}).tcpi_bytes_received);
-  const int offset = offset_of(socket_);
-  if (offset < 0) return 0;
-  const uint64_t bytes = new_of(kFullOffset - offset);
-  if (offset < kFullOffset / 2) {  // seldom, because what is read between the two calls is not counted
-    refill_offset(socket_);
-    taken_ = 0;
-  }
-  return bytes;
+Inflow::Inflow(int socket) : socket_(socket), peer_(is_unix(socket) ? unix_peer_of(socket) : tcp_peer_of(socket)) {
+  counted.at(socket).inode = inode_of(socket);
+  take();
+}
+
+uint64_t Inflow::take() { return counted[socket_].bytes.exchange(0); }
+
+void Inflow::end_round() {
+  ends_rounds = true;
+  round_bytes = 0;
 }
 
 }  // namespace attnd::server
 
-// This takes the place of libc's, which is how gRPC names a call's peer. A Unix socket's clients have no names, so
-// their calls could not be told apart. gRPC's one way to name a connection, AddInsecureChannelFromFd, rules out TLS.
+extern "C" ssize_t recvmsg(int fd, msghdr* message, int flags) {
+  using namespace attnd::server;
+  if (round_bytes > kRoundBytes && is_counted(fd)) wait_for_round(fd);
+  const ssize_t bytes = syscall(SYS_recvmsg, fd, message, flags);
+  if (bytes > 0 && is_counted(fd)) {
+    counted[fd].bytes += bytes;
+    round_bytes += bytes;
+  }
+  return bytes;
+}
+
+// A Unix socket's clients have no names, so their calls could not be told apart. gRPC's one way to name a connection,
+// AddInsecureChannelFromFd, rules out TLS.
 extern "C" int getpeername(int fd, sockaddr* addr, socklen_t* len) noexcept {
   using namespace attnd::server;
-  if (offset_of(fd) < 0) return static_cast<int>(syscall(SYS_getpeername, fd, addr, len));
+  if (!is_counted(fd) || counted[fd].inode != inode_of(fd) || !is_unix(fd)) {
+    return static_cast<int>(syscall(SYS_getpeername, fd, addr, len));
+  }
   sockaddr_un named{.sun_family = AF_UNIX};
   unix_peer_of(fd).copy(named.sun_path, sizeof named.sun_path - 1);
   std::memcpy(addr, &named, std::min<size_t>(std::exchange(*len, sizeof named), sizeof named));

@@ -1,5 +1,10 @@
-// What has come in on a socket that gRPC reads, by the kernel's count.
+// What gRPC has read from a socket, and which calls belong to it.
+//
+// gRPC tells neither, so this takes the place of libc's recvmsg and getpeername. The kernel's own count, TCP_INFO,
+// waits for the socket's lock, which in a flood takes seconds.
 #pragma once
+
+#include <sys/types.h>
 
 #include <cstdint>
 #include <map>
@@ -15,20 +20,23 @@ using Received = std::map<Peer, uint64_t>;
 // `uri` is a call's peer, as gRPC gives it.
 Peer peer_in(std::string_view uri);
 
+// 0 if it is not an open socket.
+ino_t inode_of(int descriptor);
+
 class Inflow {
  public:
-  // Before gRPC has the socket.
+  // Before gRPC has the socket. Throws std::out_of_range for a descriptor far beyond --max-connections.
   explicit Inflow(int socket);
 
   const Peer& peer() const { return peer_; }
   // The bytes since the last time.
   uint64_t take();
+  // Once all have been taken and acted on. Reads wait while that is overdue.
+  static void end_round();
 
  private:
   int socket_;
-  bool is_unix_;
   Peer peer_;
-  uint64_t taken_ = 0;
 };
 
 }  // namespace attnd::server
