@@ -20,7 +20,9 @@ import grpc
 import numpy as np
 from daemon_process import Daemon
 
-from attnd._wire import REPLIES, REQUESTS, SERVICE
+sys.path.append(str(Path(__file__).resolve().parents[1] / "proto"))
+WIRE: Any = grpc.protos("attention.proto")  # compiled now, by grpcio-tools
+SERVICE = WIRE.DESCRIPTOR.services_by_name["AttentionService"]
 
 KV_HEADS, Q_HEADS, HEAD_DIM, PAGE_SIZE, BF16 = 8, 32, 128, 16, 3
 SCHEDULER_PAGES = 1024  # 64 MiB, which is most of the pool that is ever touched
@@ -41,8 +43,8 @@ class Client:
         options = {"max_receive_message_length": -1, "use_local_subchannel_pool": 1, "http2.bdp_probe": 0}
         options |= {"enable_http_proxy": 0, "enable_retries": 0}
         self.channel: Any = grpc.insecure_channel(daemon.address, [(f"grpc.{k}", v) for k, v in options.items()])
-        opened = self.call("Open", REQUESTS["Open"](name=f"load-{id(self)}").SerializeToString())
-        self.handle = REPLIES["Open"].FromString(opened).handle
+        opened = self.call("Open", WIRE.OpenRequest(name=f"load-{id(self)}").SerializeToString())
+        self.handle = WIRE.OpenResponse.FromString(opened).handle
 
     def call(self, method: str, request: bytes) -> Any:
         return self.channel.unary_unary(f"/{SERVICE.full_name}/{method}")(request, timeout=120)
@@ -54,7 +56,7 @@ class Client:
         self, rows: int, tokens: int, context: int, *, appends: bool = False, first: int = 0, **options: int
     ) -> bytes:
         """Over the scheduler's pages, which need no filling."""
-        step = REQUESTS["AppendAttend"](handle=self.handle, options=options)
+        step = WIRE.AppendAttendRequest(handle=self.handle, options=options)
         table = np.arange(-(-context // PAGE_SIZE)) % (8192 if appends else SCHEDULER_PAGES)
         for row in range(first, first + rows):
             pages = np.roll(table, row).tolist()  # so that no two rows share a prefix
@@ -89,7 +91,7 @@ class Load:
     def answers(self) -> list[Callable[[], object]]:
         client = Client(self._daemon)
         client.call("AppendAttend", client.step(1, 1, 32760, window=1))
-        read = REQUESTS["ReadCache"](handle=client.handle, tokens=32760).SerializeToString()
+        read = WIRE.ReadCacheRequest(handle=client.handle, tokens=32760).SerializeToString()
         return [lambda: self._ignore(client.stream("ReadCache", iter([read])))] * 64
 
     def largest(self, clients: int = 2) -> list[Callable[[], object]]:
