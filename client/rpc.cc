@@ -60,6 +60,13 @@ struct Rpc::State {
     return true;
   }
 
+  // Never destroyed, as threads outlive `main`.
+  static std::list<std::unique_ptr<State>>& cancelled() {
+    static auto& states = *new std::list<std::unique_ptr<State>>;
+    return states;
+  }
+  static inline std::mutex cancelled_mutex;
+
   // Each of these is true until an operation completes, and its address is that operation's tag.
   bool writing = false;  // a stream's start, a step or the half-close
   bool reading = false;  // the last read
@@ -107,9 +114,8 @@ Rpc::~Rpc() {
     return;
   }
   state_->context.TryCancel();
-  static std::mutex mutex;
-  static auto& cancelled = *new std::list<std::unique_ptr<State>>;  // never destroyed, as threads outlive `main`
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(State::cancelled_mutex);
+  std::list<std::unique_ptr<State>>& cancelled = State::cancelled();
   cancelled.push_back(std::move(state_));
   cancelled.remove_if([](const auto& state) { return !state->fork_guard.is_inherited() && state->settle(); });
 }

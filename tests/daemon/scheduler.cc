@@ -195,7 +195,7 @@ Reply Scheduler::send(Step step) const {
   return ask<Reply>(client, step);
 }
 
-Reply Scheduler::run(Step step) {
+Reply Scheduler::run(const Step& step) {
   Reply reply = send(step);
   check(step, reply);
   return reply;

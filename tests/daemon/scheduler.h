@@ -54,7 +54,7 @@ class Scheduler {
   void check(const Step& step, const Reply& reply);
   // As a unary call, once, and unchecked.
   Reply send(Step step) const;
-  Reply run(Step step);
+  Reply run(const Step& step);
   Reply run(const std::vector<v1::Row>& rows, uint32_t layer = 0) { return run(make_step(rows, layer)); }
   void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {});
 

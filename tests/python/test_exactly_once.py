@@ -18,7 +18,7 @@ TOO_MANY = 16 * FREE_PAGES + 1  # tokens
 
 
 class Model:
-    """Each sequence is two lists of values. A call returns what a cache's does, or the reason that it is refused for."""
+    """Each sequence is two lists of values. A call returns what a cache's does, or its refusal's reason."""
 
     def __init__(self):
         self.held = {}

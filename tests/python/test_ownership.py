@@ -90,7 +90,8 @@ FORKING = """
     def make(name):
         if kind == "engine":
             return attnd.Engine(backend=BACKEND, **SHAPE)
-        return attnd.connect([address] if kind == "cluster" else address, name=name, lane=lane if kind == "lane" else None)
+        addresses = [address] if kind == "cluster" else address
+        return attnd.connect(addresses, name=name, lane=lane if kind == "lane" else None)
 
     cache = make("parent")
     cache.append_attend([1], *level(1))

@@ -255,7 +255,8 @@ def test_a_signal_handler_may_close_the_cache_during_a_step(daemon, kind):
         if kind == "engine":
             cache, tokens = attnd.Engine(**SHAPE | {"pages": 1024}, backend="cpu", cpu_threads=1), 6000
         else:
-            cache, tokens = attnd.connect([address] if kind == "cluster" else address, name="a", lane=lane if kind == "lane" else None), 1
+            addresses = [address] if kind == "cluster" else address
+            cache, tokens = attnd.connect(addresses, name="a", lane=lane if kind == "lane" else None), 1
             os.kill(int(pid), signal.SIGSTOP)
             time.sleep(0.1)
 

@@ -86,7 +86,7 @@ class Cache:
     def reserve(
         self, rows: Iterable[int | Row] | None, *, layer: int = 0, cache_scales: tuple[float, float] | None = None
     ) -> None:
-        """Raises the refusal that appending these rows would get, or else keeps the room that they need from other names.
+        """Raises the refusal that appending these rows would get, or else keeps their room from other names.
 
         That lasts until the next step that is accepted, or the next reservation. With None for the rows, it ends.
         """

@@ -90,7 +90,7 @@ class Engine(Cache):
         return Pending(work, step, self._waker, outputs)
 
     def _launch(self, step: Step, late_positions: Tensor = None) -> tuple[_native.Work, Outputs | None]:
-        """With `late_positions`, the backend reads the rows' positions from that tensor; theirs are the highest allowed.
+        """With `late_positions`, the backend reads the rows' positions from there; theirs are the highest allowed.
 
         Nothing need hold CUDA tensors: PyTorch reuses their memory only for later work in the same stream.
         """

@@ -120,7 +120,7 @@ def join(step: Step, parts: list[Part], replies: list[RawOutputs], free_pages: i
         whole = np.empty((*shape[:2], math.prod(shape[2:]) * size_of(dtype)), np.uint8)
         for part, reply in zip(parts, replies, strict=True):
             heads = part.kv_heads if index in (1, 2) else part.q_heads
-            piece = np.frombuffer(reply[index], np.uint8)  # type: ignore[call-overload]
+            piece = np.frombuffer(reply[:4][index], np.uint8)
             whole[part.tokens, heads] = piece.reshape(-1, heads.stop - heads.start, whole.shape[2])
         return whole
 

@@ -41,7 +41,7 @@ class Shard:
     def insist(self, call: Callable[..., _T], *arguments: object) -> _T:
         """For what the other shards have done already. If this one does not do it too, it is lost."""
         try:
-            return self.call(self.until_not_busy, partial(call, *arguments))
+            return self.call(lambda: self.until_not_busy(partial(call, *arguments)))
         except AttndError as error:
             self.failure = error
             raise

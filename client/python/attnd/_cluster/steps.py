@@ -1,7 +1,7 @@
 """A step runs on all of its shards or on none.
 
-An append at the sequences' ends goes to all at once, and is cut off again where it was accepted if any refuses it. A step
-that cannot be undone so is reserved on all first.
+An append at the sequences' ends goes to all at once, and is cut off again where it was accepted if any refuses it. A
+step that cannot be undone so is reserved on all first.
 """
 
 from __future__ import annotations
