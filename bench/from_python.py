@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import torch
 from daemon_process import Daemon
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -71,6 +72,7 @@ def daemon(bin_dir: Path, listen: str, backend: str, *flags: str, lane: str | No
 
 def time_route(cache: attnd.Cache, rows: int, device: str) -> str:
     """Contexts are 64 tokens and stay in the caches, so that what is timed is the call."""
+    as_arrays, device = device == "numpy", device.replace("numpy", "cpu")
     k, v = normal(0.5, 2, 63, KV_HEADS, device=device)
     for layer in range(LAYERS):
         cache.append_attend([attnd.Row(0, tokens=63)], k=k, v=v, layer=layer)
@@ -78,6 +80,8 @@ def time_route(cache: attnd.Cache, rows: int, device: str) -> str:
     token = draw_token(rows, device)
     want = reference(token[0][0], *(torch.cat(pair).transpose(0, 1) for pair in [(k, token[1][:1]), (v, token[2][:1])]))
     last = [attnd.Row(row, 63, rewind=True) for row in range(rows)]
+    if as_arrays:
+        token = tuple(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) for tensor in token)
 
     def one_at_a_time() -> attnd.Outputs:
         for layer in range(LAYERS):
@@ -95,8 +99,8 @@ def time_route(cache: attnd.Cache, rows: int, device: str) -> str:
 
     cells = []
     for run in one_at_a_time, pipelined:
-        elapsed, outputs = microseconds(run, LAYERS, "cpu")
-        check(outputs.out[0], want)
+        elapsed, outputs = microseconds(run, LAYERS, "cpu", samples=201 if rows == 1 else 31)
+        check(torch.tensor(outputs.out[0].astype(float)) if as_arrays else outputs.out[0], want)
         cells.append(f"{elapsed:.0f}")
     cache.release(range(rows))
     return " | ".join(cells)
@@ -115,6 +119,8 @@ def calls(bin_dir: Path, backend: str) -> None:
         routes["Daemon, lane"] = partial(served, f"unix:{folder}/socket", *flags, lane=f"{folder}/lane"), "cpu"
         routes["Daemon, Unix socket"] = partial(served, f"unix:{folder}/socket", *flags), "cpu"
         routes["Daemon, loopback"] = partial(served, "127.0.0.1:0", *flags), "cpu"
+        for name in "Daemon, lane", "Daemon, loopback":
+            routes[f"{name}, NumPy"] = routes[name][0], "numpy"
         print("| Route, µs a step | 1 row | pipelined | 32 rows | pipelined |\n|---|---|---|---|---|")
         for name, (start, device) in routes.items():
             with start() as cache:

@@ -179,4 +179,4 @@ class Container(contextlib.AbstractContextManager):
     def _localise(self, text):
         for mount in self.spec.get("volumeMounts", []):
             text = text.replace(mount["mountPath"], str(self._folder))
-        return re.sub(r"0\.0\.0\.0:(\d+)", lambda port: f"127.0.0.1:{self._ports[int(port[1])]}", text)
+        return re.sub(r"(?:0\.0\.0\.0|\[::\]):(\d+)", lambda port: f"127.0.0.1:{self._ports[int(port[1])]}", text)

@@ -125,8 +125,6 @@ def start(release, tmp_path):
         def start(values):
             release.install(values)
             pod = release.pods(values.get("replicas", 1))[0]
-            [spec] = pod["spec"]["containers"]
-            spec["args"] = [arg.replace("[::]", "0.0.0.0") for arg in spec["args"]]  # which Container moves to loopback
             container = stack.enter_context(Container(release.cluster, pod, tmp_path))
             eventually(lambda: container.passes("startupProbe"))
             return container

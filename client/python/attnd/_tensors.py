@@ -97,7 +97,8 @@ def from_bytes(data: Any, dtype: DType, shape: tuple[int, ...], device: Device) 
     if device is None:
         return np.ndarray(shape, _TO_NUMPY[dtype], data)
     torch = sys.modules["torch"]
+    kind = getattr(torch, _LONG_NAMES[dtype])
     if not shape[0]:
-        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
-    tensor = torch.frombuffer(data, dtype=getattr(torch, _LONG_NAMES[dtype])).view(*shape)
-    return tensor if device.type == "cpu" else tensor.to(device)
+        return torch.empty(shape, dtype=kind, device=device)
+    tensor = torch.frombuffer(data, dtype=kind).resize_(*shape)  # which costs half of a view
+    return tensor if device == tensor.device else tensor.to(device)
