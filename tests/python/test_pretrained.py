@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from model_support import prefill, resume
 from support import BACKEND, PRETRAINED
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -43,8 +44,8 @@ def test_logits_over_64_forced_steps(make_cache, model, tokenizer, kv_dtype, tol
     ids = tokenizer(TEXT, return_tensors="pt").input_ids.to(BACKEND)
     want = model(ids).logits[0, -64:]
     attach(model, make_cache(**SHAPE, kv_dtype=kv_dtype))
-    past = model(ids[:, :-64]).past_key_values
-    got = torch.cat([model(token, past_key_values=past).logits[0] for token in ids[:, -64:].split(1, dim=1)])
+    past = prefill(model, ids[:, :-64])
+    got = torch.cat([resume(model, past, token)[0] for token in ids[:, -64:].split(1, dim=1)])
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < tolerance
 
 

@@ -2,34 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from transformers import Cache, DynamicCache
 
-from attnd._cache import Cache
 from attnd._errors import UnsupportedModel
-from attnd._types import Description, Row, StepOptions
-from attnd.transformers._mask import Mask, UnsupportedMask
-from attnd.transformers._past import NOT_AS_CACHED, Batch, layer_of
-
-# Tensors that models pass along, and that have no part in attention.
-_BYSTANDERS = {"position_ids", "cache_position", "token_type_ids", "num_items_in_batch", "shift_labels"}
-_ROW_BYTES = 64  # more than a row takes in a message
-
-
-@dataclass
-class Attachment:
-    cache: Cache
-    layers: int
-    description: Description
-    cache_scales: tuple[float, float] | None
-
-
-# For every module of an attached model, since the attention function is given only the module that calls it.
-attachments: weakref.WeakKeyDictionary[torch.nn.Module, Attachment] = weakref.WeakKeyDictionary()
+from attnd._types import Row, StepOptions
+from attnd.transformers._call import Backend
+from attnd.transformers._checks import cached_index, check_arguments, checked_call, checked_mask
+from attnd.transformers._layer import PagedLayer, Place, move_in
+from attnd.transformers._mask import Mask
 
 
 class _NoGradient(torch.autograd.Function):
@@ -44,70 +28,71 @@ class _NoGradient(torch.autograd.Function):
         raise UnsupportedModel("attnd computes no gradients: call attnd.transformers.detach(model) before training")
 
 
-def _split(rows: list[Row], most_rows: int, most_tokens: int) -> Iterator[tuple[list[Row], int]]:
-    """Yields steps within the limits, each with its number of tokens."""
-    step: list[Row] = []
-    total = 0
-    for sequence, position, left, *_ in rows:
-        while left > 0:
-            tokens = min(left, most_tokens - total)
-            step.append(Row(sequence, position, tokens, rewind=True))
-            position, left, total = (position or 0) + tokens, left - tokens, total + tokens
-            if total == most_tokens or len(step) == most_rows:
-                yield step, total
-                step, total = [], 0
-    if step:
-        yield step, total
-
-
-def _check_arguments(mask: object, dropout: float, others: dict[str, Any]) -> Mask:
-    if isinstance(mask, UnsupportedMask):
-        raise UnsupportedModel(mask.reason)
-    if not isinstance(mask, Mask):
+def _paged_layer(backend: Backend, past: Cache, index: int, mask: Mask, key: torch.Tensor) -> PagedLayer:
+    """The cache's layer, in attnd, holding just what the mask takes to be cached."""
+    store, shape = backend.store, backend.store.shape
+    if index not in backend.layers or (key.shape[1], key.shape[3]) != (shape.kv_heads, shape.head_dim):
+        raise UnsupportedModel(f"the model's layer {index} has changed since it was attached to attnd: attach again")
+    while len(past.layers) <= index:
+        past.layers.append(past.layer_class_to_replicate())  # type: ignore[misc]
+    layer: Any = past.layers[index]
+    if (length := layer.get_seq_length()) != mask.cached:
         raise UnsupportedModel(
-            "attention was given a prepared mask or none, but attnd needs one from the mask interface"
+            f"the cache's layer {index} has {length} tokens, but attnd needs {mask.cached} as in the others: "
+            "crop them all alike, or start with an empty cache"
         )
-    if dropout:
-        raise UnsupportedModel("attnd has no attention dropout: call model.eval()")
-    if others.get("output_attentions"):
-        raise UnsupportedModel("attnd does not return attention weights, so output_attentions cannot be set")
-    for name, argument in others.items():
-        if isinstance(argument, torch.Tensor) and name not in _BYSTANDERS:
-            raise UnsupportedModel(f"attention was given {name!r}, which attnd cannot apply")
-    return mask
+    real = mask.real[:, : mask.cached]
+    if isinstance(layer, PagedLayer):
+        if not np.array_equal(layer.real, real):
+            raise UnsupportedModel(
+                "attention_mask or the batch's size is not what it was when attnd cached the tokens: "
+                "add columns to that mask, or start with an empty cache"
+            )
+        if layer.place.store is not store or layer.place.index != backend.layers[index]:
+            layer.move_out()
+    paged = (
+        layer if isinstance(layer, PagedLayer) else move_in(layer, past.layers, store, backend.layers[index], real, key)
+    )
+    if max(paged.place.first_kept, paged.get_mask_sizes(key.shape[2])[1]) > mask.first_seen:
+        raise UnsupportedModel(
+            f"the cache's layer {index} keeps a shorter window than its mask has, which attnd cannot copy: "
+            "start from DynamicCache(), which keeps every token"
+        )
+    return paged
+
+
+def _undo_pass(past: Cache, failed: int, columns: int) -> None:
+    """Takes the new columns back from the layers before the one that failed."""
+    for index, layer in enumerate(past.layers[: failed + 1]):
+        if isinstance(layer, PagedLayer):
+            layer.hold(layer.real[:, :-columns] if index < failed else layer.real)
+            if layer.get_seq_length() == 0:
+                layer.reset()
 
 
 def _run_steps(
-    batch: Batch, mask: Mask, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: StepOptions
+    place: Place, mask: Mask, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: StepOptions
 ) -> torch.Tensor:
     """Padding is left out, and its output is 0."""
     size, heads, columns, dim = query.shape
+    if not query.dtype == key.dtype == value.dtype:  # as under autocast
+        key, value = key.to(query), value.to(query)
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     if mask.picked is not None:
         q, k, v = q[mask.picked], k[mask.picked], v[mask.picked]
-    parts: list[torch.Tensor] = []
-    end = 0
-    for rows, tokens in batch.steps:
-        start, end = end, end + tokens
-        step = (q, k, v) if len(batch.steps) == 1 else (q[start:end], k[start:end], v[start:end])
-        parts.append(batch.cache.append_attend(rows, *step, **options).out)
-    out = parts[0] if len(parts) == 1 else torch.cat([q.detach()[:0], *parts])
+    out: torch.Tensor = place.store.step(mask.rows(place.ids), q, k, v, **options)
+    place.mark_written(mask.tokens)
     if mask.picked is not None:
         out = out.new_zeros(size * columns, heads, dim).index_copy_(0, mask.picked, out)
-    return out.view(size, columns, heads, dim)
-
-
-def _attend_from_padding(
-    batch: Batch, mask: Mask, query: torch.Tensor, out: torch.Tensor, most_rows: int, options: StepOptions
-) -> None:
-    """`generate` reads a row's last column even if that is padding."""
+    out = out.view(size, columns, heads, dim)
+    # `generate` reads a row's last column even if that is padding.
     for window, padded in mask.trailing.items():
-        for first in range(0, len(padded), most_rows):
-            some = padded[first : first + most_rows]
-            rows = [Row(batch.ids[row], mask.positions[row] + mask.tokens[row] - 1) for row in some]
-            out[some, -1] = batch.cache.append_attend(rows, query[some, :, -1], **options | {"window": window}).out
+        rows = [Row(place.ids[row], mask.positions[row] + mask.tokens[row] - 1) for row in padded]
+        out[padded, -1] = place.store.step(rows, query[padded, :, -1], **options | {"window": window})
+    return out
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -121,41 +106,28 @@ def attend(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, columns, head_dim], and returns [batch, columns, heads, head_dim]."""
-    mask = _check_arguments(attention_mask, dropout, others)
-    if (attachment := attachments.get(module)) is None:
-        raise UnsupportedModel("this model is a copy of an attached one: call attnd.transformers.attach on it")
-    layer = layer_of(key, value)
-    _, heads, columns, dim = query.shape
-    held, limits = attachment.description.cache, attachment.description.limits
-    if key.shape[1:] != (held.kv_heads, columns, held.head_dim) or (layer is None and mask.cached > 0):
-        raise UnsupportedModel(NOT_AS_CACHED)
-    # A pass that keeps no cache gets sequences that last for this call.
-    batch, index = (layer.batch, layer.index) if layer else (Batch(attachment.cache), 0)
-    token_bytes = (heads + 2 * held.kv_heads) * dim * query.element_size() + _ROW_BYTES
-    most_tokens = min(limits.tokens, max((limits.message_bytes - 1024 - 4 * heads) // token_bytes, 1))
-    if index == 0:
-        batch.admit(mask)
-        batch.steps = list(_split(list(map(Row, batch.ids, mask.positions, mask.tokens)), limits.rows, most_tokens))
-    if s_aux is not None and index not in batch.sinks:
-        batch.sinks[index] = s_aux.flatten().tolist()
-    if not query.dtype == key.dtype == value.dtype:  # as under autocast
-        key, value = key.to(query), value.to(query)
-
-    options: StepOptions = {
-        "layer": index,
-        "scale": scaling,
-        "window": mask.window,
-        "softcap": softcap,
-        "sinks": batch.sinks.get(index),
-        "cache_scales": attachment.cache_scales,
-        "skip_read_back": True,
-    }
-    out = _run_steps(batch, mask, query, key, value, options)
-    _attend_from_padding(batch, mask, query, out, min(limits.rows, most_tokens), options)
-
-    batch.next_layer = index + 1
-    if batch.next_layer == attachment.layers:
-        batch.real, batch.next_layer = mask.real, None
+    call = checked_call(attention_mask)
+    past: Cache
+    if call.cache is None:  # the pass gets sequences that last for this call
+        past, index = DynamicCache(), min(call.backend.layers)
+    else:
+        past, index = call.cache.past, cached_index(call.cache, key, value)
+    try:
+        mask = checked_mask(call)
+        check_arguments(module, mask, query, dropout, others)
+        layer = _paged_layer(call.backend, past, index, mask, key)
+        options: StepOptions = {
+            "layer": layer.place.index,
+            "scale": scaling,
+            "window": mask.window,
+            "softcap": softcap,
+            "sinks": None if s_aux is None else call.backend.sinks.of(index, s_aux, mask),
+        }
+        out = _run_steps(layer.place, mask, query, key, value, options)
+    except BaseException:
+        _undo_pass(past, index, query.shape[2])
+        raise
+    layer.hold(mask.real)
     if query.requires_grad or key.requires_grad or value.requires_grad:
         out = _NoGradient.apply(out, query, key, value)  # type: ignore[no-untyped-call]
     return out, None

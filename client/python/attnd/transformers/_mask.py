@@ -3,85 +3,167 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from attnd._errors import UnsupportedModel
+from attnd._types import Row
+
+Real: TypeAlias = npt.NDArray[np.bool_]  # [batch, columns]; False for padding
+
+PACKED = (
+    "the mask is packed or chunked, but attnd gives a row one sequence: "
+    "put each part of packed position_ids in a row of its own"
+)
+_MOST_CELLS = 1 << 26  # of a mask that are compared at once
 
 
-@dataclass
-class Mask:
-    """What the layers get in place of a tensor, so that a model that would compute with it fails."""
+def rows_of(ids: tuple[int, ...], positions: list[int], tokens: list[int]) -> list[Row]:
+    return [Row(*row, rewind=True) for row in zip(ids, positions, tokens, strict=True) if row[2] > 0]
 
-    real: npt.NDArray[np.bool_]  # [batch, cached and new columns]; False for padding
+
+class NotATensor:
+    """Stands where a model expects a mask tensor."""
+
+    # All that the library reads of a finished mask, which a multimodal model may hand to its decoder to make again.
+    ndim = 4
+    shape = (0, 0, 0, 0)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise UnsupportedModel(
+            "the model computes with its mask outside attnd's attention, but attnd makes no mask tensor: "
+            "if its layers have changed since attach, attach again"
+        )
+
+
+@dataclass(eq=False)
+class Mask(NotATensor):
+    """A causal mask, of one forward pass."""
+
+    real: Real  # of the cached columns, and then the new ones
     cached: int
     window: int  # 0 for none
-    positions: list[int]  # each row's real tokens among the cached columns
-    tokens: list[int]  # and among the new ones
-    picked: torch.Tensor | None  # the real ones of the batch's new tokens, by flat index; None if all are
-    trailing: dict[int, list[int]]  # the rows that end in padding, by how far back their last column sees; 0 for all
+    is_implicit: bool  # the library may leave such a mask out, and go by the attention module's `is_causal`
+    device: torch.device | str
+    _rows: dict[tuple[int, ...], list[Row]] = field(default_factory=dict)
+
+    def rows(self, ids: tuple[int, ...]) -> list[Row]:
+        """The new tokens as rows of those sequences. Every layer asks for the same, so they are made once."""
+        if ids not in self._rows:
+            self._rows[ids] = rows_of(ids, self.positions, self.tokens)
+        return self._rows[ids]
+
+    @property
+    def columns(self) -> int:
+        return int(self.real.shape[1])
+
+    @property
+    def first_seen(self) -> int:
+        """The oldest column that a new token attends to."""
+        return max(self.cached - self.window + 1, 0) if self.window else 0
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """Each row's real tokens among the cached columns."""
+        return list(map(int, self.real[:, : self.cached].sum(axis=1)))
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Each row's real tokens among the new columns."""
+        return list(map(int, self.real[:, self.cached :].sum(axis=1)))
+
+    @cached_property
+    def picked(self) -> torch.Tensor | None:
+        """The real ones of the batch's new tokens, by flat index; None if all are."""
+        new = self.real[:, self.cached :]
+        return None if new.all() else torch.from_numpy(np.flatnonzero(new)).to(self.device)
+
+    @cached_property
+    def trailing(self) -> dict[int, list[int]]:
+        """The rows that end in padding, by how far back their last column sees; 0 for all the way."""
+        trailing: dict[int, list[int]] = {}
+        for row in np.flatnonzero(~self.real[:, -1]).tolist():
+            if seen := int(self.real[row, -self.window :].sum()):
+                trailing.setdefault(seen if self.window else 0, []).append(row)
+        return trailing
 
 
 @dataclass
-class UnsupportedMask:
+class UnsupportedMask(NotATensor):
     """An error only if a layer uses it: some models make masks that none does."""
 
     reason: str
 
 
-def _follows(mask_function: Callable[..., Any], batch: int, queries: range, window: int) -> bool:
-    """Whether each query's view starts and ends where it would under a causal mask with that window."""
-    query = torch.arange(queries.start, queries.stop)[:, None]
-    first = query - window + 1 if window else torch.zeros_like(query)
-    keys = torch.cat([first - 1, first, query, query + 1], dim=1).clamp(0, queries.stop - 1)
-    sees = mask_function(torch.arange(batch)[:, None, None], torch.tensor(0), query, keys)
-    return bool((sees.cpu() == ((first <= keys) & (keys <= query))).all())
+def _window_of(queries: range, keys: range, batch_size: int, device: torch.device | str, **function: Any) -> int:
+    """Finds the window that the last query has, and checks every cell of the mask against it."""
+
+    def cells(some: range) -> torch.Tensor:
+        sizes = batch_size, len(some), len(keys), some.start, keys.start
+        return torch.as_tensor(sdpa_mask(*sizes, allow_is_causal_skip=False, device=device, **function))
+
+    window = int(cells(queries[-1:])[0].sum())
+    at_once = max(_MOST_CELLS // (batch_size * len(keys)), 1)
+    key = torch.arange(keys.start, keys.stop, device=device)
+    for first in range(0, len(queries), at_once):
+        some = queries[first : first + at_once]
+        query, sees = torch.arange(some.start, some.stop, device=device)[:, None], cells(some)
+        if (sees == ((key <= query) & (key > query - window))).all():
+            continue
+        if (sees & (key > query)).any():
+            raise UnsupportedModel(
+                "the mask is bidirectional, as some models make it for an image or a prefix, but attnd's is causal: "
+                "call attnd.transformers.detach(model) for such input"
+            )
+        raise UnsupportedModel(PACKED)
+    return window if window < queries.stop else 0
 
 
-def _trailing(real: npt.NDArray[np.bool_], window: int) -> dict[int, list[int]]:
-    trailing: dict[int, list[int]] = {}
-    for row in np.flatnonzero(~real[:, -1]).tolist():
-        if seen := int(real[row, -window:].sum()):
-            trailing.setdefault(seen if 0 < window < real.shape[1] else 0, []).append(row)
-    return trailing
+def _real_columns(attention_mask: torch.Tensor | None, shape: tuple[int, int], window: int) -> Real:
+    real = np.ones(shape, bool) if attention_mask is None else attention_mask.cpu().numpy().copy()
+    if real.shape != shape:
+        raise UnsupportedModel(
+            f"attention_mask is {list(real.shape)}, but attnd needs {list(shape)}: a column for each token so far"
+        )
+    # Padding takes no slot here, but the model's own window would count it.
+    if window and (np.diff(real, axis=1, prepend=False, append=False).sum(axis=1) > 2).any():
+        raise UnsupportedModel(
+            "a row has padding between its tokens, which attnd's sliding window cannot span: pad on the left"
+        )
+    return real
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def make_mask(
     *,
     batch_size: int,
     q_length: int,
     kv_length: int,
     q_offset: int = 0,
+    kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
-    attention_mask: torch.Tensor | None = None,
-    local_size: int | None = None,
+    attention_mask: torch.Tensor | Mask | UnsupportedMask | None = None,
+    allow_is_causal_skip: bool = True,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Mask | UnsupportedMask:
-    cached, window = int(q_offset), local_size or 0
+    if isinstance(attention_mask, (Mask, UnsupportedMask)):
+        return attention_mask
+    cached, window = int(q_offset), 0
     columns = cached + q_length
-    if use_vmap:  # which the library sets for a mask that a model has added to
-        return UnsupportedMask("the model has a mask of its own, but attnd's is causal, with a window at most")
-    if mask_function is not causal_mask_function and not _follows(
-        mask_function, batch_size, range(cached, columns), window
-    ):
-        return UnsupportedMask(
-            "the mask is bidirectional, chunked or packed, but attnd's is causal, with a window at most"
-        )
-
-    real = np.ones((batch_size, columns), bool) if attention_mask is None else attention_mask.cpu().numpy().copy()
-    if real.shape != (batch_size, columns):
-        return UnsupportedMask(f"attention_mask is {list(real.shape)}, but there are [{batch_size}, {columns}] tokens")
-    # Padding takes no slot here, but the model's own window would count it.
-    if 0 < window < columns and (np.diff(real, axis=1, prepend=False, append=False).sum(axis=1) > 2).any():
-        return UnsupportedMask(
-            "a row has padding between its tokens, which a sliding window cannot span: pad on the left"
-        )
-    new = real[:, cached:]
-    picked = None if new.all() else torch.from_numpy(np.flatnonzero(new)).to(device)
-    positions, tokens = real[:, :cached].sum(axis=1).tolist(), new.sum(axis=1).tolist()
-    return Mask(real, cached, window, positions, tokens, picked, _trailing(real, window))
+    try:
+        if mask_function is not causal_mask_function or kv_offset > 0:
+            queries, keys = range(cached, columns), range(kv_offset, min(kv_offset + kv_length, columns))
+            window = _window_of(queries, keys, batch_size, device, mask_function=mask_function, use_vmap=use_vmap)
+        real = _real_columns(attention_mask, (batch_size, columns), window)
+    except UnsupportedModel as error:
+        return UnsupportedMask(str(error))
+    return Mask(real, cached, window, allow_is_causal_skip, device)

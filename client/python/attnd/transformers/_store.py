@@ -1,0 +1,90 @@
+"""A cache's calls, for batches of any size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from attnd._cache import Cache
+from attnd._errors import UnsupportedModel
+from attnd._types import Row, StepOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ROW_BYTES = 64  # more than a row takes in a message
+_F16_MOST = torch.finfo(torch.float16).max
+_F16_LEAST = 2.0**-16  # below this, f16 has fewer bits than bf16
+
+
+def _split(rows: Iterable[Row], most_rows: int, most_tokens: int) -> Iterator[tuple[list[Row], int]]:
+    """Yields steps within the limits, each with its number of tokens."""
+    step: list[Row] = []
+    total = 0
+    for sequence, position, left, rewind, *_ in rows:
+        while left > 0:
+            tokens = min(left, most_tokens - total)
+            step.append(Row(sequence, position, tokens, rewind))
+            position, left, total = (position or 0) + tokens, left - tokens, total + tokens
+            if total == most_tokens or len(step) == most_rows:
+                yield step, total
+                step, total = [], 0
+    if step:
+        yield step, total
+
+
+def _check_f16_holds(layer: int, **given: torch.Tensor | None) -> None:
+    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+    peaks = torch.stack([tensor.detach().abs().amax().float() for tensor in tensors.values()]).tolist()
+    for name, peak in zip(tensors, peaks, strict=True):
+        # Small queries or keys lose bits too, but that moves a score only if the others overflow.
+        if _F16_MOST < peak < math.inf or (name == "values" and 0 < peak < _F16_LEAST):
+            raise UnsupportedModel(
+                f"the largest of layer {layer}'s {name} is {peak:.3g}, which is out of the range of attnd's f16 cache: "
+                "give attach kv_dtype='bf16', or a bf16 cache"
+            )
+
+
+class Store:
+    """Tensors are [tokens, heads, head_dim], with the rows' tokens packed in order."""
+
+    def __init__(self, cache: Cache, scales: tuple[float, float] | None) -> None:
+        description = cache.describe()
+        self.cache = cache
+        self.shape = description.cache
+        self._limits = description.limits
+        self._scales = scales
+
+    def step(self, rows: list[Row], q: Any = None, k: Any = None, v: Any = None, **options: Unpack[StepOptions]) -> Any:
+        """Like `Cache.append_attend`, in as many steps as the limits need. Returns the output, if there is a q."""
+        first = k if q is None else q
+        total, heads, _ = first.shape
+        # It waits for a GPU, which a model of the cache's own type is spared.
+        if self.shape.dtype == "f16" and first.dtype != torch.float16 and total > 0:
+            _check_f16_holds(options["layer"], queries=q, keys=k, values=v)
+        most_tokens = self._most_tokens(heads + 2 * self.shape.kv_heads, first.element_size())
+        options |= {"cache_scales": self._scales, "skip_read_back": True}
+        if 0 < total <= most_tokens and len(rows) <= self._limits.rows:
+            return self.cache.append_attend(rows, q, k, v, **options).out
+        parts, end = [], 0
+        for step, tokens in _split(rows, self._limits.rows, most_tokens):
+            start, end = end, end + tokens
+            tensors = (None if each is None else each[start:end] for each in (q, k, v))
+            parts.append(self.cache.append_attend(step, *tensors, **options).out)
+        return None if q is None else torch.cat([q.detach()[:0], *parts])
+
+    def read(self, rows: Iterable[Row], layer: int, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        nothing = like.new_empty(0, self.shape.kv_heads, self.shape.head_dim)
+        parts = [(nothing, nothing)]
+        for [row], tokens in _split(rows, 1, self._most_tokens(2 * self.shape.kv_heads, like.element_size())):
+            where: dict[str, Any] = {"layer": layer, "position": row.position, "tokens": tokens}
+            parts.append(self.cache.read(row.sequence, **where, cache_scales=self._scales, like=like))
+        keys, values = zip(*parts, strict=True)
+        return torch.cat(keys), torch.cat(values)
+
+    def _most_tokens(self, heads: int, element_size: int) -> int:
+        token_bytes = heads * self.shape.head_dim * element_size + _ROW_BYTES
+        return min(self._limits.tokens, max((self._limits.message_bytes - 1024 - 4 * heads) // token_bytes, 1))

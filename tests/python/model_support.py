@@ -1,0 +1,89 @@
+"""Small seeded models, and calls that work on every version of transformers."""
+
+import inspect
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from support import BACKEND, assert_close
+
+from attnd.transformers import attach, detach
+
+# What models call their cache, as an argument and in their output.
+PAST = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+
+SMALL = {
+    "vocab_size": 200,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen2_moe": {"num_experts": 2, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 64},
+    "qwen3": {},
+    "mistral": {"sliding_window": 9},
+    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
+    "gpt_oss": {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    """A test file takes this by importing it."""
+    with torch.no_grad():
+        yield
+
+
+def make_model(family, attention="eager", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data.normal_(2, 1)
+    return model.to(BACKEND)
+
+
+def prompts(lengths, columns=None):
+    """Left-padded."""
+    columns = columns or max(lengths)
+    mask = torch.arange(columns) >= columns - torch.tensor(lengths)[:, None]
+    ids = torch.randint(1, 200, mask.shape, generator=torch.Generator().manual_seed(1))
+    return {"input_ids": (ids * mask).to(BACKEND), "attention_mask": mask.long().to(BACKEND)}
+
+
+def prefill(model, ids, *mask):
+    return model(ids, *mask, use_cache=True)[PAST]
+
+
+def resume(model, past, ids, *mask):
+    return model(ids, *mask, **{PAST: past}).logits
+
+
+def generated_logits(model, tokens=3, **inputs):
+    result = model.generate(**inputs, max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True)
+    return torch.stack(result.logits)
+
+
+def assert_same_on_attnd(model, run):
+    """`run()` gives a tensor, or a list of them. It must use attnd once the model is attached."""
+    want = run()
+    with (
+        attach(model, pages=64) as cache,
+        mock.patch.object(cache, "append_attend", wraps=cache.append_attend) as steps,
+    ):
+        got = run()
+    detach(model)
+    assert steps.called
+    for ours, theirs in zip(got, want, strict=True):
+        assert_close(ours, theirs)
