@@ -1,0 +1,29 @@
+"""A sample of tools/sweep_models.py: one architecture for each way of building attention."""
+
+import pytest
+from sweep_models import judge
+from tiny_models import architectures
+
+SAME = "bart bert cohere2 gemma3 gpt2 gpt_bigcode gpt_neox granitemoe_swa mllama olmo3 opt phi3 smollm3"
+SAME_ON_TEXT = "idefics3 mistral3 qwen2_audio qwen2_vl qwen3_vl"
+REFUSED = {
+    "bloom": "attention code of its own",
+    "gemma3n_text": "share the keys and values",
+    "gemma4_text": "layers differ",
+    "minicpm3": "latent attention",
+    "qwen3_next": "recurrent",
+    "rwkv": "recurrent",
+}
+CLASSES = architectures(multimodal=True) | architectures()
+
+
+@pytest.mark.parametrize("model_type", [*SAME.split(), *SAME_ON_TEXT.split()])
+def test_it_gives_the_same_logits(model_type):
+    verdict = judge(model_type, CLASSES[model_type])
+    assert verdict.kind == "same", verdict.detail
+
+
+@pytest.mark.parametrize("model_type", REFUSED)
+def test_it_is_refused_with_the_cause(model_type):
+    verdict = judge(model_type, CLASSES[model_type])
+    assert verdict.kind == "refused" and REFUSED[model_type] in verdict.detail
