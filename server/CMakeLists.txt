@@ -6,7 +6,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 
 # The command line alone, without gRPC, so that tests can read it without starting a daemon.
-add_library(attnd_flags STATIC flags.cc model_config.cc quote.cc)
+add_library(attnd_flags STATIC flags.cc model_config.cc model_layers.cc model_settings.cc quote.cc)
 attnd_folder(attnd_flags)
 target_link_libraries(attnd_flags PUBLIC attnd_runtime spdlog::spdlog PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 

@@ -235,6 +235,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
 
   if (flags.metrics_listen.value_or("").starts_with("unix:")) throw BadFlag("--metrics-listen must be HOST:PORT");
   if (model) shape = read_model_shape(*model, shape);
+  flags.model_layers = shape.model_layers;
   cache.layers = shape.layers.value_or(cache.layers);
   cache.kv_heads = shape.kv_heads.value_or(cache.kv_heads);
   cache.head_dim = shape.head_dim.value_or(cache.head_dim);

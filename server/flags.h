@@ -7,6 +7,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "attnd/runtime/config.h"
 
@@ -49,6 +50,7 @@ struct Flags {
   AccessFlags access;
   LoadFlags load;
   EngineConfig engine;
+  std::vector<uint32_t> model_layers;  // see ModelShape
   std::chrono::milliseconds drain_timeout = std::chrono::seconds(5);
   LogFlags log;
 };

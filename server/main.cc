@@ -87,6 +87,9 @@ void serve(Flags flags) {
   const Capacity capacity = capacity_for(flags);
   flags.lanes.most = capacity.lanes.value;
   log_description(engine.describe());
+  if (!flags.model_layers.empty()) {
+    spdlog::info("the layers, from 0, stand for the model's layers {}", fmt::join(flags.model_layers, ", "));
+  }
   const std::jthread trimmer = start_trimmer();
   Metrics metrics(engine);
   Uploads uploads(capacity.arriving_bytes.value);

@@ -2,187 +2,153 @@
 
 #include <spdlog/fmt/fmt.h>
 
-#include <cerrno>
-#include <cmath>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <initializer_list>
-#include <nlohmann/json.hpp>
+#include <algorithm>
 #include <stdexcept>
-#include <string_view>
 
+#include "attnd/server/model_layers.h"
+#include "attnd/server/model_settings.h"
 #include "attnd/server/quote.h"
 
 namespace attnd::server {
 namespace {
 
-using nlohmann::json;
-// One setting's names in different model families, the usual one first.
-using Keys = std::initializer_list<const char*>;
+const Keys kHeads = {"num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"};
+const Keys kHiddenSize = {"hidden_size", "n_embd", "n_embed", "d_model", "dim", "emb_dim", "embed_dim"};
+const Keys kHeadDim = {"head_dim", "attention_head_dim", "kv_channels", "attention_head_size", "d_head", "dim_head"};
+const Keys kKvHeads = {"num_key_value_heads",  "num_kv_heads",          "n_kv_heads", "n_head_kv", "kv_n_heads",
+                       "num_attention_groups", "attn_config.kv_n_heads"};
 
-constexpr Keys kLayers = {"num_hidden_layers", "n_layer", "n_layers", "num_layers"};
-constexpr Keys kHeads = {"num_attention_heads", "n_head", "n_heads"};
-constexpr Keys kHiddenSize = {"hidden_size", "n_embd", "n_embed", "d_model"};
-constexpr Keys kHeadDim = {"head_dim", "attention_head_dim", "kv_channels"};
-constexpr Keys kKvHeads = {"num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads"};
-
-json read_json(const std::string& path) {
-  constexpr std::streamsize kMostBytes = 16 << 20;
-  std::ifstream file(path);
-  if (!file) throw std::runtime_error(std::strerror(errno));
-  std::string text(kMostBytes, '\0');
-  if (file.read(text.data(), kMostBytes)) throw std::runtime_error("it has 16 MiB or more, so it is no config.json");
-  text.resize(file.gcount());
-  // Python writes these, which are not JSON. They become a 0, which no setting read here accepts, in as many columns.
-  for (const std::string_view word : {"Infinity", "NaN"}) {
-    for (size_t at = text.find(word); at != std::string::npos; at = text.find(word, at)) {
-      text.replace(at, word.size(), fmt::format("{:<{}}", 0, word.size()));
-    }
-  }
-  // Copying a value recurses, so what lies deeper than any setting is dropped.
-  const auto is_shallow = [](int depth, json::parse_event_t /*event*/, json& /*value*/) { return depth < 8; };
-  return json::parse(text, is_shallow, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+// Whether the key is about some of the attention layers, and not all.
+bool is_for_some_layers(std::string_view key) {
+  return contains_any(key, {"swa_", "sliding", "window", "local", "global", "per_layer", "other"});
 }
 
-// Null counts as absent.
-const json* find(const json& config, const char* key) {
-  const auto value = config.find(key);
-  return value == config.end() || value->is_null() ? nullptr : &*value;
+// Whether the key is about something other than the decoder's attention.
+bool is_for_another_part(std::string_view key) {
+  return contains_any(key, {"linear", "mamba", "ssm", "index", "vision", "visual", "audio", "encoder", "perceiver",
+                            "resampler", "cross", "mtp"});
 }
 
-std::string shown(const json& value) { return value.is_structured() ? value.type_name() : value.dump(); }
-
-// Empty unless it is a string.
-std::string text_of(const json& config, const char* key) {
-  const json* value = find(config, key);
-  return value != nullptr && value->is_string() ? value->get<std::string>() : "";
+bool looks_like_kv_heads(std::string_view key) {
+  if (is_for_another_part(key) || contains_any(key, {"dim", "size", "multi_query"})) return false;
+  const bool is_of_kv = contains_any(key, {"kv", "key_value", "keyvalue", "key_head", "value_head"});
+  return (is_of_kv && contains_any(key, {"head", "group"})) ||
+         contains_any(key, {"query_group", "attention_group", "attn_group", "head_group", "gqa", "mqa"});
 }
 
-bool is_on(const json& config, const char* key) {
-  const json* value = find(config, key);
-  if (value != nullptr && !value->is_boolean()) {
-    throw std::runtime_error(fmt::format("{} is {:.40}, but must be true or false", key, shown(*value)));
-  }
-  return value != nullptr && value->get<bool>();
+[[noreturn]] void fail_as_varying(const std::string& key, const char* setting) {
+  throw std::runtime_error(fmt::format("it has {}, so {} varies by layer", quote(key), setting));
 }
 
-std::optional<uint32_t> count(const json& config, Keys keys) {
-  for (const char* key : keys) {
-    const json* value = find(config, key);
-    if (value == nullptr) continue;
-    const double number = value->is_number() ? value->get<double>() : 0;
-    if (number < 1 || number > UINT32_MAX || number != std::floor(number)) {
-      throw std::runtime_error(fmt::format("{} is {:.40}, but must be a positive whole number", key, shown(*value)));
-    }
-    return static_cast<uint32_t>(number);
-  }
-  return std::nullopt;
+uint32_t query_heads_of(const ModelSettings& settings) {
+  const auto of_decoder = settings.count({"decoder_attention_heads"});
+  return of_decoder ? *of_decoder : settings.required_count(kHeads);
 }
 
-uint32_t required(const json& config, Keys keys, const char* flag) {
-  if (const auto number = count(config, keys)) return *number;
-  throw std::runtime_error(fmt::format("it has no {}: give {}", *keys.begin(), flag));
-}
-
-// One cache has one shape. `marks` are the keys by which a config says that some layers differ in the setting.
-void require_uniform(const json& config, const char* setting, Keys marks, const char* flag) {
-  const auto fail = [&](const char* key) {
-    throw std::runtime_error(fmt::format("it has {}, so {} varies by layer: give {}", key, setting, flag));
-  };
-  for (const char* mark : marks) {
-    if (find(config, mark) != nullptr) fail(mark);
-  }
-  if (const json* layers = find(config, "per_layer_config")) {
-    for (const json& layer : *layers) {
-      if (find(layer, setting) != nullptr) fail("per_layer_config");
-    }
-  }
-}
-
-uint32_t kv_heads_of(const json& config) {
-  require_uniform(config, "num_key_value_heads",
-                  {"num_key_value_heads_per_layer", "num_global_key_value_heads", "block_configs"}, "--kv-heads");
+std::optional<uint32_t> stated_kv_heads(const ModelSettings& settings) {
   // The first Falcons keep a num_kv_heads that multi_query overrules. The later architecture ignores multi_query.
-  if (is_on(config, "multi_query") && !is_on(config, "new_decoder_architecture")) return 1;
-  if (is_on(config, "multi_query_attention")) return required(config, {"multi_query_group_num"}, "--kv-heads");
-  if (const auto heads = count(config, kKvHeads)) return *heads;
-  if (const json* attention = find(config, "attn_config")) {  // MPT and DBRX
-    if (text_of(*attention, "attn_type") == "multiquery_attention") return 1;
-    if (const auto heads = count(*attention, kKvHeads)) return *heads;
-  }
-  return required(config, kHeads, "--kv-heads");
+  if (settings.is_on("multi_query") && !settings.is_on("new_decoder_architecture")) return 1;
+  if (settings.is_on("multi_query_attention")) return settings.required_count({"multi_query_group_num"});
+  if (settings.text("attn_config.attn_type") == "multiquery_attention") return 1;
+  return settings.count(kKvHeads);
 }
 
-uint32_t head_dim_of(const json& config) {
-  require_uniform(config, "head_dim", {"global_head_dim"}, "--head-dim");
-  if (const auto dim = count(config, kHeadDim)) return *dim;
-  // Gemma's configs leave out a head_dim that has the family's default, which is not hidden size over heads.
-  if (text_of(config, "model_type").starts_with("gemma")) return 256;
-  const uint32_t hidden = required(config, kHiddenSize, "--head-dim");
-  const uint32_t heads = required(config, kHeads, "--head-dim");
+uint32_t kv_heads_of(const ModelSettings& settings) {
+  if (settings.has({"block_configs"})) fail_as_varying("block_configs", "num_key_value_heads");
+  const std::optional<uint32_t> stated = stated_kv_heads(settings);
+  const uint32_t heads = stated ? *stated : query_heads_of(settings);
+  for (const std::string& key : settings.keys()) {
+    if (!looks_like_kv_heads(key) || std::ranges::count(kKvHeads, key) > 0) continue;
+    if (is_for_some_layers(key)) {
+      if (!settings.equals(key, heads)) fail_as_varying(key, "num_key_value_heads");
+    } else if (!stated || !(settings.equals(key, heads) || settings.is_switch(key))) {
+      throw std::runtime_error(
+          fmt::format("it has {}, which looks like a K/V head count but is not one that attnd knows", quote(key)));
+    }
+  }
+  return heads;
+}
+
+uint32_t usual_head_dim(const ModelSettings& settings) {
+  const uint32_t hidden = settings.required_count(kHiddenSize);
+  const uint32_t heads = query_heads_of(settings);
   if (hidden % heads != 0) {
     throw std::runtime_error(fmt::format("a hidden size of {} is not a multiple of {} heads", hidden, heads));
   }
   return hidden / heads;
 }
 
-void require_servable(const json& config) {
-  if (find(config, "kv_lora_rank") != nullptr) {
-    throw std::runtime_error("it has kv_lora_rank, but attnd does not serve latent attention (MLA)");
+uint32_t head_dim_of(const ModelSettings& settings) {
+  const std::optional<uint32_t> stated = settings.count(kHeadDim);
+  const uint32_t dim = stated ? *stated : usual_head_dim(settings);
+  for (const std::string& key : settings.keys()) {
+    if (key.ends_with("head_dim") && is_for_some_layers(key) && !is_for_another_part(key) &&
+        !settings.equals(key, dim)) {
+      fail_as_varying(key, "head_dim");
+    }
   }
-  if (is_on(config, "is_encoder_decoder")) {
+  return dim;
+}
+
+// Adds the flag that would stand in for a setting that cannot be read.
+template <typename Read>
+auto or_give(const char* flag, Read read, const ModelSettings& settings) try {
+  return read(settings);
+} catch (const std::runtime_error& error) {
+  throw std::runtime_error(fmt::format("{}: give {}", error.what(), flag));
+}
+
+// The errors from here on are those that no flag would mend.
+
+[[noreturn]] void fail_as_without_attention() {
+  throw std::runtime_error("none of its layers has attention, so attnd has nothing to hold for this model");
+}
+
+void require_servable(const ModelSettings& settings) {
+  if (settings.has({"kv_lora_rank"})) {
+    throw std::runtime_error("it has latent attention (MLA, kv_lora_rank), which attnd does not serve");
+  }
+  if (settings.is_on("is_encoder_decoder")) {
     throw std::runtime_error("is_encoder_decoder is true, but attnd serves only causal self-attention");
   }
-}
-
-void require_values_as_wide(const json& config, uint32_t head_dim) {
-  if (const auto v_dim = count(config, {"v_head_dim"}); v_dim && *v_dim != head_dim) {
-    throw std::runtime_error(fmt::format("v_head_dim is {}, but must equal the keys' {}", *v_dim, head_dim));
+  if (settings.is_on("has_no_kv_cache")) {
+    throw std::runtime_error("models of its model_type have no K/V cache: give a causal language model's config");
+  }
+  if (recurrent_key(settings) && !settings.has(kHeads) && !settings.has(kKvHeads) &&
+      !settings.has({"attn_layer_idx"})) {
+    fail_as_without_attention();
   }
 }
 
-// What transformers assumes for the families that multimodal models most often nest.
-json defaults_of(const std::string& model_type) {
-  const json families = json::parse(R"({
-    "llama":       {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096},
-    "mistral":     {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096, "num_key_value_heads": 8},
-    "gemma":       {"num_hidden_layers": 28, "num_key_value_heads": 16},
-    "gemma2":      {"num_hidden_layers": 26, "num_key_value_heads": 4},
-    "gemma3_text": {"num_hidden_layers": 26, "num_key_value_heads": 4},
-    "qwen3":       {"head_dim": 128}
-  })");
-  return families.value(model_type, json::object());
+void require_values_as_wide(const ModelSettings& settings, uint32_t head_dim) {
+  if (const auto v_dim = settings.count({"v_head_dim"}); v_dim && *v_dim != head_dim) {
+    throw std::runtime_error(
+        fmt::format("v_head_dim is {}, but attnd needs it to equal the keys' {}", *v_dim, head_dim));
+  }
 }
 
-// A multimodal model nests its language model's settings, and may leave out those that have the family's default.
-json language_model_of(const json& config) {
-  for (const char* key : {"text_config", "llm_config", "language_config"}) {
-    const json* nested = find(config, key);
-    if (nested == nullptr || !nested->is_object()) continue;
-    json filled = defaults_of(text_of(*nested, "model_type"));
-    filled.update(*nested);
-    return filled;
+void read_layers(const ModelSettings& settings, ModelShape& shape) {
+  const std::vector<bool> has_cache = or_give("--layers", layers_with_cache, settings);
+  for (uint32_t layer = 0; layer < has_cache.size(); ++layer) {
+    if (has_cache[layer]) shape.model_layers.push_back(layer);
   }
-  return config;
+  if (shape.model_layers.empty()) fail_as_without_attention();
+  shape.layers = shape.model_layers.size();
+  if (shape.layers == has_cache.size()) shape.model_layers.clear();
 }
 
 }  // namespace
 
-ModelShape read_model_shape(const std::string& path, ModelShape given) {
-  try {
-    const json whole = read_json(std::filesystem::is_directory(path) ? path + "/config.json" : path);
-    if (!whole.is_object()) throw std::runtime_error("it is not a JSON object");
-    const json config = language_model_of(whole);
-    require_servable(config);
-    if (!given.layers) given.layers = required(config, kLayers, "--layers");
-    if (!given.kv_heads) given.kv_heads = kv_heads_of(config);
-    if (!given.head_dim) given.head_dim = head_dim_of(config);
-    require_values_as_wide(config, *given.head_dim);
-    return given;
-  } catch (const std::exception& error) {
-    throw std::runtime_error(fmt::format("--model {}: {:.300}", quote(path), error.what()));
-  }
+ModelShape read_model_shape(const std::string& path, ModelShape given) try {
+  const ModelSettings settings(path);
+  require_servable(settings);
+  if (!given.layers) read_layers(settings, given);
+  if (!given.head_dim) given.head_dim = or_give("--head-dim", head_dim_of, settings);
+  require_values_as_wide(settings, *given.head_dim);
+  if (!given.kv_heads) given.kv_heads = or_give("--kv-heads", kv_heads_of, settings);
+  return given;
+} catch (const std::exception& error) {
+  throw std::runtime_error(fmt::format("--model {}: {:.300}", quote(path), error.what()));
 }
 
 }  // namespace attnd::server

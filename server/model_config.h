@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace attnd::server {
 
@@ -11,6 +12,8 @@ struct ModelShape {
   std::optional<uint32_t> layers;
   std::optional<uint32_t> kv_heads;
   std::optional<uint32_t> head_dim;
+  // Where only some of the model's layers have a K/V cache, the model's index for each layer of ours. Else empty.
+  std::vector<uint32_t> model_layers;
 };
 
 // Fills in what `given` lacks, and needs nothing else of the file. `path` may also be the model's folder.
