@@ -28,6 +28,6 @@ target_link_libraries(attnd_bench_tests PRIVATE attnd_bench attnd_test_support)
 
 add_test(NAME bench.check COMMAND attnd_bench_tests)
 add_test(NAME bench.tiny
-  COMMAND attnd-bench tiny --backend cpu --mode back-to-back,round-trip,looking-ahead,wrong-guess,grpc,echo,lane,clients
+  COMMAND attnd-bench tiny --backend cpu --mode back-to-back,round-trip,looking-ahead,wrong-guess,grpc,echo,lane,session,clients
           --duration 0)
 set_tests_properties(bench.check bench.tiny PROPERTIES LABELS cpu RESOURCE_LOCK cpu TIMEOUT 300)

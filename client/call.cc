@@ -32,7 +32,7 @@ bool Call::spoils(const Call& earlier, bool may_use_scheduler_pages) const {
 }
 
 bool Call::is_same_as(Call& other) {
-  if (kind != other.kind) return false;
+  if (kind != other.kind || !other.request) return false;
   set_number(*request, 0);
   set_number(*other.request, 0);
   return google::protobuf::util::MessageDifferencer::Equals(*request, *other.request);

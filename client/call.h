@@ -51,6 +51,7 @@ struct Call {
   uint64_t number = 0;               // of its latest attempt
   std::optional<bool> was_accepted;  // if the daemon is known to have decided that attempt
   int losses = 0;
+  std::vector<uint64_t> guarded;              // once a step is given up: the sequences whose next row needs a position
   uint64_t known_at = FailedAppends::kNever;  // the place from which the caller no longer counts on it
   bool is_done = false;
   std::exception_ptr failure;

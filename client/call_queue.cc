@@ -215,7 +215,7 @@ std::exception_ptr CallQueue::own_refusal(Call& call) {
   if (claim_given_up(call)) return nullptr;
   for (const CallPtr& other : given_up_) {
     if (other->footprint.layer != call.footprint.layer) continue;
-    const auto shared = std::ranges::find_first_of(call.at_end, other->footprint.sequences);
+    const auto shared = std::ranges::find_first_of(call.at_end, other->guarded);
     if (shared != call.at_end.end()) return refusal(*shared, " took effect unanswered: repeat it, or give a position");
   }
   return nullptr;
@@ -243,12 +243,18 @@ void CallQueue::receive_answers() {
   }
 }
 
-// A change to their sequences shows that the caller has moved on from the calls that were given up.
+// A change to a sequence shows that the caller has moved on there from the calls that were given up. Those can no
+// longer be repeated, but a step still guards its other sequences.
 void CallQueue::on_acceptance() {
   Call& call = *calls_.front();
-  if (call.changes && !call.was_accepted) {
-    given_up_.remove_if([&](const CallPtr& other) { return call.footprint.overlaps(other->footprint); });
-  }
+  const auto move_on = [&](const CallPtr& other) {
+    if (!call.footprint.overlaps(other->footprint)) return false;
+    other->request.reset();
+    std::erase_if(other->guarded,
+                  [&](uint64_t id) { return std::ranges::binary_search(call.footprint.sequences, id); });
+    return other->guarded.empty();
+  };
+  if (call.changes && !call.was_accepted) given_up_.remove_if(move_on);
   if (call.kind == Call::Kind::kRelease) failed_appends_.forget(call.footprint.sequences);
   call.was_accepted = true;
   finish_oldest(nullptr);
@@ -266,10 +272,14 @@ void CallQueue::on_refusal(const Refused& refused) {
     give_up_at_.reset();
   } else if (is_busy && (recovery_ || call->was_accepted == true || call->is_owed)) {
     on_loss(refused);  // that is not the call's own answer
+  } else if (call->was_accepted == true && call->step == nullptr) {
+    on_acceptance();  // the daemon has forgotten a fork, whose reply is empty
   } else if (call->was_accepted == true) {
-    const std::string text = std::string("the call took effect, but its results are lost (") + refused.what() + ")";
-    if (call->differs_if_repeated()) given_up_.push_back(call);
-    finish_oldest(std::make_exception_ptr(OutcomeUnknown(grpc::DATA_LOSS, text, connection_->address())));
+    call->guarded = call->footprint.sequences;
+    given_up_.push_back(call);
+    const std::string text =
+        "the step took effect the first time, but its results can no longer be had: give positions";
+    finish_oldest(std::make_exception_ptr(Refused(grpc::FAILED_PRECONDITION, "bad-position", text, refused.address())));
   } else {
     finish_oldest(std::make_exception_ptr(refused));
   }
@@ -332,6 +342,7 @@ void CallQueue::give_up(const std::exception_ptr& failure) {
       continue;
     }
     if (call->number != 0 && call->differs_if_repeated()) given_up_.push_back(call);
+    if (call->step != nullptr) call->guarded = call->footprint.sequences;
     finish_oldest(failure);
   }
   calls_ = std::move(owed);

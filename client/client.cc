@@ -118,7 +118,7 @@ Session Client::open(const std::string& name, std::optional<seconds> lease, cons
   v1::OpenRequest request;
   request.set_name(name);
   request.set_lease_seconds(on_the_wire(lease.value_or(kDefaultLease)));
-  request.set_detached(options.detached);
+  request.set_for_move(options.for_move);
   const v1::DescribeResponse daemon = describe();
   const auto state =
       make_unforkable<Session::State>(connection_, daemon, ask<v1::OpenResponse>(*connection_, request), options.lane);
@@ -193,6 +193,7 @@ void Session::fork(uint64_t source, const std::vector<uint64_t>& targets, std::o
   const Pending<v1::ForkResponse> fork = queue<v1::ForkResponse>(std::move(request), true);
   try {
     fork.wait_for(std::chrono::nanoseconds::max());
+    Interruptible::check();
   } catch (...) {
     release_later(targets, fork.call_);
     throw;
@@ -201,12 +202,11 @@ void Session::fork(uint64_t source, const std::vector<uint64_t>& targets, std::o
 }
 
 void Session::import(const Session& from, uint64_t sequence, const v1::Lineage& lineage) const {
-  v1::ForkRequest request;
+  v1::ImportRequest request;
   request.set_source_handle(from.handle());
-  request.set_source(sequence);
-  request.add_targets(sequence);
+  request.set_sequence(sequence);
   *request.mutable_lineage() = lineage;
-  call<v1::ForkResponse>(std::move(request));
+  call<v1::ImportResponse>(std::move(request));
 }
 
 uint32_t Session::truncate(uint32_t layer, const std::vector<uint64_t>& sequences,

@@ -57,7 +57,7 @@ class Stream;
 struct OpenOptions {
   // From Client::lane. The session's steps go through it, unless they are too large for it.
   std::shared_ptr<LaneChannel> lane;
-  bool detached = false;  // as in OpenRequest
+  bool for_move = false;  // as in OpenRequest
 };
 
 // One connection of its own, made on the first call. It ignores HTTP proxies and takes replies of any size.
@@ -150,7 +150,7 @@ class Session {
 
   // If the wait for it is interrupted, the fork is undone.
   void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {}) const;
-  // Takes in a copy of a sequence, which another name of this daemon has.
+  // Takes a sequence from another name of this daemon.
   void import(const Session& from, uint64_t sequence, const v1::Lineage& lineage) const;
   // These two return the number of free pages.
   uint32_t truncate(uint32_t layer, const std::vector<uint64_t>& sequences, const std::vector<uint32_t>& lengths) const;

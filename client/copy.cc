@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <thread>
 
 #include "attnd/client/waiting.h"
 
@@ -12,6 +13,9 @@ namespace {
 constexpr std::chrono::seconds kStagingLease(60);
 constexpr std::chrono::seconds kCleanUpTimeout(2);
 constexpr size_t kReaders = 4;
+// For a daemon that is too busy, without a chunk copied in between.
+constexpr int kCopyAttempts = 20;
+constexpr std::chrono::milliseconds kPause(50);
 constexpr size_t kWritesInFlight = 4;
 constexpr uint64_t kOtherFieldsBytes = 256;
 // 16 bits hold every stored value exactly, FP8's too.
@@ -26,7 +30,7 @@ Step outline(const v1::Cache& cache, uint64_t sequence, uint32_t layer, uint32_t
   Step step;
   step.set_layer(layer);
   step.set_skip_read_back(true);
-  add_row(step, sequence, std::nullopt, tokens);
+  add_row(step, sequence, std::nullopt, tokens);  // with no position, chunks need not wait for each other
   step.mutable_k()->set_dtype(wire_dtype(cache));
   for (const uint32_t size : {tokens, cache.kv_heads(), cache.head_dim()}) step.mutable_k()->add_shape(size);
   *step.mutable_v() = step.k();
@@ -84,11 +88,10 @@ struct Copy::Chunk {
 };
 
 Copy::Copy(const std::vector<Client>& targets, const std::string& name, uint64_t chunk_bytes)
-    : chunk_bytes_(chunk_bytes) {
+    : chunk_bytes_(chunk_bytes), readers_in_use_(kReaders) {
   for (const Client& target : targets) {
     // A connection of its own keeps the copy from holding up the caller's steps.
-    const Session& staged =
-        staged_.emplace_back(target.another().open(staging_name(name), kStagingLease, {.detached = true}));
+    const Session& staged = staged_.emplace_back(target.another().open(staging_name(name), kStagingLease));
     if (!staged.resumed()) continue;
     std::vector<uint64_t> left;
     for (const v1::Sequence& sequence : staged.list()) left.push_back(sequence.id());
@@ -122,8 +125,8 @@ uint32_t Copy::chunk_tokens(const v1::Limits& source_limits) const {
 }
 
 void Copy::rewind(uint64_t sequence, uint32_t layer, uint32_t position) {
-  const auto found = layers_.find(sequence);
-  if (found != layers_.end()) found->second.at(layer).valid = std::min(found->second[layer].valid, position);
+  const auto found = copied_.find(sequence);
+  if (found != copied_.end()) found->second.at(layer) = std::min(found->second.at(layer), position);
 }
 
 uint64_t Copy::catch_up(const std::vector<Session>& sources, const std::vector<v1::Sequence>& sequences, bool in_use,
@@ -135,37 +138,69 @@ uint64_t Copy::catch_up(const std::vector<Session>& sources, const std::vector<v
     most = std::clamp(chunk_tokens(sources[i].daemon().limits()), 1U, most);
   }
 
+  drop_invalid();
+  for (int attempt = 1;; ++attempt) {
+    const auto before = copied_;
+    try {
+      return copy_missing(sequences, most, in_use, progress);
+    } catch (const Refused& refused) {
+      if (refused.reason() != Reason::kNoSlots || attempt == kCopyAttempts) throw;
+    }
+    readers_in_use_ = 1;
+    while (!writes_.empty()) try {
+        finish_writes(0);
+      } catch (const Refused&) {  // NOLINT(bugprone-empty-catch): the next attempt sees what has landed
+      }
+    drop_invalid();
+    if (std::ranges::any_of(copied_, [&](const auto& each) {
+          return before.contains(each.first) && before.at(each.first) != each.second;
+        }))
+      attempt = 0;
+    std::this_thread::sleep_for(kPause);
+  }
+}
+
+uint64_t Copy::copy_missing(const std::vector<v1::Sequence>& sequences, uint32_t chunk_tokens, bool in_use,
+                            const Progress& progress) {
   std::vector<Chunk> chunks;
   uint64_t all_tokens = 0;
   for (const v1::Sequence& sequence : sequences) {
-    layers_[sequence.id()].resize(sequence.lengths_size());
-    drop_invalid(sequence.id());
+    std::vector<uint32_t>& copied = copied_[sequence.id()];
+    copied.resize(sequence.lengths_size());
     if (sequence.pages() == 0 && !in_use) start_empty(sequence);
     for (int layer = 0; layer < sequence.lengths_size(); ++layer) {
-      for (uint32_t at = layers_[sequence.id()][layer].written; at < sequence.lengths(layer);
-           at += chunks.back().tokens) {
-        chunks.push_back({sequence, static_cast<uint32_t>(layer), at, std::min(most, sequence.lengths(layer) - at)});
+      for (uint32_t at = copied[layer]; at < sequence.lengths(layer); at += chunks.back().tokens) {
+        chunks.push_back(
+            {sequence, static_cast<uint32_t>(layer), at, std::min(chunk_tokens, sequence.lengths(layer) - at)});
         all_tokens += chunks.back().tokens;
       }
     }
   }
 
-  std::deque<Pending<Reply>> writes;
   uint64_t copied_tokens = 0;
   for (size_t next = 0, next_read = 0; next < chunks.size(); ++next) {
     Interruptible::check();
-    for (; next_read < std::min(next + kReaders, chunks.size()); ++next_read)
-      read(chunks[next_read], next_read % kReaders);
-    Chunk chunk = std::move(chunks[next]);
-    Layer& layer = layers_[chunk.sequence.id()][chunk.layer];
-    if (layer.written != chunk.position || !has_arrived(chunk, in_use)) continue;
-    write(chunk, writes);
-    layer.valid = layer.written += chunk.tokens;
-    for (; writes.size() > kWritesInFlight * staged_.size(); writes.pop_front()) writes.front().wait();
+    for (; next_read < std::min(next + readers_in_use_, chunks.size()); ++next_read) {
+      read(chunks[next_read], next_read % readers_in_use_);
+    }
+    const Chunk chunk = std::move(chunks[next]);
+    uint32_t& copied = copied_[chunk.sequence.id()][chunk.layer];
+    if (copied != chunk.position || !has_arrived(chunk, in_use)) continue;
+    write(chunk);
+    copied += chunk.tokens;
+    finish_writes(kWritesInFlight * staged_.size());
     if (progress) progress(copied_tokens += chunk.tokens, all_tokens);
   }
-  for (const Pending<Reply>& write : writes) write.wait();
+  finish_writes(0);
   return all_tokens;
+}
+
+void Copy::finish_writes(size_t left) {
+  while (writes_.size() > left) {
+    const Pending<Reply> oldest = writes_.front();
+    writes_.pop_front();
+    oldest.wait();  // once it has thrown, no chunk may be written until `drop_invalid`
+  }
 }
 
 // From the first attempt on, the session may be the name's, which must not be closed.
@@ -197,12 +232,23 @@ void Copy::start_empty(const v1::Sequence& sequence) {
   }
 }
 
-void Copy::drop_invalid(uint64_t sequence) {
-  std::vector<Layer>& layers = layers_[sequence];
-  for (uint32_t i = 0; i < layers.size(); ++i) {
-    if (layers[i].valid == layers[i].written) continue;
-    for (const Session& staged : staged_) staged.truncate(i, {sequence}, {layers[i].valid});
-    layers[i].written = layers[i].valid;
+// Leaves every target with just the tokens that all of them have, and the source has still.
+void Copy::drop_invalid() {
+  if (copied_.empty()) return;
+  std::vector<std::map<uint64_t, v1::Sequence>> held(staged_.size());
+  for (size_t i = 0; i < staged_.size(); ++i) {
+    for (const v1::Sequence& sequence : staged_[i].list()) held[i][sequence.id()] = sequence;
+  }
+  for (auto& [id, copied] : copied_) {
+    for (uint32_t layer = 0; layer < copied.size(); ++layer) {
+      const auto length = [&, id = id](size_t i) {
+        return held[i].contains(id) ? held[i][id].lengths(static_cast<int>(layer)) : 0;
+      };
+      for (size_t i = 0; i < staged_.size(); ++i) copied[layer] = std::min(copied[layer], length(i));
+      for (size_t i = 0; i < staged_.size(); ++i) {
+        if (length(i) > copied[layer]) staged_[i].truncate(layer, {id}, {copied[layer]});
+      }
+    }
   }
 }
 
@@ -217,17 +263,17 @@ void Copy::read(Chunk& chunk, size_t reader) {
   for (const std::vector<Session>& readers : readers_) chunk.reads.push_back(readers[reader].submit(request));
 }
 
-// A sequence in use may have been rewound, written again with other scales, or released. Its source may be busy, too.
+// A sequence in use may have been rewound, written again with other scales, or released.
 bool Copy::has_arrived(const Chunk& chunk, bool in_use) try {
   for (const Pending<v1::ReadCacheResponse>& read : chunk.reads) read.wait();
   return true;
 } catch (const Refused& refused) {
-  constexpr Reason kPassing[] = {Reason::kBadPosition, Reason::kMalformed, Reason::kNoSequence, Reason::kNoSlots};
+  constexpr Reason kPassing[] = {Reason::kBadPosition, Reason::kMalformed, Reason::kNoSequence};
   if (!in_use || std::ranges::count(kPassing, refused.reason()) == 0) throw;
   return false;
 }
 
-void Copy::write(const Chunk& chunk, std::deque<Pending<Reply>>& writes) {
+void Copy::write(const Chunk& chunk) {
   std::vector<v1::Tensor*> keys;
   std::vector<v1::Tensor*> values;
   for (const Pending<v1::ReadCacheResponse>& read : chunk.reads) {
@@ -241,7 +287,7 @@ void Copy::write(const Chunk& chunk, std::deque<Pending<Reply>>& writes) {
     gather(*step.mutable_k(), first_head, keys);
     gather(*step.mutable_v(), first_head, values);
     first_head += cache_of(staged).kv_heads();
-    writes.push_back(staged.submit(std::move(step)));
+    writes_.push_back(staged.submit(std::move(step)));
   }
 }
 

@@ -48,21 +48,22 @@ class Copy {
 
  private:
   struct Chunk;
-  struct Layer {
-    uint32_t written = 0;
-    uint32_t valid = 0;  // of those, the ones that the source still has
-  };
 
+  uint64_t copy_missing(const std::vector<v1::Sequence>& sequences, uint32_t chunk_tokens, bool in_use,
+                        const Progress& progress);
   void start_empty(const v1::Sequence& sequence);
-  void drop_invalid(uint64_t sequence);
+  void drop_invalid();
   void read(Chunk& chunk, size_t reader);
   static bool has_arrived(const Chunk& chunk, bool in_use);
-  void write(const Chunk& chunk, std::deque<Pending<Reply>>& writes);
+  void write(const Chunk& chunk);
+  void finish_writes(size_t left);
 
   std::vector<Session> staged_;
   std::vector<std::vector<Session>> readers_;  // several of each source
   uint64_t chunk_bytes_;
-  std::map<uint64_t, std::vector<Layer>> layers_;  // by sequence
+  std::map<uint64_t, std::vector<uint32_t>> copied_;  // by sequence and layer: the tokens that both ends have
+  size_t readers_in_use_;
+  std::deque<Pending<Reply>> writes_;
 };
 
 }  // namespace attnd::client

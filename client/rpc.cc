@@ -7,8 +7,8 @@
 #include <deque>
 #include <list>
 
+#include "attnd/proto/channel/fork.h"
 #include "attnd/proto/channel/secrets.h"
-#include "attnd/proto/channel/start.h"
 
 namespace attnd::client {
 namespace {

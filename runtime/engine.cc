@@ -284,7 +284,7 @@ void Engine::wait_for(uint64_t number, std::chrono::nanoseconds limit) {
   if (!state().batcher.wait(number, deadline_in(limit))) state().throw_if_failed();
 }
 
-Result<Opened> Engine::open(std::string_view name, std::chrono::milliseconds lease, bool detached) {
+Result<Opened> Engine::open(std::string_view name, std::chrono::milliseconds lease, bool for_move) {
   State& s = state();
   s.throw_if_failed();
   if (auto objection = first_of(validate_name(name), validate_lease(lease))) return *objection;
@@ -293,7 +293,7 @@ Result<Opened> Engine::open(std::string_view name, std::chrono::milliseconds lea
     return refuse(Reason::kNoSlots, "name is new, but {} are open, which is the limit", s.names.size());
   }
   if (auto objection = s.check_not_draining()) return *objection;
-  return s.names.open(name, lease, detached);
+  return s.names.open(name, lease, for_move);
 }
 
 Result<> Engine::detach(Handle handle, std::chrono::milliseconds lease) {
@@ -322,7 +322,10 @@ Result<> Engine::rename(CallId call, std::string_view name, std::chrono::millise
   };
   return without_value(s.change(call, first_of(validate_name(name), validate_lease(lease)), check, [&](Name& renamed) {
     renamed.tag = tag;
-    renamed.lineage = lineage.value_or(renamed.lineage);
+    if (lineage) {
+      renamed.lineage = *lineage;
+      renamed.detach();
+    }
     if (namesake() != call.handle) s.close(namesake(), Ending::kReopened);
     s.names.rename(call.handle, name, lease);
   }));
@@ -420,17 +423,29 @@ Result<uint32_t> Engine::truncate(CallId call, const Truncation& truncation) {
 }
 
 Result<> Engine::fork(CallId call, SequenceId source, std::span<const SequenceId> targets,
-                      std::optional<uint32_t> length, const std::optional<Import>& import) {
+                      std::optional<uint32_t> length) {
   State& s = state();
-  const Name* from = nullptr;
-  const auto check = [&](const Name& name) -> Objection {
-    from = import ? s.names.find(import->from) : &name;
-    if (!from) return refuse(Reason::kNoSequence, "source_handle is not current, so it has no sequence {}", source);
-    return s.keeper.check_fork(from->sequences, source, name.sequences, targets, length);
-  };
+  const auto check = [&](const Name& name) { return s.keeper.check_fork(name.sequences, source, targets, length); };
   return without_value(s.change(call, validate_fork(targets, length, s.config.limits), check, [&](Name& name) {
-    const auto lineage = import ? std::optional(import->lineage) : std::nullopt;
-    s.keeper.fork(from->sequences, source, name.sequences, targets, length, lineage);
+    s.keeper.fork(name.sequences, source, targets, length);
+    ++name.lineage.changes;
+  }));
+}
+
+Result<> Engine::import(CallId call, Handle from, SequenceId sequence, const Lineage& lineage) {
+  State& s = state();
+  const auto check = [&](const Name& name) -> Objection {
+    if (const Name* source = s.names.find(from); !source || !source->sequences.contains(sequence)) {
+      return refuse(Reason::kNoSequence, "sequence is {}, but source_handle has no such sequence", sequence);
+    }
+    if (!name.sequences.contains(sequence)) return {};
+    return refuse(Reason::kSequenceExists, "sequence {} is already one of this name's", sequence);
+  };
+  return without_value(s.change(call, {}, check, [&](Name& name) {
+    Name& source = *s.names.find(from);
+    s.keeper.transfer(source.sequences, sequence, name.sequences, lineage);
+    source.calls.shrink(source.sequences.size());
+    ++source.lineage.changes;
     ++name.lineage.changes;
   }));
 }

@@ -64,7 +64,7 @@ class Engine {
   void wait_for(uint64_t number, std::chrono::nanoseconds limit);
 
   // A lease of 0 never ends.
-  Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {}, bool detached = false);
+  Result<Opened> open(std::string_view name, std::chrono::milliseconds lease = {}, bool for_move = false);
   Result<> detach(Handle handle, std::chrono::milliseconds lease = {});
   Result<> close(Handle handle);
   Result<> rename(CallId call, std::string_view name, std::chrono::milliseconds lease = {}, uint64_t tag = 0,
@@ -83,7 +83,8 @@ class Engine {
   Result<> reserve(CallId call, const std::optional<Step>& step);
 
   Result<> fork(CallId call, SequenceId source, std::span<const SequenceId> targets,
-                std::optional<uint32_t> length = std::nullopt, const std::optional<Import>& import = {});
+                std::optional<uint32_t> length = std::nullopt);
+  Result<> import(CallId call, Handle from, SequenceId sequence, const Lineage& lineage);
   // These two return the number of free pages.
   Result<uint32_t> truncate(CallId call, const Truncation& truncation);
   Result<uint32_t> release(CallId call, std::span<const SequenceId> sequences);

@@ -11,6 +11,7 @@ constexpr size_t kRememberedEndings = 65536;
 
 void Name::detach() {
   is_detached = true;
+  is_being_moved = false;
   for (auto& [id, sequence] : sequences) sequence.is_orphan = false;
 }
 
@@ -36,7 +37,7 @@ std::vector<NameInfo> Names::list() const {
   return list;
 }
 
-Opened Names::open(std::string_view text, std::chrono::milliseconds lease, bool detached) {
+Opened Names::open(std::string_view text, std::chrono::milliseconds lease, bool for_move) {
   Handle handle{};
   while (handle == Handle{} || names_.contains(handle) || endings_.contains(handle)) handle = Handle{random_word()};
 
@@ -44,8 +45,8 @@ Opened Names::open(std::string_view text, std::chrono::milliseconds lease, bool 
   Name name =
       is_new ? Name{.text = entry->first, .lineage = {random_word()}} : retire(entry->second, Ending::kReopened);
   const bool fenced = !is_new && !name.is_detached;
-  for (auto& [id, sequence] : name.sequences) sequence.is_orphan = fenced && !detached;
-  name.is_detached = detached;
+  for (auto& [id, sequence] : name.sequences) sequence.is_orphan = fenced && !for_move;
+  name.is_detached = name.is_being_moved = for_move;
   name.calls = {};
   name.lease = lease;
   name.last_call = Name::Clock::now();
@@ -101,7 +102,7 @@ std::vector<Handle> Names::expired(uint64_t finished_jobs) {
   const auto now = Name::Clock::now();
   std::vector<Handle> handles;
   for (auto& [handle, name] : names_) {
-    if (name.last_job > finished_jobs) name.last_call = now;
+    if (name.last_job > finished_jobs || name.is_being_moved) name.last_call = now;
     const auto silence = std::chrono::duration_cast<std::chrono::milliseconds>(now - name.last_call);
     if (name.lease.count() > 0 && silence > name.lease) handles.push_back(handle);
   }

@@ -24,8 +24,9 @@ struct Name {
   Reservation reservation;
   uint64_t tag = 0;
   Lineage lineage;
-  CallLog calls;             // of its handle
-  bool is_detached = false;  // the next client carries on where this one left off
+  CallLog calls;                // of its handle
+  bool is_detached = false;     // the next client carries on where this one left off
+  bool is_being_moved = false;  // its lease does not run
 
   void detach();
 };
@@ -40,7 +41,7 @@ class Names {
   std::vector<NameInfo> list() const;
 
   // Gives the name, known or not, a new handle.
-  Opened open(std::string_view text, std::chrono::milliseconds lease, bool detached);
+  Opened open(std::string_view text, std::chrono::milliseconds lease, bool for_move);
   // Unlike `find`, it does not renew the lease.
   const Name& at(Handle handle) const { return names_.at(handle); }
   // Null if the handle is stale. Renews the lease.

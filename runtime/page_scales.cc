@@ -1,5 +1,7 @@
 #include "attnd/runtime/page_scales.h"
 
+#include <algorithm>
+
 namespace attnd {
 
 bool PageScales::may_differ(uint32_t layer, const CacheScales& scales) const {
@@ -7,20 +9,30 @@ bool PageScales::may_differ(uint32_t layer, const CacheScales& scales) const {
   return !pages.empty() && (is_mixed || differ(first, scales));
 }
 
-std::optional<CacheScales> PageScales::of(uint32_t layer, PageId page) const {
-  const std::vector<Pair>& pages = layers_[layer].pages;
-  if (pages.empty() || pages[page].k == 0) return std::nullopt;
-  return CacheScales{pages[page].k, pages[page].v};
+void PageScales::Page::write(const CacheScales& scales, uint32_t begin, uint32_t end) {
+  if (k == 0) {
+    *this = {scales.k, scales.v, UINT32_MAX};
+  } else if (!differ({k, v}, scales)) {
+    if (begin <= slots) slots = std::max(slots, end);
+  } else if (begin == 0) {
+    *this = {scales.k, scales.v, end};
+  }
 }
 
-void PageScales::set(uint32_t layer, PageId page, const CacheScales& scales) {
+PageScales::Page PageScales::at(uint32_t layer, PageId page, const Writes& writes) const {
+  if (const auto found = writes.find(page); found != writes.end()) return found->second;
+  return layers_[layer].pages.empty() ? Page{} : layers_[layer].pages[page];
+}
+
+void PageScales::apply(uint32_t layer, const CacheScales& scales, const Writes& writes) {
+  if (writes.empty()) return;
   auto& [pages, first, is_mixed] = layers_[layer];
   if (pages.empty()) {
     pages.resize(pages_);
     first = scales;
   }
   is_mixed |= differ(first, scales);
-  pages[page] = {scales.k, scales.v};
+  for (const auto& [id, page] : writes) pages[id] = page;
 }
 
 }  // namespace attnd

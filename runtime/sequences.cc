@@ -80,6 +80,8 @@ std::vector<SequenceKeeper::Claim> SequenceKeeper::claims_of(const Sequences& se
 
 Objection SequenceKeeper::check(const Sequences& sequences, const Step& step, const Reservation& own) const {
   const std::vector<Claim> claims = claims_of(sequences, step);
+  const bool may_differ = step.cache_scales && page_scales_.may_differ(step.layer, *step.cache_scales);
+  const PageScales::Writes writes = may_differ ? writes_of(claims, step) : PageScales::Writes();
   Objection objection;
   for (const Claim& claim : claims) {
     if (auto wrong_kind = claim.check_kind()) return wrong_kind;
@@ -91,8 +93,8 @@ Objection SequenceKeeper::check(const Sequences& sequences, const Step& step, co
     } else if (step.cache_scales) {
       const uint32_t window = step.q ? step.options.window : 1;
       const uint32_t first = window == 0 ? 0 : claim.row.position - std::min(claim.row.position, window - 1);
-      const Access access{first, step.k && !step.late_positions};
-      if (auto wrong_scales = check_scales(claim, step.layer, *step.cache_scales, access)) return wrong_scales;
+      const Access access{first, step.k.has_value()};
+      if (auto wrong_scales = check_scales(claim, step.layer, *step.cache_scales, access, writes)) return wrong_scales;
     }
   }
   if (step.k && !step.late_positions) objection = first_of(objection, check_slots_differ(claims));
@@ -144,8 +146,8 @@ Objection SequenceKeeper::check_position(const Claim& claim, const Step& step) c
 }
 
 // Tokens that are written from the start of a layer, or of a scheduler's page, give it their scales.
-Objection SequenceKeeper::check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales,
-                                       Access access) const {
+Objection SequenceKeeper::check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales, Access access,
+                                       const PageScales::Writes& writes) const {
   const Row& row = claim.row;
   const auto mismatch = [&](const CacheScales& own) {
     return malformed("cache_scales is ({}, {}), but sequence {} has tokens in layer {} that were written with ({}, {})",
@@ -157,11 +159,34 @@ Objection SequenceKeeper::check_scales(const Claim& claim, uint32_t layer, const
     return mismatch(claim.sequence->scales[layer]);
   }
   if (!page_scales_.may_differ(layer, scales)) return {};
-  const uint64_t end = access.writes ? row.position : end_of(row);
-  for (uint64_t i = access.first / cache_.page_size; i * cache_.page_size < end; ++i) {
-    if (const auto own = page_scales_.of(layer, claim.entry(i)); own && differ(*own, scales)) return mismatch(*own);
+  const uint64_t page_size = cache_.page_size;
+  for (uint64_t i = access.first / page_size; i * page_size < end_of(row); ++i) {
+    const PageScales::Page page = page_scales_.at(layer, claim.entry(i), writes);
+    if (page.is_read_by(scales, std::min(end_of(row) - i * page_size, page_size))) continue;
+    if (differ({page.k, page.v}, scales)) return mismatch({page.k, page.v});
+    return malformed(
+        "page {} has only {} slots in layer {} that were written with these cache_scales, and then older ones",
+        claim.entry(i), page.slots, layer);
   }
   return {};
+}
+
+// A late position may be anywhere, so it takes only unwritten pages for these scales.
+PageScales::Writes SequenceKeeper::writes_of(std::span<const Claim> claims, const Step& step) const {
+  const uint64_t page_size = cache_.page_size;
+  PageScales::Writes writes;
+  for (const Claim& claim : claims) {
+    if (!step.k || !claim.in_scheduler_pages()) continue;
+    const uint64_t end = std::min(end_of(claim.row), claim.entries() * page_size);
+    for (uint64_t at = step.late_positions ? 0 : claim.row.position; at < end; at += page_size - at % page_size) {
+      const PageId id = claim.entry(at / page_size);
+      PageScales::Page page = page_scales_.at(step.layer, id, writes);
+      if (step.late_positions && page.k != 0) continue;
+      page.write(*step.cache_scales, at % page_size, std::min(at % page_size + end - at, page_size));
+      writes[id] = page;
+    }
+  }
+  return writes;
 }
 
 Objection SequenceKeeper::check_slots_differ(std::span<const Claim> claims) const {
@@ -232,6 +257,9 @@ size_t SequenceKeeper::entries_after(const Sequence* sequence, const Row& row, u
 }
 
 std::vector<PageCopy> SequenceKeeper::apply(Sequences& sequences, const Step& step) {
+  if (step.cache_scales && cache_.scheduler_pages > 0) {
+    page_scales_.apply(step.layer, *step.cache_scales, writes_of(claims_of(sequences, step), step));
+  }
   // Pages are let go before any is taken, so that a full pool can serve a step that rewinds.
   std::vector<std::pair<Sequence*, const Row*>> growing;
   growing.reserve(step.rows.size());
@@ -241,7 +269,6 @@ std::vector<PageCopy> SequenceKeeper::apply(Sequences& sequences, const Step& st
     sequence.is_orphan = false;
     if (row.page_table) replace_entries(sequence, *row.page_table);
     if (row.rewind) truncate(sequence, entries_after(&sequence, row, step.layer));
-    if (step.k && step.cache_scales) set_scales(sequence, row, step);
     if (step.k && !sequence.in_scheduler_pages()) growing.emplace_back(&sequence, &row);
   }
   std::vector<PageCopy> copies;
@@ -249,6 +276,7 @@ std::vector<PageCopy> SequenceKeeper::apply(Sequences& sequences, const Step& st
     make_writable(*sequence, *row, copies);
     set_length(*sequence, step.layer, row->position);
     set_length(*sequence, step.layer, end_of(*row));
+    if (step.cache_scales) sequence->scales[step.layer] = {step.cache_scales->k, step.cache_scales->v};
   }
   return copies;
 }
@@ -277,18 +305,6 @@ void SequenceKeeper::set_length(Sequence& sequence, uint32_t layer, uint32_t len
   if (length < sequence.lengths[layer]) sequence.cut_at[layer] = ++versions_;
   sequence.lineage.changes += length != sequence.lengths[layer];
   sequence.lengths[layer] = length;
-}
-
-void SequenceKeeper::set_scales(Sequence& sequence, const Row& row, const Step& step) {
-  const CacheScales scales{step.cache_scales->k, step.cache_scales->v};
-  if (!sequence.in_scheduler_pages()) {
-    sequence.scales[step.layer] = scales;
-    return;
-  }
-  const uint32_t first = step.late_positions ? 0 : row.position;
-  for (uint64_t i = first / cache_.page_size; i * cache_.page_size < end_of(row); ++i) {
-    page_scales_.set(step.layer, sequence.table[i], scales);
-  }
 }
 
 void SequenceKeeper::replace_entries(Sequence& sequence, const PageTable& update) {
@@ -392,15 +408,15 @@ Objection SequenceKeeper::check(const Sequences& sequences, const CacheRead& rea
   return check_scales({row, 0, sequence}, read.layer, *read.cache_scales, {read.position, false});
 }
 
-Objection SequenceKeeper::check_fork(const Sequences& from, SequenceId source, const Sequences& to,
-                                     std::span<const SequenceId> targets, std::optional<uint32_t> length) const {
-  const Sequence* parent = find(from, source);
+Objection SequenceKeeper::check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+                                     std::optional<uint32_t> length) const {
+  const Sequence* parent = find(sequences, source);
   if (!parent) return no_sequence("source", source);
   if (parent->in_scheduler_pages()) {
     return malformed("source {} is in the scheduler's pages, which are shared by repeating their ids", source);
   }
   for (const SequenceId target : targets) {
-    if (to.contains(target)) return refuse(Reason::kSequenceExists, "target {} is already a sequence", target);
+    if (sequences.contains(target)) return refuse(Reason::kSequenceExists, "target {} is already a sequence", target);
   }
   if (const uint32_t shortest = std::ranges::min(parent->lengths); length.value_or(0) > shortest) {
     return refuse(Reason::kBadPosition, "length is {}, but a layer of source {} has only {} tokens", *length, source,
@@ -410,9 +426,9 @@ Objection SequenceKeeper::check_fork(const Sequences& from, SequenceId source, c
   return check_room({.sequences = std::ssize(targets), .entries = static_cast<int64_t>(targets.size() * entries)});
 }
 
-void SequenceKeeper::fork(const Sequences& from, SequenceId source, Sequences& to, std::span<const SequenceId> targets,
-                          std::optional<uint32_t> length, const std::optional<Lineage>& lineage) {
-  Sequence child = from.at(source);
+void SequenceKeeper::fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+                          std::optional<uint32_t> length) {
+  Sequence child = sequences.at(source);
   child.is_orphan = false;
   std::ranges::fill(child.cut_at, ++versions_);
   if (length) {
@@ -422,11 +438,19 @@ void SequenceKeeper::fork(const Sequences& from, SequenceId source, Sequences& t
   }
   for (const PageId page : child.table) pages_.share(page, targets.size());
   for (const SequenceId target : targets) {
-    child.lineage = lineage ? *lineage : Lineage{next_lineage_++};
-    to.emplace(target, child);
+    child.lineage = {next_lineage_++};
+    sequences.emplace(target, child);
   }
   sequences_ += targets.size();
   entries_ += targets.size() * child.table.size();
+}
+
+void SequenceKeeper::transfer(Sequences& from, SequenceId id, Sequences& to, const Lineage& lineage) {
+  Sequence& sequence = to.insert(from.extract(id)).position->second;
+  sequence.lineage = lineage;
+  sequence.is_orphan = false;
+  sequence.table_version = ++versions_;
+  std::ranges::fill(sequence.cut_at, versions_);
 }
 
 void SequenceKeeper::release(Sequences& sequences, SequenceId id) {

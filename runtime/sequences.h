@@ -82,11 +82,12 @@ class SequenceKeeper {
 
   Objection check(const Sequences& sequences, const CacheRead& read) const;
 
-  // The source is among `from`, and the targets join `to`. They start lineages of their own, unless one is given.
-  Objection check_fork(const Sequences& from, SequenceId source, const Sequences& to,
-                       std::span<const SequenceId> targets, std::optional<uint32_t> length) const;
-  void fork(const Sequences& from, SequenceId source, Sequences& to, std::span<const SequenceId> targets,
-            std::optional<uint32_t> length, const std::optional<Lineage>& lineage = {});
+  Objection check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+                       std::optional<uint32_t> length) const;
+  void fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+            std::optional<uint32_t> length);
+  // Only `from` may have that id.
+  void transfer(Sequences& from, SequenceId id, Sequences& to, const Lineage& lineage);
 
   void release(Sequences& sequences, SequenceId id);
   void release_all(Sequences& sequences);
@@ -96,7 +97,9 @@ class SequenceKeeper {
   struct Access;
 
   Objection check_position(const Claim& claim, const Step& step) const;
-  Objection check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales, Access access) const;
+  Objection check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales, Access access,
+                         const PageScales::Writes& writes = {}) const;
+  PageScales::Writes writes_of(std::span<const Claim> claims, const Step& step) const;
   Objection check_slots_differ(std::span<const Claim> claims) const;
   Objection check_room(const Room& wanted, const Room& own = {}) const;
 
@@ -111,7 +114,6 @@ class SequenceKeeper {
 
   Sequence& find_or_start(Sequences& sequences, const Row& row);
   void set_length(Sequence& sequence, uint32_t layer, uint32_t length);
-  void set_scales(Sequence& sequence, const Row& row, const Step& step);
   void replace_entries(Sequence& sequence, const PageTable& update);
   void truncate(Sequence& sequence, size_t entries);
   void make_writable(Sequence& sequence, const Row& row, std::vector<PageCopy>& copies);

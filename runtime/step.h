@@ -151,12 +151,6 @@ struct Lineage {
   std::optional<uint64_t> copied_at;
 };
 
-// Where a fork finds its source, if under another name.
-struct Import {
-  Handle from;
-  Lineage lineage;
-};
-
 struct SequenceInfo {
   SequenceId id;
   std::vector<uint32_t> lengths;  // by layer; empty in the scheduler's pages

@@ -38,6 +38,7 @@ Service::Service(Intake& intake, Calls& calls, const Health& health)
   add_unary("Truncate", &Service::truncate);
   add_unary("Reserve", &Service::reserve);
   add_unary("Rename", &Service::rename);
+  add_unary("Import", &Service::import);
   add_unary("ListNames", &Service::list_names);
   add_unary("ReadMetrics", &Service::read_metrics);
 
@@ -80,7 +81,7 @@ ByteBuffer Service::describe(Arrival& /*arrival*/, const v1::DescribeRequest& /*
 
 ByteBuffer Service::open(Arrival& /*arrival*/, const v1::OpenRequest& request) {
   const std::chrono::seconds lease(request.lease_seconds());
-  const Opened opened = accepted(engine_.open(request.name(), lease, request.detached()));
+  const Opened opened = accepted(engine_.open(request.name(), lease, request.for_move()));
   if (opened.fenced) {
     spdlog::info("the name {} was reopened, which fences its earlier client", quote(request.name()));
   } else {
@@ -109,14 +110,8 @@ ByteBuffer Service::recover(Arrival& /*arrival*/, const v1::RecoverRequest& requ
 ByteBuffer Service::fork(Arrival& arrival, const v1::ForkRequest& request) {
   const auto length = request.has_length() ? std::optional(request.length()) : std::nullopt;
   const SequenceId source = request.source();
-  std::optional<Import> import;
-  if ((request.source_handle() != 0) != request.has_lineage()) {
-    throw Refused(malformed("only one of source_handle and lineage is set, but they go together"));
-  }
-  if (request.has_lineage()) import = {Handle{request.source_handle()}, to_lineage(request.lineage())};
-  intake_.take_turn(arrival, {&source, 1}, request.targets_size(), [&] {
-    accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length, import));
-  });
+  intake_.take_turn(arrival, {&source, 1}, request.targets_size(),
+                    [&] { accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length)); });
   return serialize(v1::ForkResponse());
 }
 
@@ -174,6 +169,12 @@ ByteBuffer Service::rename(Arrival& /*arrival*/, const v1::RenameRequest& reques
   const auto lineage = request.has_lineage() ? std::optional(to_lineage(request.lineage())) : std::nullopt;
   accepted(engine_.rename(call_of(request), request.name(), lease, request.tag(), lineage));
   return serialize(v1::RenameResponse());
+}
+
+ByteBuffer Service::import(Arrival& /*arrival*/, const v1::ImportRequest& request) {
+  const Handle from{request.source_handle()};
+  accepted(engine_.import(call_of(request), from, request.sequence(), to_lineage(request.lineage())));
+  return serialize(v1::ImportResponse());
 }
 
 ByteBuffer Service::list_names(Arrival& arrival, const v1::ListNamesRequest& /*request*/) {

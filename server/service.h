@@ -39,6 +39,7 @@ class Service : public grpc::Service {
   grpc::ByteBuffer truncate(Arrival& arrival, const v1::TruncateRequest& request);
   grpc::ByteBuffer reserve(Arrival& arrival, const v1::ReserveRequest& request);
   grpc::ByteBuffer rename(Arrival& arrival, const v1::RenameRequest& request);
+  grpc::ByteBuffer import(Arrival& arrival, const v1::ImportRequest& request);
   grpc::ByteBuffer list_names(Arrival& arrival, const v1::ListNamesRequest& request);
   grpc::ByteBuffer read_metrics(Arrival& arrival, const v1::ReadMetricsRequest& request);
 

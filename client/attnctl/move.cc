@@ -124,14 +124,16 @@ class Move {
  private:
   static constexpr const char* kInBoth = "The name may be on both daemons: the same command finishes the move";
 
-  // Its sequences get no lease, so that they outlast a mover that dies.
-  client::Session fence(const client::Client& daemon) const { return daemon.open(name_, 0s, {.detached = true}); }
+  client::Session fence(const client::Client& daemon) const { return daemon.open(name_, lease_, {.for_move = true}); }
 
   // The name is looked at again once nobody else can change it.
   bool close_if_superseded(const client::Client& daemon, const v1::Lineage& by) const {
     const client::Session session = fence(daemon);
     const std::optional<v1::Name> name = find_name(daemon, name_);
-    if (session.resumed() && name && !client::is_superseded(name->lineage(), by)) return false;
+    if (session.resumed() && name && !client::is_superseded(name->lineage(), by)) {
+      hand_back(session);
+      return false;
+    }
     session.close();
     return true;
   }
@@ -180,7 +182,7 @@ class Move {
     copy.publish(name_, lease_, name->tag(), client::copy_of(name->lineage()));
   }
 
-  // Gives the source its lease again, if it can be reached.
+  // Lets the source's lease run again, if it can be reached.
   void hand_back(const client::Session& source) const try {
     source.hurry(kHandBackTimeout);
     source.detach(lease_);

@@ -132,6 +132,15 @@ TEST_CASE("A stale handle says why", "[repeats][lifecycle]") {
   CHECK_THAT(why(Scheduler().handle()), ContainsSubstring("another instance"));
 }
 
+TEST_CASE("A lease does not run while its name is being moved", "[lifecycle]") {
+  Scheduler s;
+  const Handle mover = s.engine().open("a", 1ms, /*for_move=*/true).value().handle;
+  std::this_thread::sleep_for(100ms);
+  REQUIRE(s.engine().detach(mover, 1ms).ok());
+  for (int i = 0; i < 1000 && s.engine().list_names().size() > 1; ++i) std::this_thread::sleep_for(10ms);
+  CHECK(s.engine().list_names().size() == 1);
+}
+
 TEST_CASE("A forked child is refused, and may destroy what it has inherited", "[lifecycle]") {
   auto s = std::make_unique<Scheduler>();
   s->submit({{1, 0, 50}}, {.inputs_in = Memory::kMapped});

@@ -138,6 +138,18 @@ def test_fp8_tokens_are_used_only_with_the_scales_that_wrote_them(make_cache):
     assert levels(cache, 1, **old) == levels(cache, 2, **new) == levels(cache, 3, tokens=1, **new) == [8]
 
 
+def test_a_schedulers_fp8_page_is_read_only_as_far_as_its_new_scales_have_written(make_cache):
+    cache, page = make_cache(kv_dtype="fp8"), PageTable([7])
+    cache.append_attend([Row(1, 0, 4, page_table=page)], *level(1, count=4), cache_scales=(1, 1))
+    cache.append_attend([Row(1, 0)], *level(1), cache_scales=(2, 2))
+    with pytest.raises(attnd.Malformed, match="only 1 slots"):
+        cache.read(1, tokens=4, cache_scales=(2, 2))
+    rows = [Row(2, 16, page_table=PageTable([7, 8])), Row(1, 0, 16)]  # the first reads what the second writes
+    assert cache.append_attend(rows, *level(4, count=17), cache_scales=(4, 4)).out[0, 0, 0] == pytest.approx(
+        4, rel=0.01
+    )
+
+
 def test_truncate(cache):
     cache.append_attend([Row(1, tokens=40), 2], *level(*range(41)))
     for cuts, kind in [({1: 5, 2: 2}, attnd.BadPosition), ({1: 5, 3: 0}, attnd.NoSequence), ([1], attnd.Malformed)]:

@@ -1,5 +1,6 @@
 """Connecting, and recovering from calls of unknown outcome."""
 
+import contextlib
 import itertools
 import random
 import signal
@@ -165,6 +166,33 @@ def test_a_step_that_landed_unanswered_is_never_dropped_or_followed_unawares(cli
     client.append_attend([Row(2, 2000)], *level(2))
     client.append_attend([2], *level(3))
     assert levels(client, 2) == [1] * 2000 + [2, 3]
+
+
+def test_each_sequence_of_a_step_that_landed_unanswered_is_guarded_by_itself(client, proxy):
+    lose_and_stay_down(proxy, STEP)
+    with pytest.raises(attnd.Unreachable):
+        client.append_attend([1, 2, 3], *level(5, 5, 5))
+    proxy.lose()
+    client.release([2])
+    client.append_attend([Row(3, 1)], *level(6))
+    with pytest.raises(attnd.BadPosition, match="sequence 1 took effect"):
+        client.append_attend([1], *level(5))
+    client.append_attend([2, 3], *level(7, 7))
+    assert lengths(client) == {1: [2, 0], 2: [1, 0], 3: [3, 0]}
+
+
+@pytest.mark.parametrize("method", [STEP, "Fork"])
+def test_a_repeat_that_the_daemon_has_forgotten_is_still_not_applied(client, proxy, method):
+    call = (lambda: client.fork(1, [2])) if method == "Fork" else lambda: client.append_attend([2], *level(5))
+    lose_and_stay_down(proxy, method)
+    with pytest.raises(attnd.Unreachable):
+        call()
+    proxy.lose()
+    for _ in range(70):
+        client.append_attend([9], *level(1))
+    with pytest.raises(attnd.BadPosition, match="took effect") if method == STEP else contextlib.nullcontext():
+        call()
+    assert lengths(client)[2] == [1, 0]
 
 
 def test_no_step_gets_ahead_of_the_repeat_of_one_that_was_given_up(client, proxy):

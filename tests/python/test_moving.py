@@ -368,7 +368,7 @@ def test_a_cluster_can_die_at_any_point_of_a_move(daemons):
     assert point > 15
 
 
-@pytest.mark.parametrize(("lost", "method", "home"), [("old", "Release", "new"), ("new", "Fork", "old")])
+@pytest.mark.parametrize(("lost", "method", "home"), [("old", "Release", "new"), ("new", "Import", "old")])
 def test_a_group_that_was_cut_off_in_mid_switch_comes_back_with_its_stale_copy(daemons, lost, method, home):
     groups = {"old": daemons().address, "new": daemons().address}
     with Proxy(groups[lost]) as proxy:
@@ -445,3 +445,31 @@ def test_attnctl_keeps_what_a_scheduler_did_while_the_name_was_on_both(daemons, 
     assert holdings(ends["old"])[0] == ({"me": 1} if len(went_on) == 2 else {})
     with attnd.connect(ends["new"].address, name="me") as cache:
         assert levels(cache, 1) == [3, 4]
+
+
+@pytest.mark.parametrize("how", ["cluster", "attnctl"])
+def test_a_move_needs_no_spare_slot_and_outlasts_a_busy_daemon(daemons, how):
+    old, new = daemons(max_calls=2), daemons(max_sequences=1, max_tokens=10)
+    with Proxy(new.address) as proxy:
+        cache = attnd.connect({"old": old.address, "new": proxy.address}, name="me")
+        fill(cache, 1, 100)
+        before, refusals = contents(cache), [True] * 3
+        proxy.is_full = lambda method: method == "StreamAppendAttend" and refusals and refusals.pop()
+        if how == "cluster":
+            cache.move(1, "new")
+        cache.detach()
+        if how == "attnctl":
+            attnctl("move", "me", "-a", old.address, "--to", proxy.address)
+    with attnd.connect(new.address, name="me") as moved:
+        assert (refusals, contents(moved)) == ([], before)
+
+
+def test_a_lease_waits_out_a_killed_move_and_reaches_the_target(daemons):
+    old, new = daemons(), daemons()
+    cache = attnd.connect(old.address, name="me")
+    cache.append_attend([1], *level(3))
+    assert kill_attnctl_at(30, old, new)
+    with pytest.raises(attnd.StaleHandle):
+        cache.list_sequences()
+    attnctl("move", "me", "-a", old.address, "--to", new.address)
+    assert names_on(new)["me"]["lease_s"] == 300

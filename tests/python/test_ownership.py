@@ -104,6 +104,7 @@ FORKING = """
     def use():
         calls = [cache.list_sequences, cache.describe, cache.close, lambda: cache.read(1), lambda: cache.release([1])]
         calls += [lambda: cache.append_attend([1], *level(9)), lambda: cache.submit([1], *level(9))]
+        calls += [lambda: pending.result()] * (kind != "engine")  # an engine's may be over, and hold nothing of it
         for call in calls:
             with pytest.raises(attnd.AttndError, match="forked"):
                 call()
@@ -137,3 +138,24 @@ FORKING = """
 @pytest.mark.parametrize("kind", ["engine", "client", "lane", "cluster"])
 def test_a_forked_child_is_refused_harms_nobody_and_can_open_its_own(daemon, kind):
     run_program(FORKING, kind, daemon.address, daemon.lane)
+
+
+def test_a_fork_does_not_wait_for_a_daemon_that_has_stopped_reading(daemon):
+    program = """
+        address, pid = sys.argv[1:]
+        cache, large = attnd.connect(address, name="me"), level(1, count=3000)
+        cache.append_attend([attnd.Row(1, tokens=3000)], None, *large[1:])
+        for is_frozen in False, True:
+            if is_frozen:
+                os.kill(int(pid), signal.SIGSTOP)
+                pending = cache.submit([attnd.Row(1, 0, 3000, rewind=True)], None, *large[1:])
+                time.sleep(0.5)
+            if not (child := os.fork()):
+                with pytest.raises(attnd.Malformed, match="forked") if is_frozen else attnd.connect(address, name="child"):
+                    attnd.connect(address, name="another").close()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        os.kill(int(pid), signal.SIGCONT)
+        assert pending.result().v_rd.all()
+    """
+    run_program(program, daemon.address, str(daemon.process.pid))

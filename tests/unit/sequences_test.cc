@@ -121,8 +121,8 @@ class Traffic {
       if (expected_.try_emplace(id, child).second) targets.push_back(id);
     }
     const uint32_t free_before = keeper_.free_pages();
-    REQUIRE(!keeper_.check_fork(sequences_, ids[0], sequences_, targets, length));
-    keeper_.fork(sequences_, ids[0], sequences_, targets, length);
+    REQUIRE(!keeper_.check_fork(sequences_, ids[0], targets, length));
+    keeper_.fork(sequences_, ids[0], targets, length);
     REQUIRE(keeper_.free_pages() == free_before);
   }
 

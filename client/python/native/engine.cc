@@ -140,6 +140,10 @@ class EngineCache {
 
   void fork(SequenceId source, const Ids& targets, std::optional<uint32_t> length) {
     call([&](Engine& engine) { return engine.fork(handle_, source, targets, length); });
+    if (PyErr_CheckSignals() == 0) return;
+    const nb::python_error interruption;
+    discard(targets);
+    throw nb::python_error(interruption);
   }
 
   uint32_t truncate(uint32_t layer, const Ids& sequences, const std::vector<uint32_t>& lengths) {

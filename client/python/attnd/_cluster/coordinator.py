@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -58,7 +57,6 @@ class Coordinator:
         self.migration: Migration | None = None
         self._steps = Steps(roster)
         self._worker = Worker()
-        self._pid = os.getpid()
         self._is_closed = False
 
     def start(self, call: Callable[[], _T], outcome: Outcome[_T] | None = None) -> Outcome[_T]:
@@ -72,8 +70,6 @@ class Coordinator:
         return self.queue(in_order, outcome)
 
     def queue(self, call: Callable[[], _T], outcome: Outcome[_T] | None = None) -> Outcome[_T]:
-        if os.getpid() != self._pid:
-            raise StaleHandle("the client belongs to the process that forked this one: connect anew")
         return self._worker.start(call, outcome)
 
     def step(self, step: Step) -> RawOutputs:

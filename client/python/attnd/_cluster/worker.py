@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import queue
 import threading
 import time
@@ -10,14 +11,22 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from attnd._errors import StaleHandle
+
 _T = TypeVar("_T")
 _SLICE = 0.02  # seconds
+
+
+def _check_not_inherited(pid: int) -> None:
+    if os.getpid() != pid:
+        raise StaleHandle("the client belongs to the process that forked this one: connect anew")
 
 
 class Outcome(Generic[_T]):
     """What a call will return or raise."""
 
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self.is_done = False
         self.error: Exception | None = None
         self._value: _T
@@ -32,6 +41,7 @@ class Outcome(Generic[_T]):
         self._doorbell.put(None)
 
     def wait(self, seconds: float | None, /) -> bool:
+        _check_not_inherited(self._pid)
         deadline = math.inf if seconds is None else time.monotonic() + seconds
         while not self.is_done and (left := deadline - time.monotonic()) > 0:
             try:
@@ -57,11 +67,13 @@ class Worker:
     """Its thread ends when it is dropped. A signal handler or a finalizer may give it calls."""
 
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         weakref.finalize(self, self._calls.put, None).atexit = False
         threading.Thread(target=_work, args=(self._calls,), name="attnd-cluster", daemon=True).start()
 
     def start(self, call: Callable[[], _T], outcome: Outcome[_T] | None = None) -> Outcome[_T]:
+        _check_not_inherited(self._pid)
         settled: Outcome[_T] = outcome or Outcome()
         self._calls.put(lambda: settled.settle(call))
         return settled
