@@ -84,6 +84,7 @@ def append_by_hand(past, other):
 EDITS = {edit.__name__: edit for edit in (assign, swap_layers, take_a_layer, shorten_by_assignment, append_by_hand)}
 EDITS["in_place"] = lambda past, _: past.layers[0].values[:, :, 2:9].mul_(-3)
 EDITS["reorder_one_layer"] = lambda past, _: past.layers[1].reorder_cache(torch.tensor([1, 1]))
+EDITS["select_by_slice"] = lambda past, _: [past.batch_repeat_interleave(2), past.batch_select_indices(slice(2))]
 EDITS["crop_all"] = lambda past, _: past.crop(-20)
 
 

@@ -104,6 +104,19 @@ def test_a_layer_that_is_added_later_is_refused():
         model(IDS)
 
 
+def test_a_config_that_is_replaced_in_every_module_is_refused():
+    model = make_model("llama")
+    want, config = generated_logits(model, input_ids=IDS), copy.deepcopy(model.config)
+    attach(model, pages=8)
+    for module in model.modules():
+        if hasattr(module, "config"):
+            module.config = config
+    with pytest.raises(attnd.UnsupportedModel, match=r"config .* replaced since attach, attach again"):
+        generated_logits(model, input_ids=IDS)
+    attach(model, pages=8)
+    assert_close(generated_logits(model, input_ids=IDS), want)
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_assisted_generation_with_an_early_exit(family):
     model = make_model(family, num_hidden_layers=3)
@@ -128,6 +141,54 @@ def test_models_that_share_the_config_and_copies_are_left_alone():
         assert torch.equal(other(IDS).logits, want)
     attach(twin, pages=8)
     assert_close(twin(IDS).logits, want)
+
+
+def test_a_model_that_is_built_from_the_attached_decoders_config():
+    model = make_model("llama")
+    want = model(IDS).logits
+    attach(model, pages=8)
+    second, third = (type(model)(model.model.config).to(model.device) for _ in range(2))
+    for other in second, third:
+        other.load_state_dict(model.state_dict())
+    with pytest.raises(attnd.UnsupportedModel, match="config of a decoder that is attached"):
+        second(IDS)
+    attach(second, pages=8)
+    assert_close(second(IDS).logits, want)
+    detach(model)
+    for other in model, third:
+        assert torch.equal(other(IDS).logits, want)
+
+
+def test_a_layer_that_is_built_from_the_attached_decoders_config():
+    model = make_model("llama")
+    attach(model, pages=8)
+    layers = model.model.layers
+    layers[1] = type(layers[1])(model.model.config, 1).to(model.device)
+    attach(model, pages=8)
+    got = model(IDS).logits
+    detach(model)
+    assert_close(got, model(IDS).logits)
+
+
+def test_a_model_that_shares_layers_with_an_attached_one_is_refused():
+    model = make_model("llama")
+    attach(model, pages=8)
+    with pytest.raises(attnd.UnsupportedModel, match="shares layers with another model that is attached"):
+        attach(copy.copy(model), pages=8)
+
+
+def test_a_model_whose_decoder_is_compiled():
+    model = make_model("llama", num_hidden_layers=1)
+    model.model = torch.compile(model.model, backend="eager")
+    assert_same_on_attnd(model, lambda: model(IDS).logits)
+
+
+@pytest.mark.parametrize("recorded", ["hidden_states", "router_logits"])
+def test_outputs_that_the_config_asks_for_are_recorded_once(recorded):
+    model = make_model("qwen2_moe", **{f"output_{recorded}": True})
+    want = copy.deepcopy(model)(IDS)[recorded]
+    attach(model, pages=8)
+    assert_close(torch.stack(model(IDS)[recorded]), torch.stack(want))
 
 
 def state_of(model):

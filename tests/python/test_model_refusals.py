@@ -62,7 +62,8 @@ def test_a_call_that_cannot_be_served_says_why():
         (lambda: resume(model, prefill(model, IDS[:, :5]), IDS[:, :1], holed[:, :1]), "a column for each"),
         (lambda: model(IDS, position_ids=PACKED, use_cache=False), "packed"),
         (lambda: model(IDS, cu_seq_lens_q=torch.tensor([0, 7, 12])), "packed"),
-        (lambda: model(IDS, is_causal=False), "bidirectional"),
+        (lambda: model(IDS, length=torch.tensor([12])), "'length'.* leave it out"),
+        (lambda: model(IDS, is_causal=False), "bidirectional, by is_causal"),
         (lambda: model(IDS, output_attentions=True), "output_attentions"),
         (lambda: model.generate(IDS, max_new_tokens=2, cache_implementation="static"), "StaticCache"),
         (torch.enable_grad()(lambda: model(IDS).logits.sum().backward()), "no gradients"),
@@ -70,6 +71,16 @@ def test_a_call_that_cannot_be_served_says_why():
     ]:
         with pytest.raises(attnd.UnsupportedModel, match=reason):
             call()
+
+
+@pytest.mark.parametrize("trained", ["prefix", "sinks"])
+def test_a_gradient_that_only_attention_would_give_is_refused(trained):
+    model, prefix = make_model("gpt_oss").requires_grad_(False), torch.ones(1, 2, 3, 64, device=BACKEND)
+    for tensor in model.lm_head.weight, prefix if trained == "prefix" else model.model.layers[0].self_attn.sinks:
+        tensor.requires_grad_()
+    attach(model, pages=8)
+    with torch.enable_grad(), pytest.raises(attnd.UnsupportedModel, match="no gradients"):
+        resume(model, DynamicCache([(prefix, prefix)] * 2), IDS).sum().backward()
 
 
 def test_packed_position_ids_are_refused_just_where_the_model_would_keep_them_apart():

@@ -15,7 +15,7 @@ from attnd._cache import Cache
 from attnd._engine import Engine
 from attnd._errors import Malformed, UnsupportedModel
 from attnd.transformers._attention import attend
-from attnd.transformers._call import Backend, Hook
+from attnd.transformers._call import Backend, Hook, check_attended
 from attnd.transformers._config import IMPLEMENTATION, ConfigView, views_of
 from attnd.transformers._mask import make_mask
 from attnd.transformers._probe import Decoder, check_attached, find_decoder
@@ -23,6 +23,11 @@ from attnd.transformers._store import Store
 
 AttentionInterface.register(IMPLEMENTATION, attend)
 AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+
+
+def _own_config(module: torch.nn.Module) -> Any:
+    """A wrapper, such as that of `torch.compile`, only passes on the config of what it wraps."""
+    return vars(module).get("config")
 
 
 class _Attachment:
@@ -34,7 +39,7 @@ class _Attachment:
         self._configured: list[Any] = [
             module
             for module in decoder.modules
-            if module is not model and isinstance(getattr(module, "config", None), PreTrainedConfig)
+            if module is not model and isinstance(_own_config(module), PreTrainedConfig)
         ]
         self._handles: list[RemovableHandle] = []
 
@@ -43,12 +48,14 @@ class _Attachment:
         for module in self._configured:
             module.config = views[id(module.config)]
         self._handles = [module.register_forward_pre_hook(self._hook, with_kwargs=True) for module in self._attention]
+        self._handles += [module.register_forward_hook(check_attended, with_kwargs=True) for module in self._attention]
 
     def undo(self) -> None:
         for handle in self._handles:
             handle.remove()
         for module in self._configured:
             if isinstance(module.config, ConfigView):
+                type(module.config).is_attached = False
                 module.config = module.config.original
 
 
@@ -72,6 +79,18 @@ def _unwrapped(model: object) -> PreTrainedModel:
     raise UnsupportedModel(
         f"the model is a {type(model).__name__}, but attnd needs a transformers.PreTrainedModel, or a module around one"
     )
+
+
+def _give_own_attention(model: PreTrainedModel, on_failure: contextlib.ExitStack) -> None:
+    if former := _attachments.get(model):
+        former.undo()
+        on_failure.callback(former.apply)
+    if any(map(Hook.is_on, model.modules())):
+        raise UnsupportedModel("it shares layers with another model that is attached: detach that one first")
+    for module in model.modules():
+        if isinstance(view := _own_config(module), ConfigView):  # it was built from an attached decoder's config
+            on_failure.callback(setattr, module, "config", view)
+            vars(module)["config"] = view.original
 
 
 def _start_engine(model: PreTrainedModel, decoder: Decoder, settings: dict[str, Any]) -> Engine:
@@ -114,10 +133,8 @@ def attach(
     if cache is not None and settings:
         raise Malformed(f"{', '.join(settings)} would set up a new engine, but a cache was given")
     with contextlib.ExitStack() as on_failure:
-        if former := _attachments.get(model):
-            former.undo()
-            on_failure.callback(former.apply)
         try:
+            _give_own_attention(model, on_failure)
             decoder = find_decoder(model)
             store = Store(cache or on_failure.enter_context(_start_engine(model, decoder, settings)), cache_scales)
             _check_fits(decoder, store)

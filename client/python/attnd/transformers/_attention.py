@@ -28,6 +28,12 @@ class _NoGradient(torch.autograd.Function):
         raise UnsupportedModel("attnd computes no gradients: call attnd.transformers.detach(model) before training")
 
 
+def _tensors_held(past: Cache, index: int) -> list[torch.Tensor | None]:
+    """Those that are about to move into attnd. Prefix tuning trains them."""
+    layers: list[Any] = past.layers[index : index + 1]
+    return [each for layer in layers if not isinstance(layer, PagedLayer) for each in (layer.keys, layer.values)]
+
+
 def _paged_layer(backend: Backend, past: Cache, index: int, mask: Mask, key: torch.Tensor) -> PagedLayer:
     """The cache's layer, in attnd, holding just what the mask takes to be cached."""
     store, shape = backend.store, backend.store.shape
@@ -112,6 +118,8 @@ def attend(
         past, index = DynamicCache(), min(call.backend.layers)
     else:
         past, index = call.cache.past, cached_index(call.cache, key, value)
+    inputs = query, key, value, s_aux, *_tensors_held(past, index)
+    trained = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
     try:
         mask = checked_mask(call)
         check_arguments(module, mask, query, dropout, others)
@@ -128,6 +136,6 @@ def attend(
         _undo_pass(past, index, query.shape[2])
         raise
     layer.hold(mask.real)
-    if query.requires_grad or key.requires_grad or value.requires_grad:
-        out = _NoGradient.apply(out, query, key, value)  # type: ignore[no-untyped-call]
+    if trained and torch.is_grad_enabled():
+        out = _NoGradient.apply(out, *trained)  # type: ignore[no-untyped-call]
     return out, None

@@ -79,6 +79,10 @@ class Hook:
     def __init__(self, backend: Backend | None = None) -> None:
         self._backend = backend
 
+    @staticmethod
+    def is_on(module: torch.nn.Module) -> bool:
+        return any(isinstance(hook, Hook) and hook._backend for hook in module._forward_pre_hooks.values())
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()
 
@@ -98,4 +102,15 @@ class Hook:
         return (
             tuple(None if argument is None else swap(argument) for argument in args),
             {name: None if argument is None else swap(argument) for name, argument in kwargs.items()},
+        )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def check_attended(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    """A forward hook. Any attention but attnd's has seen only the new tokens, and has left them uncached."""
+    deferred = first_of(DeferredCache, [*args, *kwargs.values()])
+    if deferred is not None and deferred.updates:
+        raise UnsupportedModel(
+            "a layer uses its cached keys and values outside attnd's attention: "
+            "if its config or its code has been replaced since attach, attach again"
         )

@@ -18,7 +18,8 @@ _BYSTANDERS |= {"token_type_ids", "mm_token_type_ids", "logits_to_keep"}
 def checked_call(mask: object) -> Call:
     if isinstance(mask, (Mask, UnsupportedMask)):
         raise UnsupportedModel(
-            "this attention module was not in use when the model was attached to attnd: attach again"
+            "this attention module has the config of a decoder that is attached to attnd, but was not in use then: "
+            "attach again, or build a separate model from copy.copy(config)"
         )
     if not isinstance(mask, Call):
         given = "no mask" if mask is None else "a prepared mask tensor"
@@ -57,7 +58,9 @@ def check_arguments(module: Any, mask: Mask, query: torch.Tensor, dropout: float
         raise UnsupportedModel(PACKED)
     for name, argument in others.items():
         if isinstance(argument, torch.Tensor) and name not in _BYSTANDERS:
-            raise UnsupportedModel(f"attention was given the tensor {name!r}, which attnd cannot apply")
+            raise UnsupportedModel(
+                f"attention was given the tensor {name!r}, which attnd cannot apply: if you passed it, leave it out"
+            )
 
 
 def _is_bidirectional(module: Any, config: Any, is_causal: bool | None) -> bool:

@@ -16,14 +16,27 @@ class ConfigView:
     """A config that names attnd as its attention. Every other attribute is the original's, to read and to write."""
 
     original: ClassVar[PreTrainedConfig]
+    is_attached: ClassVar[bool] = True  # a layer or a model that was built from the view keeps it after `detach`
 
     @property
     def _attn_implementation(self) -> str:
-        return IMPLEMENTATION
+        return IMPLEMENTATION if self.is_attached else self.original._attn_implementation
 
     @_attn_implementation.setter
     def _attn_implementation(self, value: str) -> None:
-        self.original._attn_implementation = value
+        if value != IMPLEMENTATION:
+            self.original._attn_implementation = value
+
+    # A model's constructor writes back the name that it read, which must not reach the original.
+
+    @property
+    def _attn_implementation_internal(self) -> Any:
+        return self.original._attn_implementation
+
+    @_attn_implementation_internal.setter
+    def _attn_implementation_internal(self, value: str) -> None:
+        if value != IMPLEMENTATION:
+            self.original._attn_implementation_internal = value
 
     # A copy of the model is not attached, so it gets a copy of the original.
 

@@ -104,7 +104,7 @@ class PagedLayer(DynamicLayer):
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         """A row that is chosen more than once is forked."""
         before, index = self.place.sequences, self.place.index
-        rows = torch.arange(len(before))[torch.as_tensor(indices).cpu()].tolist()
+        rows = torch.arange(len(before))[indices.cpu() if torch.is_tensor(indices) else indices].tolist()
         heirs = {row: iter([before[row], *before[row].copies(index, n - 1)]) for row, n in Counter(rows).items()}
         self.place.unclaim(but_rows=heirs)
         self.place = replace(self.place, sequences=tuple(next(heirs[row]) for row in rows))

@@ -119,8 +119,8 @@ def _window_of(queries: range, keys: range, batch_size: int, device: torch.devic
             continue
         if (sees & (key > query)).any():
             raise UnsupportedModel(
-                "the mask is bidirectional, as some models make it for an image or a prefix, but attnd's is causal: "
-                "call attnd.transformers.detach(model) for such input"
+                "the mask is bidirectional, by is_causal or use_bidirectional_attention, or for an image or a prefix, "
+                "but attnd's is causal: call attnd.transformers.detach(model) for such a call"
             )
         raise UnsupportedModel(PACKED)
     return window if window < queries.stop else 0

@@ -35,9 +35,15 @@ def _leaving_no_trace(model: PreTrainedModel) -> Iterator[None]:
     """Models keep things from one pass for the next, such as rotary frequencies and position offsets."""
     modes = {module: module.training for module in model.modules()}
     # Another library's module may have set itself up for good, as a quantized one does.
-    own = [module for module in modes if type(module).__module__.startswith("transformers.models.")]
-    tables = [table for module in own for table in (vars(module), module._buffers, module._modules)]
-    saved: list[Any] = [table.copy() for table in tables]
+    own = [
+        module
+        for module in modes
+        if isinstance(module, PreTrainedModel) or type(module).__module__.startswith("transformers.models.")
+    ]
+    tables: list[Any] = [table for module in own for table in (vars(module), module._buffers, module._modules)]
+    # A model hooks its modules when it first records their outputs, and notes that it has. Both go, or it would again.
+    tables += [table for module in modes for table in (module._forward_hooks, module._forward_hooks_with_kwargs)]
+    saved = [table.copy() for table in tables]
     try:
         model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
