@@ -30,8 +30,9 @@ bool is_for_another_part(std::string_view key) {
 }
 
 bool looks_like_kv_heads(std::string_view key) {
-  if (is_for_another_part(key) || contains_any(key, {"dim", "size", "multi_query"})) return false;
-  const bool is_of_kv = contains_any(key, {"kv", "key_value", "keyvalue", "key_head", "value_head"});
+  if (is_for_another_part(key) || contains_any(key, {"dim", "head_size", "multi_query"})) return false;
+  const bool is_of_kv =
+      contains_any(key, {"kv", "key_value", "keyvalue", "key_head", "value_head", "_k_head", "_v_head"});
   return (is_of_kv && contains_any(key, {"head", "group"})) ||
          contains_any(key, {"query_group", "attention_group", "attn_group", "head_group", "gqa", "mqa"});
 }

@@ -117,6 +117,23 @@ def test_a_config_that_is_replaced_in_every_module_is_refused():
     assert_close(generated_logits(model, input_ids=IDS), want)
 
 
+def test_a_last_layer_that_bypasses_attnd_leaves_the_cache_as_it_was():
+    model = make_model("llama")
+    want = model(IDS).logits[:, -2:]
+    attach(model, pages=8)
+    past, last = prefill(model, IDS[:, :-2]), model.model.layers[-1].self_attn
+
+    def cache_without_attending(hidden_states, **arguments):
+        arguments[PAST].update(hidden_states[:, None], hidden_states[:, None], last.layer_idx)
+        return hidden_states, None
+
+    last.forward = cache_without_attending
+    with pytest.raises(attnd.UnsupportedModel, match="outside attnd's attention"):
+        resume(model, past, IDS[:, -2:])
+    del last.forward
+    assert_close(resume(model, past, IDS[:, -2:]), want)
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_assisted_generation_with_an_early_exit(family):
     model = make_model(family, num_hidden_layers=3)

@@ -12,7 +12,7 @@ from attnd._errors import UnsupportedModel
 from attnd._types import Row, StepOptions
 from attnd.transformers._call import Backend
 from attnd.transformers._checks import cached_index, check_arguments, checked_call, checked_mask
-from attnd.transformers._layer import PagedLayer, Place, move_in
+from attnd.transformers._layer import PagedLayer, Place, move_in, undo_pass
 from attnd.transformers._mask import Mask
 
 
@@ -65,15 +65,6 @@ def _paged_layer(backend: Backend, past: Cache, index: int, mask: Mask, key: tor
             "start from DynamicCache(), which keeps every token"
         )
     return paged
-
-
-def _undo_pass(past: Cache, failed: int, columns: int) -> None:
-    """Takes the new columns back from the layers before the one that failed."""
-    for index, layer in enumerate(past.layers[: failed + 1]):
-        if isinstance(layer, PagedLayer):
-            layer.hold(layer.real[:, :-columns] if index < failed else layer.real)
-            if layer.get_seq_length() == 0:
-                layer.reset()
 
 
 def _run_steps(
@@ -133,7 +124,7 @@ def attend(
         }
         out = _run_steps(layer.place, mask, query, key, value, options)
     except BaseException:
-        _undo_pass(past, index, query.shape[2])
+        undo_pass(past, index, query.shape[2])
         raise
     layer.hold(mask.real)
     if trained and torch.is_grad_enabled():

@@ -14,7 +14,7 @@ import torch
 from transformers import Cache, DynamicCache
 
 from attnd._errors import UnsupportedModel
-from attnd.transformers._layer import ORDINARY_LAYERS, PagedLayer
+from attnd.transformers._layer import ORDINARY_LAYERS, PagedLayer, undo_pass
 from attnd.transformers._mask import Mask, NotATensor, UnsupportedMask
 from attnd.transformers._sinks import Sinks
 from attnd.transformers._store import Store
@@ -110,6 +110,8 @@ def check_attended(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[
     """A forward hook. Any attention but attnd's has seen only the new tokens, and has left them uncached."""
     deferred = first_of(DeferredCache, [*args, *kwargs.values()])
     if deferred is not None and deferred.updates:
+        key, _, index = deferred.updates[0]
+        undo_pass(deferred.past, index, key.shape[2])
         raise UnsupportedModel(
             "a layer uses its cached keys and values outside attnd's attention: "
             "if its config or its code has been replaced since attach, attach again"

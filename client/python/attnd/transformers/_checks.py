@@ -24,7 +24,8 @@ def checked_call(mask: object) -> Call:
     if not isinstance(mask, Call):
         given = "no mask" if mask is None else "a prepared mask tensor"
         raise UnsupportedModel(
-            f"attention was given {given}, but attnd needs the library to make the mask from a 2D attention_mask"
+            f"attention was given {given}, but attnd needs the library to make the mask: "
+            "pass a 2D attention_mask or none; a model that still makes its own mask cannot run on attnd"
         )
     return mask
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from attnd._errors import AttndError, UnsupportedModel
 from attnd._types import Row
@@ -212,3 +212,12 @@ def move_in(layer: Any, siblings: list[Any], store: Store, index: int, real: Rea
     paged.place = place
     paged.hold(real)
     return paged
+
+
+def undo_pass(past: Cache, failed: int, columns: int) -> None:
+    """Takes the new columns back from the layers before the one that failed."""
+    for index, layer in enumerate(past.layers[: failed + 1]):
+        if isinstance(layer, PagedLayer):
+            layer.hold(layer.real[:, :-columns] if index < failed else layer.real)
+            if layer.get_seq_length() == 0:
+                layer.reset()
