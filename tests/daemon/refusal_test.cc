@@ -12,8 +12,8 @@ using google::protobuf::Message;
 
 const std::string kServicePath = "/attnd.v1.AttentionService/";
 
-std::string try_step(Scheduler& s, Step step) {
-  return outcome_of([&] { s.run(std::move(step)); });
+std::string try_step(Scheduler& s, const Step& step) {
+  return outcome_of([&] { s.run(step); });
 }
 
 void add_unknown_field(Message* message) { message->GetReflection()->MutableUnknownFields(message)->AddVarint(99, 1); }

@@ -151,7 +151,8 @@ def test_a_fork_does_not_wait_for_a_daemon_that_has_stopped_reading(daemon):
                 pending = cache.submit([attnd.Row(1, 0, 3000, rewind=True)], None, *large[1:])
                 time.sleep(0.5)
             if not (child := os.fork()):
-                with pytest.raises(attnd.Malformed, match="forked") if is_frozen else attnd.connect(address, name="child"):
+                refused = pytest.raises(attnd.Malformed, match="forked")
+                with refused if is_frozen else attnd.connect(address, name="child"):
                     attnd.connect(address, name="another").close()
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
