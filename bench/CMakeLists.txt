@@ -4,15 +4,17 @@ find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
 
 # The cases, their data, the check and the timing, over the runtime library alone.
-add_library(attnd_bench STATIC cases.cc check.cc in_process.cc timing.cc workload.cc)
+add_library(attnd_bench STATIC kernel/cases.cc kernel/check.cc kernel/in_process.cc kernel/timing.cc kernel/workload.cc)
 attnd_folder(attnd_bench)
 target_link_libraries(attnd_bench PUBLIC attnd_runtime attnd_reference Threads::Threads PRIVATE fmt::fmt)
 
-add_executable(attnd-bench crowd.cc daemon.cc main.cc messages.cc over_daemon.cc report.cc run.cc)
+add_executable(attnd-bench
+  main.cc report.cc run.cc
+  daemon/daemon.cc daemon/many_clients.cc daemon/messages.cc daemon/over_daemon.cc)
 target_link_libraries(attnd-bench PRIVATE
   attnd_bench attnd_client attnd_lane CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog)
 
-add_executable(attnd-echo echo.cc)
+add_executable(attnd-echo daemon/echo.cc)
 target_link_libraries(attnd-echo PRIVATE attnd_proto)
 add_dependencies(attnd-bench attnd-echo)
 
@@ -20,10 +22,10 @@ add_executable(attnd-bookkeeping bookkeeping.cc)
 target_link_libraries(attnd-bookkeeping PRIVATE attnd_server)
 
 if(ATTND_WITH_CUDA)
-  add_executable(attnd-plain-read plain_read.cu)
+  add_executable(attnd-plain-read kernel/plain_read.cu)
 endif()
 
-add_executable(attnd_bench_tests check_test.cc)
+add_executable(attnd_bench_tests kernel/check_test.cc)
 target_link_libraries(attnd_bench_tests PRIVATE attnd_bench attnd_test_support)
 
 add_test(NAME bench.check COMMAND attnd_bench_tests)

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "attnd/server/metrics.h"
+#include "attnd/server/telemetry/metrics.h"
 
 int main() {
   using Clock = std::chrono::steady_clock;

@@ -1,7 +1,7 @@
 #include "attnd/bench/run.h"
 
-#include "attnd/bench/in_process.h"
-#include "attnd/bench/over_daemon.h"
+#include "attnd/bench/daemon/over_daemon.h"
+#include "attnd/bench/kernel/in_process.h"
 
 namespace attnd::bench {
 namespace {

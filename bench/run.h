@@ -4,7 +4,7 @@
 #include <chrono>
 #include <vector>
 
-#include "attnd/bench/timing.h"
+#include "attnd/bench/kernel/timing.h"
 
 namespace attnd::bench {
 

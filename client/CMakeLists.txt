@@ -1,6 +1,7 @@
 add_library(attnd_client STATIC
-  call.cc call_queue.cc client.cc connection.cc copy.cc errors.cc lane_channel.cc lease.cc rpc.cc stream.cc tensor.cc
-  transport.cc)
+  client.cc copy.cc errors.cc stream.cc tensor.cc
+  channel/connection.cc channel/lane_channel.cc channel/rpc.cc
+  session/call.cc session/call_queue.cc session/lease.cc session/transport.cc)
 attnd_folder(attnd_client)
 target_link_libraries(attnd_client
   PUBLIC attnd_proto $<BUILD_INTERFACE:attnd_common>

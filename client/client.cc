@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "attnd/client/call_queue.h"
-#include "attnd/client/lease.h"
+#include "attnd/client/session/call_queue.h"
+#include "attnd/client/session/lease.h"
 
 namespace attnd::client {
 namespace {

@@ -2,8 +2,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "attnd/client/channel/rpc.h"
 #include "attnd/client/client.h"
-#include "attnd/client/rpc.h"
 
 namespace attnd::client {
 

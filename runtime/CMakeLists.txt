@@ -1,8 +1,10 @@
 attnd_find(spdlog libspdlog-dev)
 
 add_library(attnd_runtime STATIC
-  arena.cc batcher.cc buffer_pool.cc dealing.cc engine.cc families.cc job.cc names.cc page_scales.cc plan_builder.cc
-  planner.cc producer.cc sequences.cc shape.cc startup.cc validate.cc version.cc)
+  engine.cc startup.cc validate.cc version.cc
+  cache/names.cc cache/page_scales.cc cache/sequence_table.cc cache/shape_cache.cc
+  plan/load_balance.cc plan/plan_builder.cc plan/planner.cc plan/shared_prefix.cc
+  queue/arena.cc queue/batcher.cc queue/buffer_pool.cc queue/job.cc queue/ring_writer.cc)
 attnd_folder(attnd_runtime)
 target_link_libraries(attnd_runtime PUBLIC attnd_abi $<BUILD_INTERFACE:attnd_common>
   PRIVATE attnd_kernels spdlog::spdlog Threads::Threads)

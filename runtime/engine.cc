@@ -6,8 +6,9 @@
 #include <set>
 #include <thread>
 
-#include "attnd/runtime/batcher.h"
-#include "attnd/runtime/names.h"
+#include "attnd/runtime/cache/names.h"
+#include "attnd/runtime/cache/shape_cache.h"
+#include "attnd/runtime/queue/batcher.h"
 #include "attnd/runtime/startup.h"
 #include "attnd/runtime/validate.h"
 

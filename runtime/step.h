@@ -12,13 +12,13 @@
 #include <vector>
 
 #include "attnd/kernels/abi/dtype.h"
+#include "attnd/kernels/abi/page.h"
 #include "attnd/kernels/memory.h"
 
 namespace attnd {
 
 enum class Handle : uint64_t {};
 using SequenceId = uint64_t;
-using PageId = uint32_t;
 
 // A handle, and the number that makes a call safe to repeat. 0 is no number.
 struct CallId {

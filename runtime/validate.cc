@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "attnd/common/rounding.h"
 #include "attnd/kernels/abi/late_position.h"
-#include "attnd/runtime/rounding.h"
 
 namespace attnd {
 namespace {

@@ -10,14 +10,14 @@
 #include <thread>
 
 #include "attnd/proto/channel/start.h"
-#include "attnd/server/exposer.h"
-#include "attnd/server/flags.h"
-#include "attnd/server/grpc_server.h"
-#include "attnd/server/host_limits.h"
-#include "attnd/server/lanes.h"
-#include "attnd/server/logging.h"
-#include "attnd/server/quote.h"
-#include "attnd/server/trimmer.h"
+#include "attnd/server/base/quote.h"
+#include "attnd/server/config/flags.h"
+#include "attnd/server/host/heap_trim.h"
+#include "attnd/server/host/host_limits.h"
+#include "attnd/server/lane/lanes.h"
+#include "attnd/server/rpc/grpc_server.h"
+#include "attnd/server/telemetry/logging.h"
+#include "attnd/server/telemetry/metrics_server.h"
 
 namespace attnd::server {
 namespace {

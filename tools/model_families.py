@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes server/model_families.inc: what the installed transformers assumes where a config.json leaves a key out."""
+"""Writes model_families.inc: what the installed transformers assumes where a config.json leaves a key out."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ def main() -> None:
         textwrap.fill(json.dumps(names), 118, subsequent_indent="  ", break_on_hyphens=False) + f", {each}"
         for each, names in alike.items()
     )
-    (Path(__file__).parents[1] / "server/model_families.inc").write_text(
+    (Path(__file__).parents[1] / "server/config/model_families.inc").write_text(
         f"// Written by tools/model_families.py, from transformers {transformers.__version__}.\n"
         "// Each row has model types, and the defaults that they share.\n"
         'R"json([\n' + ",\n".join(f"[{row}]" for row in rows) + '\n])json"\n'

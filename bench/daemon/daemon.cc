@@ -1,4 +1,4 @@
-#include "attnd/bench/daemon.h"
+#include "attnd/bench/daemon/daemon.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>

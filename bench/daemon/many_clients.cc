@@ -1,4 +1,4 @@
-#include "attnd/bench/crowd.h"
+#include "attnd/bench/daemon/many_clients.h"
 
 #include <condition_variable>
 #include <deque>
@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "attnd/bench/messages.h"
+#include "attnd/bench/daemon/messages.h"
 
 namespace attnd::bench {
 namespace {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "attnd/bench/timing.h"
+#include "attnd/bench/kernel/timing.h"
 
 namespace attnd::bench {
 

@@ -1,4 +1,4 @@
-#include "attnd/bench/messages.h"
+#include "attnd/bench/daemon/messages.h"
 
 namespace attnd::bench {
 namespace {

@@ -1,7 +1,7 @@
 // Between a workload's steps and the contract's messages.
 #pragma once
 
-#include "attnd/bench/workload.h"
+#include "attnd/bench/kernel/workload.h"
 #include "attnd/client/client.h"
 
 namespace attnd::bench {

@@ -1,11 +1,11 @@
-#include "attnd/bench/over_daemon.h"
+#include "attnd/bench/daemon/over_daemon.h"
 
 #include <grpcpp/channel.h>
 
-#include "attnd/bench/crowd.h"
-#include "attnd/bench/messages.h"
+#include "attnd/bench/daemon/many_clients.h"
+#include "attnd/bench/daemon/messages.h"
 #include "attnd/proto/attention.grpc.pb.h"
-#include "attnd/runtime/stream_copy.h"
+#include "attnd/runtime/queue/stream_copy.h"
 
 namespace attnd::bench {
 namespace {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "attnd/bench/daemon.h"
-#include "attnd/bench/timing.h"
+#include "attnd/bench/daemon/daemon.h"
+#include "attnd/bench/kernel/timing.h"
 
 namespace attnd::client {
 class Session;

@@ -1,4 +1,4 @@
-#include "attnd/bench/cases.h"
+#include "attnd/bench/kernel/cases.h"
 
 #include <algorithm>
 #include <regex>

@@ -1,4 +1,4 @@
-#include "attnd/bench/check.h"
+#include "attnd/bench/kernel/check.h"
 
 #include <fmt/core.h>
 
@@ -6,7 +6,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "attnd/bench/parallel.h"
+#include "attnd/bench/kernel/parallel.h"
 #include "attnd/tests/reference/attention.h"
 #include "attnd/tests/reference/formats.h"
 #include "attnd/tests/reference/random.h"

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "attnd/bench/workload.h"
+#include "attnd/bench/kernel/workload.h"
 
 namespace attnd::bench {
 

@@ -1,6 +1,6 @@
 // The benchmark's figures are worth only as much as its check, so these show that the check can fail.
 
-#include "attnd/bench/in_process.h"
+#include "attnd/bench/kernel/in_process.h"
 #include "attnd/tests/reference/formats.h"
 #include "attnd/tests/support/testing.h"
 

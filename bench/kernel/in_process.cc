@@ -1,8 +1,8 @@
-#include "attnd/bench/in_process.h"
+#include "attnd/bench/kernel/in_process.h"
 
 #include <algorithm>
 
-#include "attnd/runtime/stream_copy.h"
+#include "attnd/runtime/queue/stream_copy.h"
 
 namespace attnd::bench {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "attnd/bench/timing.h"
+#include "attnd/bench/kernel/timing.h"
 #include "attnd/runtime/engine.h"
 
 namespace attnd::bench {

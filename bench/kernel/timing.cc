@@ -1,4 +1,4 @@
-#include "attnd/bench/timing.h"
+#include "attnd/bench/kernel/timing.h"
 
 #include <algorithm>
 #include <stdexcept>

@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "attnd/bench/breakdown.h"
-#include "attnd/bench/check.h"
-#include "attnd/bench/workload.h"
+#include "attnd/bench/kernel/breakdown.h"
+#include "attnd/bench/kernel/check.h"
+#include "attnd/bench/kernel/workload.h"
 
 namespace attnd::bench {
 

@@ -1,11 +1,11 @@
-#include "attnd/bench/workload.h"
+#include "attnd/bench/kernel/workload.h"
 
 #include <cmath>
 #include <map>
 #include <stdexcept>
 #include <utility>
 
-#include "attnd/bench/parallel.h"
+#include "attnd/bench/kernel/parallel.h"
 #include "attnd/tests/reference/formats.h"
 #include "attnd/tests/reference/random.h"
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "attnd/bench/cases.h"
+#include "attnd/bench/kernel/cases.h"
 #include "attnd/runtime/config.h"
 #include "attnd/runtime/step.h"
 

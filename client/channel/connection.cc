@@ -1,8 +1,8 @@
-#include "attnd/client/connection.h"
+#include "attnd/client/channel/connection.h"
 
 #include <grpcpp/create_channel.h>
 
-#include "attnd/client/rpc.h"
+#include "attnd/client/channel/rpc.h"
 #include "attnd/proto/channel/fork.h"
 #include "attnd/proto/channel/secrets.h"
 #include "attnd/proto/channel/start.h"

@@ -1,4 +1,4 @@
-#include "attnd/client/lane_channel.h"
+#include "attnd/client/channel/lane_channel.h"
 
 #include <grpcpp/support/status_code_enum.h>
 
@@ -6,7 +6,7 @@
 #include <cstring>
 #include <system_error>
 
-#include "attnd/client/rpc.h"
+#include "attnd/client/channel/rpc.h"
 
 namespace attnd::client {
 namespace {

@@ -4,7 +4,7 @@
 #include <deque>
 #include <exception>
 
-#include "attnd/client/connection.h"
+#include "attnd/client/channel/connection.h"
 #include "attnd/client/lane/link.h"
 
 namespace attnd::client {

@@ -1,4 +1,4 @@
-#include "attnd/client/rpc.h"
+#include "attnd/client/channel/rpc.h"
 
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>

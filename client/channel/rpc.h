@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "attnd/client/connection.h"
+#include "attnd/client/channel/connection.h"
 
 namespace attnd::client {
 

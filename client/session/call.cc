@@ -1,4 +1,4 @@
-#include "attnd/client/call.h"
+#include "attnd/client/session/call.h"
 
 #include <google/protobuf/util/message_differencer.h>
 

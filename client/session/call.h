@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "attnd/client/connection.h"
-#include "attnd/client/failed_appends.h"
+#include "attnd/client/channel/connection.h"
+#include "attnd/client/session/failed_appends.h"
 
 namespace attnd::client {
 

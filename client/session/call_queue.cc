@@ -1,4 +1,4 @@
-#include "attnd/client/call_queue.h"
+#include "attnd/client/session/call_queue.h"
 
 #include <grpcpp/support/status_code_enum.h>
 

@@ -12,7 +12,7 @@
 #include <deque>
 #include <list>
 
-#include "attnd/client/transport.h"
+#include "attnd/client/session/transport.h"
 
 namespace attnd::client {
 

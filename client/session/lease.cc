@@ -1,4 +1,4 @@
-#include "attnd/client/lease.h"
+#include "attnd/client/session/lease.h"
 
 namespace attnd::client {
 namespace {

@@ -4,7 +4,7 @@
 #include <condition_variable>
 #include <thread>
 
-#include "attnd/client/connection.h"
+#include "attnd/client/channel/connection.h"
 
 namespace attnd::client {
 

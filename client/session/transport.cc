@@ -1,4 +1,4 @@
-#include "attnd/client/transport.h"
+#include "attnd/client/session/transport.h"
 
 namespace attnd::client {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <mutex>
 
-#include "attnd/client/call.h"
-#include "attnd/client/lane_channel.h"
-#include "attnd/client/rpc.h"
+#include "attnd/client/channel/lane_channel.h"
+#include "attnd/client/channel/rpc.h"
+#include "attnd/client/session/call.h"
 
 namespace attnd::client {
 

@@ -1,6 +1,8 @@
 attnd_find(hwy libhwy-dev 1.0.3)
 
-add_library(attnd_cpu STATIC attention.cc backend.cc cache.cc formats.cc host.cc tile.cc workers.cc)
+add_library(attnd_cpu STATIC
+  backend.cc host.cc workers.cc
+  attention/attention.cc attention/cache.cc attention/formats.cc attention/tile.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_abi PRIVATE hwy::hwy Threads::Threads)
 # The register blocks need their loops unrolled, and the format conversions theirs vectorised.
 target_compile_options(attnd_cpu PRIVATE $<$<CONFIG:Release>:-O3> -fno-trapping-math)

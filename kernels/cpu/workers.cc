@@ -6,8 +6,8 @@
 
 #include "attnd/kernels/abi/late_position.h"
 #include "attnd/kernels/abi/ring_access.h"
-#include "attnd/kernels/cpu/attention.h"
-#include "attnd/kernels/cpu/cache.h"
+#include "attnd/kernels/cpu/attention/attention.h"
+#include "attnd/kernels/cpu/attention/cache.h"
 
 namespace attnd::cpu {
 

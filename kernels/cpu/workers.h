@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "attnd/kernels/backend.h"
+#include "attnd/kernels/cpu/attention/tile.h"
 #include "attnd/kernels/cpu/doorbell.h"
 #include "attnd/kernels/cpu/host.h"
-#include "attnd/kernels/cpu/tile.h"
 
 namespace attnd::cpu {
 

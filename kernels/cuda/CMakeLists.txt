@@ -10,7 +10,7 @@ add_library(attnd_cuda STATIC backend.cc)
 target_link_libraries(attnd_cuda PUBLIC attnd_abi PRIVATE CUDA::cudart_static)
 
 function(attnd_add_kernel kernel cache dim timeline)
-  add_library(${kernel} OBJECT kernel.cu)
+  add_library(${kernel} OBJECT resident/kernel.cu)
   target_link_libraries(${kernel} PRIVATE attnd_abi)
   target_compile_definitions(${kernel} PRIVATE ATTND_CACHE=k${cache} ATTND_DIM=${dim} ATTND_TIMELINE=${timeline}
                                                ATTND_PLAIN_BARRIERS=$<BOOL:${ATTND_PLAIN_BARRIERS}>)

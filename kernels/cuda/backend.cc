@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "attnd/kernels/abi/ring_access.h"
-#include "attnd/kernels/cuda/launch.h"
+#include "attnd/kernels/cuda/resident/launch.h"
 #include "attnd/kernels/cuda/resources.h"
 
 namespace attnd::cuda {

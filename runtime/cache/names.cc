@@ -1,4 +1,4 @@
-#include "attnd/runtime/names.h"
+#include "attnd/runtime/cache/names.h"
 
 #include "attnd/common/random.h"
 

@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "attnd/runtime/call_log.h"
-#include "attnd/runtime/sequences.h"
+#include "attnd/runtime/cache/call_log.h"
+#include "attnd/runtime/cache/sequence_table.h"
 
 namespace attnd {
 

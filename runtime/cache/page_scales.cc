@@ -1,4 +1,4 @@
-#include "attnd/runtime/page_scales.h"
+#include "attnd/runtime/cache/page_scales.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "attnd/runtime/step.h"
+#include "attnd/kernels/abi/page.h"
 
 namespace attnd {
 
@@ -64,11 +64,6 @@ class PageSet {
  private:
   std::vector<bool> marked_;
   std::vector<PageId> members_;
-};
-
-struct PageCopy {
-  PageId from;
-  PageId to;
 };
 
 }  // namespace attnd

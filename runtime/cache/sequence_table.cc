@@ -1,9 +1,9 @@
-#include "attnd/runtime/sequences.h"
+#include "attnd/runtime/cache/sequence_table.h"
 
 #include <algorithm>
 
 #include "attnd/common/random.h"
-#include "attnd/runtime/rounding.h"
+#include "attnd/common/rounding.h"
 
 namespace attnd {
 namespace {

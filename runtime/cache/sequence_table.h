@@ -8,9 +8,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "attnd/runtime/cache/page_scales.h"
+#include "attnd/runtime/cache/pages.h"
 #include "attnd/runtime/config.h"
-#include "attnd/runtime/page_scales.h"
-#include "attnd/runtime/pages.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/step.h"
 

@@ -1,8 +1,8 @@
-#include "attnd/runtime/shape.h"
+#include "attnd/runtime/cache/shape_cache.h"
 
 #include <algorithm>
 
-#include "attnd/runtime/rounding.h"
+#include "attnd/common/rounding.h"
 
 namespace attnd {
 

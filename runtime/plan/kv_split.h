@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "attnd/runtime/rounding.h"
+#include "attnd/common/rounding.h"
 
 namespace attnd {
 

@@ -1,4 +1,4 @@
-#include "attnd/runtime/dealing.h"
+#include "attnd/runtime/plan/load_balance.h"
 
 #include <algorithm>
 #include <queue>

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "attnd/kernels/abi/plan.h"
-#include "attnd/runtime/cuts.h"
+#include "attnd/runtime/plan/kv_split.h"
 
 namespace attnd {
 

@@ -1,12 +1,12 @@
-#include "attnd/runtime/plan_builder.h"
+#include "attnd/runtime/plan/plan_builder.h"
 
 #include <algorithm>
 #include <array>
 #include <numeric>
 #include <utility>
 
+#include "attnd/common/rounding.h"
 #include "attnd/kernels/abi/command.h"
-#include "attnd/runtime/rounding.h"
 
 namespace attnd {
 

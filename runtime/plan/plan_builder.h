@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "attnd/runtime/dealing.h"
-#include "attnd/runtime/plan.h"
-#include "attnd/runtime/shape.h"
+#include "attnd/runtime/plan/load_balance.h"
+#include "attnd/runtime/plan/plan.h"
+#include "attnd/runtime/plan/shape.h"
 
 namespace attnd {
 

@@ -1,11 +1,11 @@
-#include "attnd/runtime/planner.h"
+#include "attnd/runtime/plan/planner.h"
 
 #include <algorithm>
 
-#include "attnd/runtime/dealing.h"
-#include "attnd/runtime/families.h"
-#include "attnd/runtime/plan_builder.h"
-#include "attnd/runtime/rounding.h"
+#include "attnd/common/rounding.h"
+#include "attnd/runtime/plan/load_balance.h"
+#include "attnd/runtime/plan/plan_builder.h"
+#include "attnd/runtime/plan/shared_prefix.h"
 
 namespace attnd {
 namespace {

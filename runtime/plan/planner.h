@@ -4,10 +4,10 @@
 #include <span>
 #include <vector>
 
-#include "attnd/runtime/pages.h"
-#include "attnd/runtime/plan.h"
-#include "attnd/runtime/planner_config.h"
-#include "attnd/runtime/shape.h"
+#include "attnd/kernels/abi/page.h"
+#include "attnd/runtime/plan/plan.h"
+#include "attnd/runtime/plan/planner_config.h"
+#include "attnd/runtime/plan/shape.h"
 
 namespace attnd {
 

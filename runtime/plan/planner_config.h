@@ -2,7 +2,7 @@
 
 #include "attnd/kernels/abi/plan.h"
 #include "attnd/kernels/abi/pool.h"
-#include "attnd/runtime/cuts.h"
+#include "attnd/runtime/plan/kv_split.h"
 
 namespace attnd {
 

@@ -2,14 +2,11 @@
 // It has no layer and no tensors, so a token's layers have the same one.
 #pragma once
 
-#include <deque>
-#include <memory>
 #include <span>
 #include <vector>
 
-#include "attnd/runtime/pages.h"
-#include "attnd/runtime/plan.h"
-#include "attnd/runtime/sequences.h"
+#include "attnd/kernels/abi/page.h"
+#include "attnd/runtime/plan/plan.h"
 
 namespace attnd {
 
@@ -60,42 +57,6 @@ struct StepShape {
   std::vector<Plan> plans;  // for the step by itself; made by the batcher when it first needs them
 
   uint32_t tokens() const { return rows.empty() ? 0 : rows.back().token + rows.back().tokens; }
-};
-
-// Makes shapes, and remembers the last few, along with their plans.
-class ShapeCache {
- public:
-  explicit ShapeCache(const CacheConfig& cache) : page_size_(cache.page_size), written_(cache.scheduler_pages) {}
-
-  // The rows' sequences must exist, and their tables cover them.
-  std::shared_ptr<StepShape> shape_of(Work work, std::span<const Row> rows, const Sequences& sequences);
-
- private:
-  struct RowKey {
-    uint64_t table_version;
-    uint32_t position;
-    uint32_t tokens;
-    uint32_t rope_position;
-
-    bool operator==(const RowKey&) const = default;
-  };
-
-  struct Entry {
-    std::vector<RowKey> key;
-    std::shared_ptr<StepShape> shape;
-  };
-
-  std::shared_ptr<StepShape> make_shape(Work work);
-  bool shares_a_written_page(const StepShape& shape);
-
-  uint32_t page_size_;
-  std::deque<Entry> recent_;  // newest first
-  size_t recent_pages_ = 0;
-
-  // Of the call in progress.
-  std::vector<RowKey> key_;
-  std::vector<const Sequence*> sequences_;
-  PageSet written_;
 };
 
 }  // namespace attnd

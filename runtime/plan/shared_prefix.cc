@@ -1,4 +1,4 @@
-#include "attnd/runtime/families.h"
+#include "attnd/runtime/plan/shared_prefix.h"
 
 #include <algorithm>
 #include <string_view>

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "attnd/runtime/planner_config.h"
-#include "attnd/runtime/shape.h"
+#include "attnd/runtime/plan/planner_config.h"
+#include "attnd/runtime/plan/shape.h"
 
 namespace attnd {
 

@@ -1,10 +1,10 @@
-#include "attnd/runtime/arena.h"
+#include "attnd/runtime/queue/arena.h"
 
 #include <algorithm>
 #include <utility>
 
+#include "attnd/common/rounding.h"
 #include "attnd/kernels/abi/command.h"
-#include "attnd/runtime/rounding.h"
 
 namespace attnd {
 

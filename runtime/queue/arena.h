@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "attnd/runtime/plan.h"
+#include "attnd/runtime/plan/plan.h"
 
 namespace attnd {
 

@@ -1,4 +1,4 @@
-#include "attnd/runtime/batcher.h"
+#include "attnd/runtime/queue/batcher.h"
 
 #include <algorithm>
 #include <thread>

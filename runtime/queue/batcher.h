@@ -12,8 +12,8 @@
 #include <string>
 
 #include "attnd/common/fork_guard.h"
-#include "attnd/runtime/planner.h"
-#include "attnd/runtime/producer.h"
+#include "attnd/runtime/plan/planner.h"
+#include "attnd/runtime/queue/ring_writer.h"
 
 namespace attnd {
 

@@ -1,4 +1,4 @@
-#include "attnd/runtime/buffer_pool.h"
+#include "attnd/runtime/queue/buffer_pool.h"
 
 #include <algorithm>
 #include <bit>

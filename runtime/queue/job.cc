@@ -1,10 +1,10 @@
-#include "attnd/runtime/job.h"
+#include "attnd/runtime/queue/job.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "attnd/runtime/rounding.h"
-#include "attnd/runtime/stream_copy.h"
+#include "attnd/common/rounding.h"
+#include "attnd/runtime/queue/stream_copy.h"
 #include "attnd/runtime/validate.h"
 
 namespace attnd {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "attnd/kernels/abi/command.h"
-#include "attnd/runtime/buffer_pool.h"
-#include "attnd/runtime/shape.h"
+#include "attnd/runtime/plan/shape.h"
+#include "attnd/runtime/queue/buffer_pool.h"
 
 namespace attnd {
 

@@ -1,4 +1,4 @@
-#include "attnd/runtime/producer.h"
+#include "attnd/runtime/queue/ring_writer.h"
 
 #include <algorithm>
 

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "attnd/kernels/abi/ring.h"
-#include "attnd/runtime/arena.h"
-#include "attnd/runtime/forecast.h"
-#include "attnd/runtime/job.h"
+#include "attnd/runtime/queue/arena.h"
+#include "attnd/runtime/queue/job.h"
+#include "attnd/runtime/queue/prefetch_hint.h"
 
 namespace attnd {
 

@@ -1,9 +1,9 @@
-#include "attnd/server/intake.h"
+#include "attnd/server/admission/admission.h"
 
 #include "attnd/common/random.h"
+#include "attnd/runtime/cache/sequence_table.h"
 #include "attnd/runtime/refuse.h"
-#include "attnd/runtime/sequences.h"
-#include "attnd/server/status.h"
+#include "attnd/server/base/status.h"
 
 namespace attnd::server {
 namespace {

@@ -7,13 +7,13 @@
 
 #include "attnd/runtime/engine.h"
 #include "attnd/runtime/validate.h"
-#include "attnd/server/budget.h"
-#include "attnd/server/cost.h"
-#include "attnd/server/metrics.h"
-#include "attnd/server/on_exit.h"
-#include "attnd/server/status.h"
-#include "attnd/server/turns.h"
-#include "attnd/server/wire.h"
+#include "attnd/server/admission/cost.h"
+#include "attnd/server/admission/fair_queue.h"
+#include "attnd/server/admission/memory_budget.h"
+#include "attnd/server/admission/wire.h"
+#include "attnd/server/base/on_exit.h"
+#include "attnd/server/base/status.h"
+#include "attnd/server/telemetry/metrics.h"
 
 namespace attnd::server {
 

@@ -1,5 +1,5 @@
 // The sums are in doubles, which no shape overflows.
-#include "attnd/server/cost.h"
+#include "attnd/server/admission/cost.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,9 +1,9 @@
-#include "attnd/server/turns.h"
+#include "attnd/server/admission/fair_queue.h"
 
 #include <algorithm>
 
-#include "attnd/server/caller.h"
-#include "attnd/server/on_exit.h"
+#include "attnd/server/base/caller.h"
+#include "attnd/server/base/on_exit.h"
 
 namespace attnd::server {
 

@@ -1,10 +1,10 @@
-#include "attnd/server/budget.h"
+#include "attnd/server/admission/memory_budget.h"
 
 #include <algorithm>
 
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/on_exit.h"
-#include "attnd/server/status.h"
+#include "attnd/server/base/on_exit.h"
+#include "attnd/server/base/status.h"
 
 namespace attnd::server {
 

@@ -12,7 +12,7 @@
 #include <mutex>
 #include <utility>
 
-#include "attnd/server/caller.h"
+#include "attnd/server/base/caller.h"
 
 namespace attnd::server {
 

@@ -1,4 +1,4 @@
-#include "attnd/server/screen.h"
+#include "attnd/server/admission/prescan.h"
 
 #include <google/protobuf/wire_format.h>
 
@@ -6,7 +6,7 @@
 #include <span>
 
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/status.h"
+#include "attnd/server/base/status.h"
 
 namespace attnd::server {
 namespace {

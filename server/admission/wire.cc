@@ -1,4 +1,4 @@
-#include "attnd/server/wire.h"
+#include "attnd/server/admission/wire.h"
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
@@ -11,7 +11,7 @@
 #include "attnd/proto/lane/layout.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/validate.h"
-#include "attnd/server/status.h"
+#include "attnd/server/base/status.h"
 
 namespace attnd::server {
 namespace {

@@ -10,7 +10,7 @@
 #include "attnd/proto/attention.pb.h"
 #include "attnd/runtime/config.h"
 #include "attnd/runtime/step.h"
-#include "attnd/server/screen.h"
+#include "attnd/server/admission/prescan.h"
 
 namespace attnd::server {
 

@@ -1,4 +1,4 @@
-#include "attnd/server/quote.h"
+#include "attnd/server/base/quote.h"
 
 #include <spdlog/fmt/fmt.h>
 

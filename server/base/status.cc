@@ -1,4 +1,4 @@
-#include "attnd/server/status.h"
+#include "attnd/server/base/status.h"
 
 namespace attnd::server {
 

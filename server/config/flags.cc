@@ -1,5 +1,5 @@
 // The flags' spelling. Whether their values make a cache that can be served is the engine's to say.
-#include "attnd/server/flags.h"
+#include "attnd/server/config/flags.h"
 
 #include <spdlog/fmt/fmt.h>
 
@@ -10,8 +10,8 @@
 #include <stdexcept>
 
 #include "attnd/runtime/engine.h"
-#include "attnd/server/model_config.h"
-#include "attnd/server/quote.h"
+#include "attnd/server/base/quote.h"
+#include "attnd/server/config/model_config.h"
 
 namespace attnd::server {
 namespace {

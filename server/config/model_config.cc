@@ -1,13 +1,13 @@
-#include "attnd/server/model_config.h"
+#include "attnd/server/config/model_config.h"
 
 #include <spdlog/fmt/fmt.h>
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "attnd/server/model_layers.h"
-#include "attnd/server/model_settings.h"
-#include "attnd/server/quote.h"
+#include "attnd/server/base/quote.h"
+#include "attnd/server/config/model_layers.h"
+#include "attnd/server/config/model_settings.h"
 
 namespace attnd::server {
 namespace {

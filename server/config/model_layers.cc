@@ -1,11 +1,11 @@
-#include "attnd/server/model_layers.h"
+#include "attnd/server/config/model_layers.h"
 
 #include <spdlog/fmt/fmt.h>
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "attnd/server/quote.h"
+#include "attnd/server/base/quote.h"
 
 namespace attnd::server {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "attnd/server/model_settings.h"
+#include "attnd/server/config/model_settings.h"
 
 namespace attnd::server {
 

@@ -1,4 +1,4 @@
-#include "attnd/server/model_settings.h"
+#include "attnd/server/config/model_settings.h"
 
 #include <spdlog/fmt/fmt.h>
 
@@ -17,7 +17,7 @@ namespace {
 using nlohmann::json;
 
 constexpr std::string_view kFamilies =
-#include "attnd/server/model_families.inc"
+#include "attnd/server/config/model_families.inc"
     ;
 // In that table, a default that the family works out from other keys.
 constexpr const char* kComputed = "computed";

@@ -1,4 +1,4 @@
-#include "attnd/server/trimmer.h"
+#include "attnd/server/host/heap_trim.h"
 
 #include <malloc.h>
 #include <unistd.h>
@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <fstream>
 
-#include "attnd/server/every.h"
+#include "attnd/server/base/every.h"
 
 namespace attnd::server {
 namespace {

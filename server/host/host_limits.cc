@@ -1,4 +1,4 @@
-#include "attnd/server/host_limits.h"
+#include "attnd/server/host/host_limits.h"
 
 #include <malloc.h>
 #include <pthread.h>

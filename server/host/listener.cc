@@ -1,4 +1,4 @@
-#include "attnd/server/listener.h"
+#include "attnd/server/host/listener.h"
 
 #include <fcntl.h>
 #include <linux/tcp.h>
@@ -17,8 +17,8 @@
 #include <set>
 #include <stdexcept>
 
-#include "attnd/server/host_limits.h"
-#include "attnd/server/quote.h"
+#include "attnd/server/base/quote.h"
+#include "attnd/server/host/host_limits.h"
 
 namespace attnd::server {
 namespace {

@@ -1,4 +1,4 @@
-#include "attnd/server/lane.h"
+#include "attnd/server/lane/lane.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -11,8 +11,8 @@
 
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/validate.h"
-#include "attnd/server/status.h"
-#include "attnd/server/wire.h"
+#include "attnd/server/admission/wire.h"
+#include "attnd/server/base/status.h"
 
 namespace attnd::server {
 namespace {

@@ -6,7 +6,7 @@
 #include <stop_token>
 
 #include "attnd/proto/lane/posix.h"
-#include "attnd/server/intake.h"
+#include "attnd/server/admission/admission.h"
 
 namespace attnd::server {
 

@@ -1,6 +1,6 @@
-#include "attnd/server/lanes.h"
+#include "attnd/server/lane/lanes.h"
 
-#include "attnd/server/lane.h"
+#include "attnd/server/lane/lane.h"
 
 namespace attnd::server {
 

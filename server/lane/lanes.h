@@ -5,9 +5,9 @@
 #include <list>
 #include <thread>
 
-#include "attnd/server/flags.h"
-#include "attnd/server/intake.h"
-#include "attnd/server/listener.h"
+#include "attnd/server/admission/admission.h"
+#include "attnd/server/config/flags.h"
+#include "attnd/server/host/listener.h"
 
 namespace attnd::server {
 

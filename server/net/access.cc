@@ -1,4 +1,4 @@
-#include "attnd/server/access.h"
+#include "attnd/server/net/access.h"
 
 #include <openssl/crypto.h>
 #include <openssl/sha.h>

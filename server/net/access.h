@@ -9,8 +9,8 @@
 #include <optional>
 
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/flags.h"
-#include "attnd/server/listener.h"
+#include "attnd/server/config/flags.h"
+#include "attnd/server/host/listener.h"
 
 namespace attnd::server {
 

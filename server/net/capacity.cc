@@ -1,12 +1,12 @@
-#include "attnd/server/capacity.h"
+#include "attnd/server/net/capacity.h"
 
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <thread>
 
-#include "attnd/server/exposer.h"
-#include "attnd/server/host_limits.h"
+#include "attnd/server/host/host_limits.h"
+#include "attnd/server/telemetry/metrics_server.h"
 
 namespace attnd::server {
 namespace {

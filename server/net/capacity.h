@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "attnd/server/flags.h"
+#include "attnd/server/config/flags.h"
 
 namespace attnd::server {
 

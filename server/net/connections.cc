@@ -1,4 +1,4 @@
-#include "attnd/server/connections.h"
+#include "attnd/server/net/connections.h"
 
 #include <fcntl.h>
 #include <linux/sockios.h>
@@ -9,7 +9,7 @@
 
 #include <utility>
 
-#include "attnd/server/every.h"
+#include "attnd/server/base/every.h"
 
 namespace attnd::server {
 namespace {

@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "attnd/proto/lane/posix.h"
-#include "attnd/server/capacity.h"
-#include "attnd/server/metrics.h"
-#include "attnd/server/uploads.h"
+#include "attnd/server/net/capacity.h"
+#include "attnd/server/net/upload_limit.h"
+#include "attnd/server/telemetry/metrics.h"
 
 namespace attnd::server {
 

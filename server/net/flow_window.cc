@@ -1,4 +1,4 @@
-#include "attnd/server/flow_window.h"
+#include "attnd/server/net/flow_window.h"
 
 #include <grpcpp/version_info.h>
 

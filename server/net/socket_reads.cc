@@ -1,4 +1,4 @@
-#include "attnd/server/inflow.h"
+#include "attnd/server/net/socket_reads.h"
 
 #include <netdb.h>
 #include <sys/ioctl.h>

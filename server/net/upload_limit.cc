@@ -1,4 +1,4 @@
-#include "attnd/server/uploads.h"
+#include "attnd/server/net/upload_limit.h"
 
 #include <algorithm>
 #include <utility>

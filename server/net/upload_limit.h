@@ -12,7 +12,7 @@
 #include <mutex>
 #include <utility>
 
-#include "attnd/server/inflow.h"
+#include "attnd/server/net/socket_reads.h"
 
 namespace attnd::server {
 

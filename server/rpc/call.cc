@@ -1,11 +1,11 @@
-#include "attnd/server/call.h"
+#include "attnd/server/rpc/call.h"
 
 #include <grpcpp/support/method_handler.h>
 #include <spdlog/spdlog.h>
 
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/host_limits.h"
-#include "attnd/server/on_exit.h"
+#include "attnd/server/base/on_exit.h"
+#include "attnd/server/host/host_limits.h"
 
 namespace attnd::server {
 

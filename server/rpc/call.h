@@ -15,11 +15,11 @@
 #include <optional>
 #include <unordered_set>
 
-#include "attnd/server/access.h"
-#include "attnd/server/caller.h"
-#include "attnd/server/capacity.h"
-#include "attnd/server/metrics.h"
-#include "attnd/server/uploads.h"
+#include "attnd/server/base/caller.h"
+#include "attnd/server/net/access.h"
+#include "attnd/server/net/capacity.h"
+#include "attnd/server/net/upload_limit.h"
+#include "attnd/server/telemetry/metrics.h"
 
 namespace attnd::server {
 

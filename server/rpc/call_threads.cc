@@ -1,4 +1,4 @@
-#include "attnd/server/call_threads.h"
+#include "attnd/server/rpc/call_threads.h"
 
 #include <grpcpp/server.h>
 #include <spdlog/spdlog.h>
@@ -9,8 +9,8 @@
 #include <system_error>
 #include <utility>
 
-#include "attnd/server/every.h"
-#include "attnd/server/host_limits.h"
+#include "attnd/server/base/every.h"
+#include "attnd/server/host/host_limits.h"
 
 namespace attnd::server {
 namespace {

@@ -1,11 +1,11 @@
-#include "attnd/server/grpc_server.h"
+#include "attnd/server/rpc/grpc_server.h"
 
 #include <fcntl.h>
 
 #include <algorithm>
 
-#include "attnd/server/call_threads.h"
-#include "attnd/server/flow_window.h"
+#include "attnd/server/net/flow_window.h"
+#include "attnd/server/rpc/call_threads.h"
 
 namespace attnd::server {
 namespace {

@@ -8,9 +8,9 @@
 #include <memory>
 #include <thread>
 
-#include "attnd/server/access.h"
-#include "attnd/server/connections.h"
-#include "attnd/server/service.h"
+#include "attnd/server/net/access.h"
+#include "attnd/server/net/connections.h"
+#include "attnd/server/rpc/service.h"
 
 namespace attnd::server {
 

@@ -1,4 +1,4 @@
-#include "attnd/server/service.h"
+#include "attnd/server/rpc/service.h"
 
 #include <spdlog/spdlog.h>
 
@@ -7,9 +7,9 @@
 
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/validate.h"
-#include "attnd/server/quote.h"
-#include "attnd/server/status.h"
-#include "attnd/server/step_stream.h"
+#include "attnd/server/base/quote.h"
+#include "attnd/server/base/status.h"
+#include "attnd/server/rpc/step_stream.h"
 
 namespace attnd::server {
 namespace {

@@ -8,9 +8,9 @@
 #include <string>
 
 #include "attnd/proto/attention.pb.h"
-#include "attnd/server/call.h"
-#include "attnd/server/intake.h"
-#include "attnd/server/standard.h"
+#include "attnd/server/admission/admission.h"
+#include "attnd/server/rpc/call.h"
+#include "attnd/server/rpc/standard.h"
 
 namespace attnd::server {
 

@@ -1,12 +1,12 @@
-#include "attnd/server/standard.h"
+#include "attnd/server/rpc/standard.h"
 
 #include <google/protobuf/descriptor.pb.h>
 
 #include <thread>
 
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/standard.pb.h"
-#include "attnd/server/wire.h"
+#include "attnd/server/admission/wire.h"
+#include "attnd/server/rpc/standard.pb.h"
 
 namespace attnd::server {
 namespace {

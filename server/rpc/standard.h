@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "attnd/server/access.h"
-#include "attnd/server/call.h"
+#include "attnd/server/net/access.h"
+#include "attnd/server/rpc/call.h"
 
 namespace attnd::server {
 

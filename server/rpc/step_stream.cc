@@ -1,7 +1,7 @@
 // gRPC's blocking API needs one thread to read and one to write. The two take whichever job is free, writing first.
 // So the thread that read a lone step also answers it. While a client keeps to lone steps, the other is not even woken
 // to read on: it looks in now and then, in case the client has begun to pipeline.
-#include "attnd/server/step_stream.h"
+#include "attnd/server/rpc/step_stream.h"
 
 #include <atomic>
 #include <condition_variable>
@@ -11,7 +11,7 @@
 #include <optional>
 #include <thread>
 
-#include "attnd/server/wire.h"
+#include "attnd/server/admission/wire.h"
 
 namespace attnd::server {
 namespace {

@@ -1,8 +1,8 @@
 // Steps over gRPC: one alone, and StreamAppendAttend's pipeline.
 #pragma once
 
-#include "attnd/server/call.h"
-#include "attnd/server/intake.h"
+#include "attnd/server/admission/admission.h"
+#include "attnd/server/rpc/call.h"
 
 namespace attnd::server {
 

@@ -1,11 +1,11 @@
-#include "attnd/server/logging.h"
+#include "attnd/server/telemetry/logging.h"
 
 #include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 
 #include "attnd/proto/channel/grpc_log.h"
-#include "attnd/server/quote.h"
+#include "attnd/server/base/quote.h"
 
 namespace attnd::server {
 namespace {

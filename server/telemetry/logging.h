@@ -1,6 +1,6 @@
 #pragma once
 
-#include "attnd/server/flags.h"
+#include "attnd/server/config/flags.h"
 
 namespace attnd::server {
 

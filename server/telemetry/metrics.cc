@@ -1,4 +1,4 @@
-#include "attnd/server/metrics.h"
+#include "attnd/server/telemetry/metrics.h"
 
 #include <spdlog/spdlog.h>
 

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "attnd/runtime/engine.h"
-#include "attnd/server/status.h"
+#include "attnd/server/base/status.h"
 
 namespace attnd::server {
 

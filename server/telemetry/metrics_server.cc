@@ -1,4 +1,4 @@
-#include "attnd/server/exposer.h"
+#include "attnd/server/telemetry/metrics_server.h"
 
 #include <poll.h>
 #include <prometheus/text_serializer.h>

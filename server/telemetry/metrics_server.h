@@ -7,8 +7,8 @@
 #include <list>
 #include <thread>
 
-#include "attnd/server/listener.h"
-#include "attnd/server/metrics.h"
+#include "attnd/server/host/listener.h"
+#include "attnd/server/telemetry/metrics.h"
 
 namespace attnd::server {
 

@@ -1,4 +1,4 @@
-# Another project, which tests/python/test_find_package.py builds against an installed attnd.
+# Another project, which tests/python/packages/test_find_package.py builds against an installed attnd.
 cmake_minimum_required(VERSION 3.25)
 project(consumer CXX)
 

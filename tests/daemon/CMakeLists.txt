@@ -2,9 +2,13 @@
 find_package(nlohmann_json REQUIRED)
 
 add_executable(attnd-daemon-tests
-  access_test.cc attnctl_test.cc cgroup_test.cc files_test.cc flags_test.cc lane_test.cc lifecycle_test.cc
-  metrics_test.cc model_flag_test.cc overload_test.cc process.cc queue_test.cc refusal_test.cc scheduler.cc
-  service_test.cc session_test.cc soak_test.cc standard_test.cc stream_test.cc uploads_test.cc)
+  lane_test.cc metrics_test.cc soak_test.cc
+  admission/overload_test.cc admission/queue_test.cc admission/uploads_test.cc
+  client/attnctl_test.cc client/session_test.cc
+  config/flags_test.cc config/model_flag_test.cc
+  harness/process.cc harness/scheduler.cc
+  host/cgroup_test.cc host/files_test.cc host/lifecycle_test.cc
+  rpc/access_test.cc rpc/refusal_test.cc rpc/service_test.cc rpc/standard_test.cc rpc/stream_test.cc)
 attnd_folder(attnd-daemon-tests)
 target_link_libraries(attnd-daemon-tests PRIVATE
   attnd_test_support attnd_server attnd_safetensors nlohmann_json::nlohmann_json)

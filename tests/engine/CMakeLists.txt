@@ -6,12 +6,15 @@ target_link_libraries(attnd_test_harness PUBLIC attnd_runtime attnd_test_support
 set_source_files_properties(harness/call.cc harness/checks.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 add_executable(attnd-tests
-  decode_test.cc extend_test.cc invariance_test.cc large_test.cc late_test.cc layout_test.cc lifecycle_test.cc
-  limits_test.cc look_ahead_test.cc numbers_test.cc options_test.cc pages_test.cc reference_test.cc refusals_test.cc
-  repeats_test.cc ring_test.cc sharing_test.cc tensors_test.cc traffic_test.cc transformer_test.cc undoing_test.cc)
+  attention/decode_test.cc attention/extend_test.cc attention/invariance_test.cc attention/large_test.cc
+  attention/layout_test.cc attention/numbers_test.cc attention/options_test.cc attention/reference_test.cc
+  attention/sharing_test.cc attention/transformer_test.cc
+  cache/limits_test.cc cache/pages_test.cc cache/refusals_test.cc cache/repeats_test.cc cache/undoing_test.cc
+  queue/late_test.cc queue/lifecycle_test.cc queue/look_ahead_test.cc queue/ring_test.cc queue/tensors_test.cc
+  queue/traffic_test.cc)
 target_link_libraries(attnd-tests PRIVATE attnd_test_harness)
 if(ATTND_WITH_CUDA)
-  target_sources(attnd-tests PRIVATE streams_test.cc)
+  target_sources(attnd-tests PRIVATE queue/streams_test.cc)
   target_link_libraries(attnd-tests PRIVATE CUDA::cudart_static)
 endif()
 target_compile_options(attnd-tests PRIVATE -O0) # the cases compile faster, and the harness does the heavy work

@@ -1,5 +1,5 @@
 // An input is the value of a size, of a duration and of a count.
-#include "attnd/server/flags.h"
+#include "attnd/server/config/flags.h"
 
 #include "attnd/tests/fuzz/require.h"
 

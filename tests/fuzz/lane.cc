@@ -1,5 +1,5 @@
 // An input is XORed over a lane's request slot and its message, which start as a step that would be accepted.
-#include "attnd/server/lane.h"
+#include "attnd/server/lane/lane.h"
 
 #include <sys/socket.h>
 

@@ -1,7 +1,7 @@
 // A tiny cache behind an Intake, with limits that short inputs can reach.
 #pragma once
 
-#include "attnd/server/intake.h"
+#include "attnd/server/admission/admission.h"
 #include "attnd/tests/fuzz/require.h"
 
 namespace attnd::fuzz {

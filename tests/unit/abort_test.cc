@@ -1,7 +1,8 @@
 // The CPU backend, failed in the middle of an item.
 #include <thread>
 
-#include "attnd/runtime/batcher.h"
+#include "attnd/runtime/cache/shape_cache.h"
+#include "attnd/runtime/queue/batcher.h"
 #include "attnd/runtime/startup.h"
 #include "attnd/tests/support/testing.h"
 

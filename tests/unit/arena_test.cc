@@ -1,4 +1,4 @@
-#include "attnd/runtime/arena.h"
+#include "attnd/runtime/queue/arena.h"
 
 #include <cstring>
 

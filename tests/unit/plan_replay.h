@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "attnd/runtime/planner.h"
+#include "attnd/runtime/plan/planner.h"
 
 namespace attnd::testing {
 

@@ -1,10 +1,10 @@
 // The producer on a ring that nothing consumes: each test acknowledges commands itself.
-#include "attnd/runtime/producer.h"
+#include "attnd/runtime/queue/ring_writer.h"
 
 #include <map>
 
+#include "attnd/common/rounding.h"
 #include "attnd/kernels/abi/ring_access.h"
-#include "attnd/runtime/rounding.h"
 #include "attnd/tests/reference/random.h"
 #include "attnd/tests/support/testing.h"
 

@@ -1,5 +1,5 @@
 // Random calls on a small pool, in which each slot holds the number of the append that wrote it.
-#include "attnd/runtime/sequences.h"
+#include "attnd/runtime/cache/sequence_table.h"
 
 #include <algorithm>
 #include <map>

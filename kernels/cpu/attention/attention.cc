@@ -1,11 +1,11 @@
-#include "attnd/kernels/cpu/attention.h"
+#include "attnd/kernels/cpu/attention/attention.h"
 
 #include <vector>
 
 #include "attnd/kernels/abi/query.h"
-#include "attnd/kernels/cpu/cache.h"
-#include "attnd/kernels/cpu/formats.h"
-#include "attnd/kernels/cpu/rope.h"
+#include "attnd/kernels/cpu/attention/cache.h"
+#include "attnd/kernels/cpu/attention/formats.h"
+#include "attnd/kernels/cpu/attention/rope.h"
 
 namespace attnd::cpu {
 namespace {

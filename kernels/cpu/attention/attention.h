@@ -1,8 +1,8 @@
 // The two operations that produce attention: over positions, and over the pieces of a row that was cut.
 #pragma once
 
-#include "attnd/kernels/cpu/task.h"
-#include "attnd/kernels/cpu/tile.h"
+#include "attnd/kernels/cpu/attention/task.h"
+#include "attnd/kernels/cpu/attention/tile.h"
 
 namespace attnd::cpu {
 

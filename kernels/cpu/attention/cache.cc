@@ -1,11 +1,11 @@
-#include "attnd/kernels/cpu/cache.h"
+#include "attnd/kernels/cpu/attention/cache.h"
 
 #include <array>
 #include <cstring>
 #include <vector>
 
-#include "attnd/kernels/cpu/formats.h"
-#include "attnd/kernels/cpu/rope.h"
+#include "attnd/kernels/cpu/attention/formats.h"
+#include "attnd/kernels/cpu/attention/rope.h"
 
 namespace attnd::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // The operations that move keys and values into, out of and within the pool.
 #pragma once
 
-#include "attnd/kernels/cpu/task.h"
+#include "attnd/kernels/cpu/attention/task.h"
 
 namespace attnd::cpu {
 

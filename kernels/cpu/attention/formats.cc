@@ -1,4 +1,4 @@
-#include "attnd/kernels/cpu/formats.h"
+#include "attnd/kernels/cpu/attention/formats.h"
 
 #include <bit>
 #include <cstdint>

@@ -9,7 +9,7 @@
 
 #include <hwy/highway.h>
 
-#include "attnd/kernels/cpu/task.h"
+#include "attnd/kernels/cpu/attention/task.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {

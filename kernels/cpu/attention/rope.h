@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 
-#include "attnd/kernels/cpu/formats.h"
-#include "attnd/kernels/cpu/task.h"
+#include "attnd/kernels/cpu/attention/formats.h"
+#include "attnd/kernels/cpu/attention/task.h"
 
 namespace attnd::cpu {
 

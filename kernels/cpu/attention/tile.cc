@@ -1,13 +1,13 @@
 // Highway compiles this file once for each instruction set, by including it again.
-#include "attnd/kernels/cpu/tile.h"
+#include "attnd/kernels/cpu/attention/tile.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "attnd/kernels/cpu/tile.cc"
+#define HWY_TARGET_INCLUDE "attnd/kernels/cpu/attention/tile.cc"
 #include <hwy/foreach_target.h>
 // After foreach_target.h, which sets the instruction set that these are read for.
 #include <hwy/contrib/math/math-inl.h>
 
-#include "attnd/kernels/cpu/vectors-inl.h"
+#include "attnd/kernels/cpu/attention/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "attnd/kernels/cpu/softmax.h"
-#include "attnd/kernels/cpu/task.h"
+#include "attnd/kernels/cpu/attention/softmax.h"
+#include "attnd/kernels/cpu/attention/task.h"
 
 namespace attnd::cpu {
 

@@ -8,8 +8,8 @@
 
 #include <hwy/highway.h>
 
-#include "attnd/kernels/cpu/products-inl.h"
-#include "attnd/kernels/cpu/tile.h"
+#include "attnd/kernels/cpu/attention/products-inl.h"
+#include "attnd/kernels/cpu/attention/tile.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {

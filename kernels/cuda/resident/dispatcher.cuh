@@ -2,10 +2,10 @@
 #pragma once
 
 #include "attnd/kernels/abi/late_position.h"
-#include "attnd/kernels/cuda/block/timeline.cuh"
-#include "attnd/kernels/cuda/roles/follower.cuh"
-#include "attnd/kernels/cuda/roles/scout.cuh"
-#include "attnd/kernels/cuda/roles/watchdog.cuh"
+#include "attnd/kernels/cuda/attention/block/timeline.cuh"
+#include "attnd/kernels/cuda/resident/follower.cuh"
+#include "attnd/kernels/cuda/resident/prefetcher.cuh"
+#include "attnd/kernels/cuda/resident/watchdog.cuh"
 
 namespace attnd::cuda {
 

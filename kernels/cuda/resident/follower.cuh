@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstring>
 
-#include "attnd/kernels/cuda/launch.h"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
+#include "attnd/kernels/cuda/resident/launch.h"
 
 // A member of a Follower's abi::Command.
 #define ATTND_FIELD(follower, member) \

@@ -2,7 +2,7 @@
 // so that each byte crosses PCIe once, and does so while the blocks are still finding out what their items are.
 #pragma once
 
-#include "attnd/kernels/cuda/roles/follower.cuh"
+#include "attnd/kernels/cuda/resident/follower.cuh"
 
 namespace attnd::cuda {
 

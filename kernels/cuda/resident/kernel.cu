@@ -4,13 +4,13 @@
 //                           -> couriers -> stage ---------------------------------------^
 //
 // It is compiled once for each ATTND_CACHE and ATTND_DIM, and once more with ATTND_TIMELINE.
-#include "attnd/kernels/cuda/roles/consumer.cuh"
-#include "attnd/kernels/cuda/roles/courier.cuh"
-#include "attnd/kernels/cuda/roles/dispatcher.cuh"
-#include "attnd/kernels/cuda/roles/loader.cuh"
-#include "attnd/kernels/cuda/roles/poller.cuh"
-#include "attnd/kernels/cuda/roles/retirer.cuh"
-#include "attnd/kernels/cuda/roles/widener.cuh"
+#include "attnd/kernels/cuda/attention/roles/consumer.cuh"
+#include "attnd/kernels/cuda/attention/roles/loader.cuh"
+#include "attnd/kernels/cuda/attention/roles/widener.cuh"
+#include "attnd/kernels/cuda/resident/dispatcher.cuh"
+#include "attnd/kernels/cuda/resident/input_stager.cuh"
+#include "attnd/kernels/cuda/resident/poller.cuh"
+#include "attnd/kernels/cuda/resident/retirer.cuh"
 
 namespace attnd::cuda {
 

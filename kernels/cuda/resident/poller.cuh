@@ -1,7 +1,7 @@
 // The poller: the one warp of the grid that reads the ring. It relays each command, and decides when the kernel leaves.
 #pragma once
 
-#include "attnd/kernels/cuda/roles/watchdog.cuh"
+#include "attnd/kernels/cuda/resident/watchdog.cuh"
 
 namespace attnd::cuda {
 

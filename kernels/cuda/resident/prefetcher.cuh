@@ -2,7 +2,7 @@
 // step that the host expects next, into shared memory as far as that goes, and then into L2.
 #pragma once
 
-#include "attnd/kernels/cuda/block/shared.cuh"
+#include "attnd/kernels/cuda/attention/block/shared.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 

@@ -1,8 +1,8 @@
 // The retirer: a warp that reports the block's part of each command done, so that no consumer waits on the fences.
 #pragma once
 
-#include "attnd/kernels/cuda/block/task.cuh"
-#include "attnd/kernels/cuda/block/timeline.cuh"
+#include "attnd/kernels/cuda/attention/block/task.cuh"
+#include "attnd/kernels/cuda/attention/block/timeline.cuh"
 
 namespace attnd::cuda {
 

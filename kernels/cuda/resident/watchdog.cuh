@@ -1,8 +1,8 @@
 // The watchdog: the way out of every spin in the kernel.
 #pragma once
 
-#include "attnd/kernels/cuda/launch.h"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
+#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "attnd/proto/attention.grpc.pb.h"
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

@@ -2,10 +2,10 @@
 #include <future>
 #include <thread>
 
-#include "attnd/server/budget.h"
-#include "attnd/server/status.h"
-#include "attnd/server/turns.h"
-#include "attnd/tests/daemon/process.h"
+#include "attnd/server/admission/fair_queue.h"
+#include "attnd/server/admission/memory_budget.h"
+#include "attnd/server/base/status.h"
+#include "attnd/tests/daemon/harness/process.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

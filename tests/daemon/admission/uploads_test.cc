@@ -1,11 +1,11 @@
 // Whose uploads are cancelled when too many bytes are arriving: the ledger by itself, and then in a daemon.
-#include "attnd/server/uploads.h"
+#include "attnd/server/net/upload_limit.h"
 
 #include <future>
 #include <list>
 
-#include "attnd/server/capacity.h"
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/server/net/capacity.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

@@ -9,7 +9,7 @@
 
 #include "attnd/client/safetensors.h"
 #include "attnd/proto/attention.grpc.pb.h"
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

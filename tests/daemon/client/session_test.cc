@@ -2,7 +2,7 @@
 #include <csignal>
 #include <thread>
 
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

@@ -1,7 +1,7 @@
 // The daemon's command line, read without starting one.
-#include "attnd/server/flags.h"
+#include "attnd/server/config/flags.h"
 
-#include "attnd/tests/daemon/process.h"
+#include "attnd/tests/daemon/harness/process.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

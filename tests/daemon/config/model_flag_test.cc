@@ -1,8 +1,8 @@
 // The daemon's --model, read without starting one.
 #include <array>
 
-#include "attnd/server/flags.h"
-#include "attnd/tests/daemon/process.h"
+#include "attnd/server/config/flags.h"
+#include "attnd/tests/daemon/harness/process.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

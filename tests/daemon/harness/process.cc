@@ -1,4 +1,4 @@
-#include "attnd/tests/daemon/process.h"
+#include "attnd/tests/daemon/harness/process.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>

@@ -1,4 +1,4 @@
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "attnd/client/connection.h"
-#include "attnd/tests/daemon/process.h"
+#include "attnd/client/channel/connection.h"
+#include "attnd/tests/daemon/harness/process.h"
 #include "attnd/tests/reference/random.h"
 
 namespace attnd::testing {

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "attnd/kernels/cpu/host.h"
-#include "attnd/tests/daemon/process.h"
+#include "attnd/tests/daemon/harness/process.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

@@ -4,7 +4,7 @@
 
 #include "attnd/client/safetensors.h"
 #include "attnd/client/tensor.h"
-#include "attnd/tests/daemon/process.h"
+#include "attnd/tests/daemon/harness/process.h"
 #include "attnd/tests/reference/formats.h"
 #include "attnd/tests/support/testing.h"
 

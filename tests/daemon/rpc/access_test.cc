@@ -3,7 +3,7 @@
 
 #include <csignal>
 
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

@@ -1,7 +1,7 @@
 // A refusal has the contract's code and trailer, and changes nothing.
 #include <cmath>
 
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <list>
 
-#include "attnd/server/call.h"
-#include "attnd/tests/daemon/scheduler.h"
+#include "attnd/server/rpc/call.h"
+#include "attnd/tests/daemon/harness/scheduler.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {

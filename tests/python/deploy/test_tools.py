@@ -55,7 +55,7 @@ def test_promtool_accepts_the_metrics(metrics):
 
 def test_each_alert_fires_when_it_should():
     run("promtool", "check", "rules", ROOT / "deploy/alerts.yml")
-    run("promtool", "test", "rules", ROOT / "tests/python/alerts_test.yml")
+    run("promtool", "test", "rules", ROOT / "tests/python/deploy/alerts_test.yml")
 
 
 def test_promtool_accepts_the_dashboards_queries(tmp_path):

@@ -5,9 +5,9 @@
 // no command writes a tile that it also loads whole.
 #pragma once
 
-#include "attnd/kernels/cuda/block/variant.cuh"
-#include "attnd/kernels/cuda/launch.h"
+#include "attnd/kernels/cuda/attention/block/variant.cuh"
 #include "attnd/kernels/cuda/ptx/barrier.cuh"
+#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 

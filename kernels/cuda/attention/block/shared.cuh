@@ -1,9 +1,9 @@
 // A block's shared memory.
 #pragma once
 
-#include "attnd/kernels/cuda/block/guesses.cuh"
-#include "attnd/kernels/cuda/block/tile_ring.cuh"
-#include "attnd/kernels/cuda/block/variant.cuh"
+#include "attnd/kernels/cuda/attention/block/prefetched_tiles.cuh"
+#include "attnd/kernels/cuda/attention/block/tile_ring.cuh"
+#include "attnd/kernels/cuda/attention/block/variant.cuh"
 
 namespace attnd::cuda {
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "attnd/kernels/abi/command.h"
-#include "attnd/kernels/cuda/launch.h"
 #include "attnd/kernels/cuda/ptx/barrier.cuh"
+#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 

@@ -1,7 +1,7 @@
 // One of a block's two consumer warpgroups, and how it keeps step with itself and with the other.
 #pragma once
 
-#include "attnd/kernels/cuda/block/variant.cuh"
+#include "attnd/kernels/cuda/attention/block/variant.cuh"
 #include "attnd/kernels/cuda/ptx/barrier.cuh"
 
 namespace attnd::cuda {

@@ -5,7 +5,7 @@
 // slots.
 #pragma once
 
-#include "attnd/kernels/cuda/block/tile_ring.cuh"
+#include "attnd/kernels/cuda/attention/block/tile_ring.cuh"
 
 namespace attnd::cuda {
 

@@ -1,7 +1,7 @@
 // A ring of tiles in shared memory, of keys or of values, with one writer and a changing set of readers.
 #pragma once
 
-#include "attnd/kernels/cuda/block/task.cuh"
+#include "attnd/kernels/cuda/attention/block/task.cuh"
 
 namespace attnd::cuda {
 

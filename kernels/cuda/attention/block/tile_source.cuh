@@ -1,8 +1,8 @@
 // Where in the pool the tokens of an attend item's tiles are, a tile at a time, and how to gather them.
 #pragma once
 
-#include "attnd/kernels/cuda/block/guesses.cuh"
-#include "attnd/kernels/cuda/block/task.cuh"
+#include "attnd/kernels/cuda/attention/block/prefetched_tiles.cuh"
+#include "attnd/kernels/cuda/attention/block/task.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
 namespace attnd::cuda {

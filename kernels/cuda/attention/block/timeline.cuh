@@ -1,7 +1,7 @@
 #pragma once
 
-#include "attnd/kernels/cuda/launch.h"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
+#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 

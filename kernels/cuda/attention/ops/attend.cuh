@@ -4,8 +4,8 @@
 // arrive from memory.
 #pragma once
 
-#include "attnd/kernels/cuda/block/shared.cuh"
-#include "attnd/kernels/cuda/ops/results.cuh"
+#include "attnd/kernels/cuda/attention/block/shared.cuh"
+#include "attnd/kernels/cuda/attention/ops/results.cuh"
 #include "attnd/kernels/cuda/ptx/wgmma.cuh"
 
 namespace attnd::cuda {

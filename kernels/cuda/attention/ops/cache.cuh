@@ -1,8 +1,8 @@
 // The operations that only move bytes: appends, reads, page copies and uploads.
 #pragma once
 
-#include "attnd/kernels/cuda/ops/inputs.cuh"
-#include "attnd/kernels/cuda/ops/rope.cuh"
+#include "attnd/kernels/cuda/attention/ops/inputs.cuh"
+#include "attnd/kernels/cuda/attention/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
 namespace attnd::cuda {

@@ -1,8 +1,8 @@
 // Reads vectors of a step's q, k or v: from the stage if the couriers bring them there, and otherwise from the tensor.
 #pragma once
 
-#include "attnd/kernels/cuda/block/task.cuh"
-#include "attnd/kernels/cuda/ops/vector.cuh"
+#include "attnd/kernels/cuda/attention/block/task.cuh"
+#include "attnd/kernels/cuda/attention/ops/vector.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {

@@ -2,8 +2,8 @@
 // their order.
 #pragma once
 
-#include "attnd/kernels/cuda/ops/pieces.cuh"
-#include "attnd/kernels/cuda/ops/results.cuh"
+#include "attnd/kernels/cuda/attention/ops/pieces.cuh"
+#include "attnd/kernels/cuda/attention/ops/results.cuh"
 
 namespace attnd::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <climits>
 
-#include "attnd/kernels/cuda/ops/softmax.cuh"
+#include "attnd/kernels/cuda/attention/ops/softmax.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "attnd/kernels/abi/query.h"
-#include "attnd/kernels/cuda/block/team.cuh"
-#include "attnd/kernels/cuda/ops/inputs.cuh"
-#include "attnd/kernels/cuda/ops/rope.cuh"
+#include "attnd/kernels/cuda/attention/block/team.cuh"
+#include "attnd/kernels/cuda/attention/ops/inputs.cuh"
+#include "attnd/kernels/cuda/attention/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
 namespace attnd::cuda {

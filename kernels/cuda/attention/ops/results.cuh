@@ -1,8 +1,8 @@
 // From a query's weighted sum of values to the step's outputs, or to a partial result.
 #pragma once
 
-#include "attnd/kernels/cuda/block/timeline.cuh"
-#include "attnd/kernels/cuda/ops/softmax.cuh"
+#include "attnd/kernels/cuda/attention/block/timeline.cuh"
+#include "attnd/kernels/cuda/attention/ops/softmax.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {

@@ -1,8 +1,8 @@
 // The rotary embedding of a row's queries and keys.
 #pragma once
 
-#include "attnd/kernels/cuda/block/task.cuh"
-#include "attnd/kernels/cuda/ops/vector.cuh"
+#include "attnd/kernels/cuda/attention/block/task.cuh"
+#include "attnd/kernels/cuda/attention/ops/vector.cuh"
 
 namespace attnd::cuda {
 

@@ -1,7 +1,7 @@
 // The online softmax of a consumer's queries, in base 2, over scores that lie in wgmma's accumulators.
 #pragma once
 
-#include "attnd/kernels/cuda/ops/queries.cuh"
+#include "attnd/kernels/cuda/attention/ops/queries.cuh"
 
 namespace attnd::cuda {
 

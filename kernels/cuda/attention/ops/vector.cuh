@@ -1,7 +1,7 @@
 // One head of one token, spread over a warp: each lane has four dimensions in every 128.
 #pragma once
 
-#include "attnd/kernels/cuda/ops/formats.cuh"
+#include "attnd/kernels/cuda/attention/ops/formats.cuh"
 
 namespace attnd::cuda {
 

@@ -1,7 +1,7 @@
 // An append whose tensors are already in the cache's format, which makes it a scatter of 16-byte chunks.
 #pragma once
 
-#include "attnd/kernels/cuda/block/task.cuh"
+#include "attnd/kernels/cuda/attention/block/task.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
 namespace attnd::cuda {

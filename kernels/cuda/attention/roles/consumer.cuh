@@ -1,10 +1,10 @@
 // A consumer: a warpgroup that runs the items themselves.
 #pragma once
 
-#include "attnd/kernels/cuda/ops/attend.cuh"
-#include "attnd/kernels/cuda/ops/cache.cuh"
-#include "attnd/kernels/cuda/ops/merge.cuh"
-#include "attnd/kernels/cuda/ops/verbatim.cuh"
+#include "attnd/kernels/cuda/attention/ops/attend.cuh"
+#include "attnd/kernels/cuda/attention/ops/cache.cuh"
+#include "attnd/kernels/cuda/attention/ops/merge.cuh"
+#include "attnd/kernels/cuda/attention/ops/verbatim.cuh"
 
 namespace attnd::cuda {
 

@@ -1,9 +1,9 @@
 // The loader: a warp that keeps the tile rings full. It needs no q, and runs on from one task and command to the next.
 #pragma once
 
-#include "attnd/kernels/cuda/block/shared.cuh"
-#include "attnd/kernels/cuda/block/throttle.cuh"
-#include "attnd/kernels/cuda/block/tile_source.cuh"
+#include "attnd/kernels/cuda/attention/block/shared.cuh"
+#include "attnd/kernels/cuda/attention/block/throttle.cuh"
+#include "attnd/kernels/cuda/attention/block/tile_source.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {

@@ -1,8 +1,8 @@
 // The widener: a warpgroup that turns FP8 tiles into swizzled f16 ones. Two warps take the keys, and two the values.
 #pragma once
 
-#include "attnd/kernels/cuda/block/shared.cuh"
-#include "attnd/kernels/cuda/ops/formats.cuh"
+#include "attnd/kernels/cuda/attention/block/shared.cuh"
+#include "attnd/kernels/cuda/attention/ops/formats.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
 namespace attnd::cuda {
