@@ -89,8 +89,8 @@ constexpr auto kRecipes = std::to_array<Recipe>({
     {"lane", "lane-pipelined", [](Run& run) { return run.over_daemon(kLane, kPipelined); }},
     {"session", "session-grpc", [](Run& run) { return run.over_daemon(kSession, kOneAtATime); }},
     {"session", "session-lane", [](Run& run) { return run.over_daemon(kSessionLane, kOneAtATime); }},
-    {"clients", "clients", [](Run& run) { return run.over_daemon(kCrowd, kPipelined); }},
-    {"clients", "echo-clients", [](Run& run) { return run.over_echo(kCrowd, kPipelined); }},
+    {"clients", "clients", [](Run& run) { return run.over_daemon(kManyClients, kPipelined); }},
+    {"clients", "echo-clients", [](Run& run) { return run.over_echo(kManyClients, kPipelined); }},
 });
 
 }  // namespace

@@ -57,7 +57,7 @@ std::vector<uint32_t> given_positions(std::span<const Row> rows) {
   return positions;
 }
 
-std::vector<SequenceInfo> list_of(const Sequences& sequences, std::span<const SequenceId> only) {
+std::vector<SequenceInfo> list_of(const SequenceTable& sequences, std::span<const SequenceId> only) {
   std::vector<SequenceInfo> list;
   const auto add = [&](SequenceId id, const Sequence& sequence) {
     list.push_back(

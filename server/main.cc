@@ -90,18 +90,18 @@ void serve(Flags flags) {
   if (!flags.model_layers.empty()) {
     spdlog::info("the layers, from 0, stand for the model's layers {}", fmt::join(flags.model_layers, ", "));
   }
-  const std::jthread trimmer = start_trimmer();
+  const std::jthread heap_trim = start_trimming_heap();
   Metrics metrics(engine);
-  Uploads uploads(capacity.arriving_bytes.value);
+  UploadLimit uploads(capacity.arriving_bytes.value);
   Calls calls(capacity, access, uploads, metrics);
-  Intake intake(engine, metrics, capacity.queued_bytes.value, [&] { calls.cancel_unread(); });
+  Admission admission(engine, metrics, capacity.queued_bytes.value, [&] { calls.cancel_unread(); });
   Health health(access);
-  Service service(intake, calls, health);
+  Service service(admission, calls, health);
   GrpcServer server(listener, access, service, flags, capacity, uploads, metrics);
   std::optional<Lanes> lanes;
-  if (lane_listener) lanes.emplace(*lane_listener, intake, flags.lanes);
-  std::optional<Exposer> exposer;
-  if (metrics_listener) exposer.emplace(*metrics_listener, metrics);
+  if (lane_listener) lanes.emplace(*lane_listener, admission, flags.lanes);
+  std::optional<MetricsServer> metrics_server;
+  if (metrics_listener) metrics_server.emplace(*metrics_listener, metrics);
   spdlog::info("listening on {}", listener.address());
   sd_notify(/*unset_environment=*/0, "READY=1");
 

@@ -56,9 +56,9 @@ class Member {
   std::jthread thread_{[this](const std::stop_token& stop) { work(stop); }};
 };
 
-class CrowdRoute : public Route {
+class ManyClientsRoute : public Route {
  public:
-  CrowdRoute(const Workload& workload, const std::string& address, bool echoes) : echoes_(echoes) {
+  ManyClientsRoute(const Workload& workload, const std::string& address, bool echoes) : echoes_(echoes) {
     for (uint32_t row = 0; row < workload.shape().rows.size(); ++row) members_.emplace_back(workload, row, address);
   }
 
@@ -87,8 +87,8 @@ class CrowdRoute : public Route {
 
 }  // namespace
 
-std::unique_ptr<Route> crowd_route(const Workload& workload, const std::string& address, bool echoes) {
-  return std::make_unique<CrowdRoute>(workload, address, echoes);
+std::unique_ptr<Route> many_clients_route(const Workload& workload, const std::string& address, bool echoes) {
+  return std::make_unique<ManyClientsRoute>(workload, address, echoes);
 }
 
 }  // namespace attnd::bench

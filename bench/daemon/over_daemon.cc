@@ -149,7 +149,7 @@ std::unique_ptr<Route> OverDaemon::route(Way way) {
     case Way::kStream: return through(session_->stream());
     case Way::kLane: return through(session_->lane(daemon_.lane_path()));
     case Way::kLaneInPlace: return std::make_unique<InPlaceRoute>(workload_, session_->lane(daemon_.lane_path()));
-    case Way::kCrowd: return crowd_route(workload_, daemon_.address(), echoes_);
+    case Way::kManyClients: return many_clients_route(workload_, daemon_.address(), echoes_);
     default:
       const client::Client client = session_->client();
       *session_ =

@@ -13,7 +13,7 @@ class Session;
 
 namespace attnd::bench {
 
-enum class Way : uint8_t { kCall, kStream, kLane, kLaneInPlace, kSession, kSessionLane, kCrowd };
+enum class Way : uint8_t { kCall, kStream, kLane, kLaneInPlace, kSession, kSessionLane, kManyClients };
 
 // A daemon that holds a workload's histories, or one that only echoes.
 class OverDaemon {

@@ -20,7 +20,7 @@ struct Name {
   std::chrono::milliseconds lease{};  // 0 never ends
   Clock::time_point last_call;
   uint64_t last_job = 0;  // the lease does not run while this job does
-  Sequences sequences;
+  SequenceTable sequences;
   Reservation reservation;
   uint64_t tag = 0;
   Lineage lineage;

@@ -8,7 +8,7 @@
 namespace attnd {
 namespace {
 
-const Sequence* find(const Sequences& sequences, SequenceId id) {
+const Sequence* find(const SequenceTable& sequences, SequenceId id) {
   const auto found = sequences.find(id);
   return found == sequences.end() ? nullptr : &found->second;
 }
@@ -21,7 +21,7 @@ Refusal no_sequence(const char* field, SequenceId id) {
 
 }  // namespace
 
-uint32_t length_of(const Sequences& sequences, SequenceId id, uint32_t layer) {
+uint32_t length_of(const SequenceTable& sequences, SequenceId id, uint32_t layer) {
   const Sequence* sequence = find(sequences, id);
   return sequence && layer < sequence->lengths.size() ? sequence->lengths[layer] : 0;
 }
@@ -69,7 +69,7 @@ SequenceKeeper::SequenceKeeper(const CacheConfig& cache, const Limits& limits)
 
 // Steps
 
-std::vector<SequenceKeeper::Claim> SequenceKeeper::claims_of(const Sequences& sequences, const Step& step) {
+std::vector<SequenceKeeper::Claim> SequenceKeeper::claims_of(const SequenceTable& sequences, const Step& step) {
   std::vector<Claim> claims;
   claims.reserve(step.rows.size());
   for (size_t i = 0; i < step.rows.size(); ++i) {
@@ -78,7 +78,7 @@ std::vector<SequenceKeeper::Claim> SequenceKeeper::claims_of(const Sequences& se
   return claims;
 }
 
-Objection SequenceKeeper::check(const Sequences& sequences, const Step& step, const Reservation& own) const {
+Objection SequenceKeeper::check(const SequenceTable& sequences, const Step& step, const Reservation& own) const {
   const std::vector<Claim> claims = claims_of(sequences, step);
   const bool may_differ = step.cache_scales && page_scales_.may_differ(step.layer, *step.cache_scales);
   const PageScales::Writes writes = may_differ ? writes_of(claims, step) : PageScales::Writes();
@@ -256,7 +256,7 @@ size_t SequenceKeeper::entries_after(const Sequence* sequence, const Row& row, u
   return divide_up(longest, cache_.page_size);
 }
 
-std::vector<PageCopy> SequenceKeeper::apply(Sequences& sequences, const Step& step) {
+std::vector<PageCopy> SequenceKeeper::apply(SequenceTable& sequences, const Step& step) {
   if (step.cache_scales && cache_.scheduler_pages > 0) {
     page_scales_.apply(step.layer, *step.cache_scales, writes_of(claims_of(sequences, step), step));
   }
@@ -281,14 +281,14 @@ std::vector<PageCopy> SequenceKeeper::apply(Sequences& sequences, const Step& st
   return copies;
 }
 
-bool SequenceKeeper::is_intact(const Sequences& sequences, const Step& step, uint64_t version) {
+bool SequenceKeeper::is_intact(const SequenceTable& sequences, const Step& step, uint64_t version) {
   return std::ranges::all_of(claims_of(sequences, step), [&](const Claim& claim) {
     const Sequence* sequence = claim.sequence;
     return sequence && (claim.in_scheduler_pages() ? sequence->table_version : sequence->cut_at[step.layer]) <= version;
   });
 }
 
-Sequence& SequenceKeeper::find_or_start(Sequences& sequences, const Row& row) {
+Sequence& SequenceKeeper::find_or_start(SequenceTable& sequences, const Row& row) {
   const auto [found, is_new] = sequences.try_emplace(row.sequence);
   Sequence& sequence = found->second;
   if (!is_new) return sequence;
@@ -345,7 +345,7 @@ void SequenceKeeper::make_writable(Sequence& sequence, const Row& row, std::vect
 
 // The other calls
 
-void SequenceKeeper::reserve(const Sequences& sequences, const Step& step, Reservation& own) {
+void SequenceKeeper::reserve(const SequenceTable& sequences, const Step& step, Reservation& own) {
   const Room room = room_for(claims_of(sequences, step), step);
   cancel(own);
   own = Room{std::max<int64_t>(room.pages, 0), room.sequences, std::max<int64_t>(room.entries, 0)};
@@ -357,7 +357,7 @@ void SequenceKeeper::cancel(Reservation& own) {
   own.reset();
 }
 
-Objection SequenceKeeper::check(const Sequences& sequences, const Truncation& truncation) const {
+Objection SequenceKeeper::check(const SequenceTable& sequences, const Truncation& truncation) const {
   Objection objection;
   for (size_t i = 0; i < truncation.sequences.size(); ++i) {
     const SequenceId id = truncation.sequences[i];
@@ -375,7 +375,7 @@ Objection SequenceKeeper::check(const Sequences& sequences, const Truncation& tr
   return objection;
 }
 
-void SequenceKeeper::apply(Sequences& sequences, const Truncation& truncation, Reservation& own) {
+void SequenceKeeper::apply(SequenceTable& sequences, const Truncation& truncation, Reservation& own) {
   const auto unused = [&] { return Room{.pages = pages_.free_pages(), .entries = -static_cast<int64_t>(entries_)}; };
   const Room before = unused();
   for (size_t i = 0; i < truncation.sequences.size(); ++i) {
@@ -393,7 +393,7 @@ uint64_t SequenceKeeper::readable(const Sequence& sequence, uint32_t layer) cons
   return sequence.in_scheduler_pages() ? sequence.table.size() * cache_.page_size : sequence.lengths[layer];
 }
 
-Objection SequenceKeeper::check(const Sequences& sequences, const CacheRead& read) const {
+Objection SequenceKeeper::check(const SequenceTable& sequences, const CacheRead& read) const {
   const Sequence* sequence = find(sequences, read.sequence);
   if (!sequence) return no_sequence("sequence", read.sequence);
   if (read.to_end && sequence->in_scheduler_pages()) {
@@ -408,8 +408,8 @@ Objection SequenceKeeper::check(const Sequences& sequences, const CacheRead& rea
   return check_scales({row, 0, sequence}, read.layer, *read.cache_scales, {read.position, false});
 }
 
-Objection SequenceKeeper::check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
-                                     std::optional<uint32_t> length) const {
+Objection SequenceKeeper::check_fork(const SequenceTable& sequences, SequenceId source,
+                                     std::span<const SequenceId> targets, std::optional<uint32_t> length) const {
   const Sequence* parent = find(sequences, source);
   if (!parent) return no_sequence("source", source);
   if (parent->in_scheduler_pages()) {
@@ -426,7 +426,7 @@ Objection SequenceKeeper::check_fork(const Sequences& sequences, SequenceId sour
   return check_room({.sequences = std::ssize(targets), .entries = static_cast<int64_t>(targets.size() * entries)});
 }
 
-void SequenceKeeper::fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+void SequenceKeeper::fork(SequenceTable& sequences, SequenceId source, std::span<const SequenceId> targets,
                           std::optional<uint32_t> length) {
   Sequence child = sequences.at(source);
   child.is_orphan = false;
@@ -445,7 +445,7 @@ void SequenceKeeper::fork(Sequences& sequences, SequenceId source, std::span<con
   entries_ += targets.size() * child.table.size();
 }
 
-void SequenceKeeper::transfer(Sequences& from, SequenceId id, Sequences& to, const Lineage& lineage) {
+void SequenceKeeper::transfer(SequenceTable& from, SequenceId id, SequenceTable& to, const Lineage& lineage) {
   Sequence& sequence = to.insert(from.extract(id)).position->second;
   sequence.lineage = lineage;
   sequence.is_orphan = false;
@@ -453,7 +453,7 @@ void SequenceKeeper::transfer(Sequences& from, SequenceId id, Sequences& to, con
   std::ranges::fill(sequence.cut_at, versions_);
 }
 
-void SequenceKeeper::release(Sequences& sequences, SequenceId id) {
+void SequenceKeeper::release(SequenceTable& sequences, SequenceId id) {
   const auto found = sequences.find(id);
   if (found == sequences.end()) return;
   truncate(found->second, 0);
@@ -461,7 +461,7 @@ void SequenceKeeper::release(Sequences& sequences, SequenceId id) {
   --sequences_;
 }
 
-void SequenceKeeper::release_all(Sequences& sequences) {
+void SequenceKeeper::release_all(SequenceTable& sequences) {
   while (!sequences.empty()) release(sequences, sequences.begin()->first);
 }
 

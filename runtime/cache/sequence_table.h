@@ -29,10 +29,10 @@ struct Sequence {
 };
 
 // One name's sequences.
-using Sequences = std::unordered_map<SequenceId, Sequence>;
+using SequenceTable = std::unordered_map<SequenceId, Sequence>;
 
 // 0 if there is no such sequence, or it is in the scheduler's pages.
-uint32_t length_of(const Sequences& sequences, SequenceId id, uint32_t layer);
+uint32_t length_of(const SequenceTable& sequences, SequenceId id, uint32_t layer);
 
 // The position of a row that is `at_end`, in a layer of that length.
 inline uint32_t position_at_end(const Row& row, uint32_t length, bool appends) {
@@ -67,30 +67,30 @@ class SequenceKeeper {
   uint64_t table_entries() const { return entries_; }
   uint64_t version() const { return versions_; }
   // Whether the step's rows still have the tokens and the tables that they had at that version.
-  static bool is_intact(const Sequences& sequences, const Step& step, uint64_t version);
+  static bool is_intact(const SequenceTable& sequences, const Step& step, uint64_t version);
 
-  Objection check(const Sequences& sequences, const Step& step, const Reservation& own = {}) const;
+  Objection check(const SequenceTable& sequences, const Step& step, const Reservation& own = {}) const;
   // Returns the shared pages that must be copied before the step's appends.
-  std::vector<PageCopy> apply(Sequences& sequences, const Step& step);
+  std::vector<PageCopy> apply(SequenceTable& sequences, const Step& step);
 
   // Each replaces `own`. The step must have passed its check.
-  void reserve(const Sequences& sequences, const Step& step, Reservation& own);
+  void reserve(const SequenceTable& sequences, const Step& step, Reservation& own);
   void cancel(Reservation& own);
 
-  Objection check(const Sequences& sequences, const Truncation& truncation) const;
-  void apply(Sequences& sequences, const Truncation& truncation, Reservation& own);
+  Objection check(const SequenceTable& sequences, const Truncation& truncation) const;
+  void apply(SequenceTable& sequences, const Truncation& truncation, Reservation& own);
 
-  Objection check(const Sequences& sequences, const CacheRead& read) const;
+  Objection check(const SequenceTable& sequences, const CacheRead& read) const;
 
-  Objection check_fork(const Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+  Objection check_fork(const SequenceTable& sequences, SequenceId source, std::span<const SequenceId> targets,
                        std::optional<uint32_t> length) const;
-  void fork(Sequences& sequences, SequenceId source, std::span<const SequenceId> targets,
+  void fork(SequenceTable& sequences, SequenceId source, std::span<const SequenceId> targets,
             std::optional<uint32_t> length);
   // Only `from` may have that id.
-  void transfer(Sequences& from, SequenceId id, Sequences& to, const Lineage& lineage);
+  void transfer(SequenceTable& from, SequenceId id, SequenceTable& to, const Lineage& lineage);
 
-  void release(Sequences& sequences, SequenceId id);
-  void release_all(Sequences& sequences);
+  void release(SequenceTable& sequences, SequenceId id);
+  void release_all(SequenceTable& sequences);
 
  private:
   struct Claim;
@@ -103,7 +103,7 @@ class SequenceKeeper {
   Objection check_slots_differ(std::span<const Claim> claims) const;
   Objection check_room(const Room& wanted, const Room& own = {}) const;
 
-  static std::vector<Claim> claims_of(const Sequences& sequences, const Step& step);
+  static std::vector<Claim> claims_of(const SequenceTable& sequences, const Step& step);
   Room room_for(std::span<const Claim> claims, const Step& step) const;
   int64_t pages_for(std::span<const Claim> claims, uint32_t layer) const;
 
@@ -112,7 +112,7 @@ class SequenceKeeper {
   // What a sequence allows a row to read.
   uint64_t readable(const Sequence& sequence, uint32_t layer) const;
 
-  Sequence& find_or_start(Sequences& sequences, const Row& row);
+  Sequence& find_or_start(SequenceTable& sequences, const Row& row);
   void set_length(Sequence& sequence, uint32_t layer, uint32_t length);
   void replace_entries(Sequence& sequence, const PageTable& update);
   void truncate(Sequence& sequence, size_t entries);

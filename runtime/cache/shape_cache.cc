@@ -9,7 +9,7 @@ namespace attnd {
 constexpr size_t kRecentShapes = 64;
 constexpr size_t kRecentPages = 1 << 22;
 
-std::shared_ptr<StepShape> ShapeCache::shape_of(Work work, std::span<const Row> rows, const Sequences& sequences) {
+std::shared_ptr<StepShape> ShapeCache::shape_of(Work work, std::span<const Row> rows, const SequenceTable& sequences) {
   key_.clear();
   sequences_.clear();
   for (const Row& row : rows) {

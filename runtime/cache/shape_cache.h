@@ -17,7 +17,7 @@ class ShapeCache {
   explicit ShapeCache(const CacheConfig& cache) : page_size_(cache.page_size), written_(cache.scheduler_pages) {}
 
   // The rows' sequences must exist, and their tables cover them.
-  std::shared_ptr<StepShape> shape_of(Work work, std::span<const Row> rows, const Sequences& sequences);
+  std::shared_ptr<StepShape> shape_of(Work work, std::span<const Row> rows, const SequenceTable& sequences);
 
  private:
   struct RowKey {

@@ -8,9 +8,9 @@
 namespace attnd {
 
 // Where positions [begin, end) may be cut: between any two tiles, or into fewer pieces of about as many tiles each.
-class Cuts {
+class KvSplit {
  public:
-  Cuts(uint32_t begin, uint32_t end, uint32_t tile_tokens)
+  KvSplit(uint32_t begin, uint32_t end, uint32_t tile_tokens)
       : begin_(begin),
         end_(end),
         size_(tile_tokens),
@@ -18,8 +18,8 @@ class Cuts {
         tiles_(divide_up(end, size_) - first_),
         pieces_(tiles_) {}
 
-  Cuts into(uint32_t pieces) const {
-    Cuts coarser = *this;
+  KvSplit into(uint32_t pieces) const {
+    KvSplit coarser = *this;
     coarser.pieces_ = pieces;
     return coarser;
   }

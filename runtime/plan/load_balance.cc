@@ -17,7 +17,7 @@ uint64_t tile_cost(const abi::Item& item, const abi::Geometry& geometry) {
 }
 
 uint64_t cost_of(const abi::Item& item, uint32_t begin, uint32_t end, const abi::Geometry& geometry) {
-  return Cuts(begin, end, geometry.tile_tokens).tiles() * tile_cost(item, geometry) + kItemCost;
+  return KvSplit(begin, end, geometry.tile_tokens).tiles() * tile_cost(item, geometry) + kItemCost;
 }
 
 // How much each block has been given, for finding the one with the least.
@@ -46,29 +46,29 @@ class Loads {
 
 }  // namespace
 
-// Items are dealt whole, in order, while they fit: that needs no merge, and blocks that read the same head do so at the
-// same time, out of L2. The rest are poured into what room is left.
-std::vector<Piece> deal_evenly(std::span<Part> parts, const abi::Geometry& geometry) {
+// Items are assigned whole, in order, while they fit: that needs no merge, and blocks that read the same head do so at
+// the same time, out of L2. The rest are poured into what room is left.
+std::vector<Piece> assign_evenly(std::span<Part> parts, const abi::Geometry& geometry) {
   std::vector<Piece> pieces;
   pieces.reserve(parts.size() + geometry.blocks);  // so that the spans stay good
   uint64_t total = geometry.blocks * kItemCost;    // each cut makes one more item
   for (const Part& part : parts) total += cost_of(part.item, part.item.begin, part.item.end, geometry);
   const uint64_t share = divide_up(total, geometry.blocks);
 
-  Loads dealt(geometry.blocks);
+  Loads assigned(geometry.blocks);
   for (Part& part : parts) {
     const abi::Item& item = part.item;
     const uint64_t cost = cost_of(item, item.begin, item.end, geometry);
-    if (dealt.least() + cost > share + kCutCost) continue;
-    pieces.push_back({dealt.give_to_least(cost), item.begin, item.end});
+    if (assigned.least() + cost > share + kCutCost) continue;
+    pieces.push_back({assigned.give_to_least(cost), item.begin, item.end});
     part.pieces = std::span(pieces).last(1);
   }
 
-  std::vector<uint64_t> loads = dealt.by_block();
+  std::vector<uint64_t> loads = assigned.by_block();
   uint32_t block = 0;
   for (Part& part : parts) {
     if (!part.pieces.empty()) continue;
-    const Cuts tiles(part.item.begin, part.item.end, geometry.tile_tokens);
+    const KvSplit tiles(part.item.begin, part.item.end, geometry.tile_tokens);
     const uint64_t cost = tile_cost(part.item, geometry);
     const size_t first = pieces.size();
     for (uint32_t from = 0; from < tiles.tiles();) {
@@ -85,7 +85,7 @@ std::vector<Piece> deal_evenly(std::span<Part> parts, const abi::Geometry& geome
   return pieces;
 }
 
-std::vector<Piece> deal_every_piece(std::span<Part> parts, const abi::Geometry& geometry) {
+std::vector<Piece> assign_every_piece(std::span<Part> parts, const abi::Geometry& geometry) {
   size_t count = 0;
   for (const Part& part : parts) count += part.most_pieces();
   std::vector<Piece> pieces;
@@ -94,9 +94,9 @@ std::vector<Piece> deal_every_piece(std::span<Part> parts, const abi::Geometry& 
   Loads loads(geometry.blocks);
   for (Part& part : parts) {
     const size_t first = pieces.size();
-    for (uint32_t cut = part.first_cut(); part.cuts.start_of(cut) < part.item.end; ++cut) {
-      const uint32_t begin = part.cuts.start_of(cut);
-      const uint32_t end = part.cuts.start_of(cut + 1);
+    for (uint32_t cut = part.first_cut(); part.split.start_of(cut) < part.item.end; ++cut) {
+      const uint32_t begin = part.split.start_of(cut);
+      const uint32_t end = part.split.start_of(cut + 1);
       pieces.push_back({loads.give_to_least(cost_of(part.item, begin, end, geometry)), begin, end});
     }
     part.pieces = std::span(pieces).subspan(first);

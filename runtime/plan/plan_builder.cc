@@ -13,7 +13,7 @@ namespace attnd {
 using abi::Item;
 using abi::Op;
 
-// Leaves room in the arena for one more row's or family's pages, which may take half of it.
+// Leaves room in the arena for one more row's or prefix tree's pages, which may take half of it.
 constexpr size_t kPlanBytes = abi::kArenaBytes / 4;
 // A merge item has a query for each of a warpgroup's warps, or more.
 constexpr uint32_t kMergeQueries = 4;
@@ -122,14 +122,14 @@ void PlanBuilder::add_merges() {
   for (const Item& merge : merges_) queries += merge.queries;
   const uint32_t share = round_up(divide_up(queries, geometry_.blocks), kMergeQueries);
 
-  uint32_t dealt = 0;
+  uint32_t assigned = 0;
   for (const Item& whole : merges_) {
     for (uint32_t first = 0; first < whole.queries; first += share) {
       Item merge = whole;
       merge.first_query += first;
       merge.queries = std::min(share, whole.queries - first);
       merge.partial += first;
-      add(geometry_.blocks - 1 - dealt++ % geometry_.blocks, merge);
+      add(geometry_.blocks - 1 - assigned++ % geometry_.blocks, merge);
     }
   }
 }

@@ -22,7 +22,7 @@ class PlanBuilder {
   uint32_t table_for(std::span<const RowShape* const> rows);
 
   void add(uint32_t block, const abi::Item& item);
-  // Gives scratch to the dealt parts that make up some queries' results, and later adds the merges that join them.
+  // Gives scratch to the assigned parts that make up some queries' results, and later adds the merges that join them.
   // The first part has all the queries, and each query's parts are in the order of their positions.
   void join(std::span<Part> parts);
   // Adds the pieces of a part that has been joined.

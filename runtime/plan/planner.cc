@@ -17,27 +17,27 @@ using abi::Op;
 constexpr uint64_t kLeastTransferBytes = 4096;
 constexpr uint64_t kMostTransferBytes = 1 << 20;
 
-// Gathers attend items until a command can take no more, and then deals them.
+// Gathers attend items until a command can take no more, and then assigns them.
 class AttentionPlanner {
  public:
   AttentionPlanner(const PlannerConfig& config, PlanBuilder& builder) : config_(config), builder_(builder) {}
 
   void add(const StepShape& step, uint8_t number) {
     const Item blank{.op = Op::kAttend, .appends = step.appends_inline, .step = number};
-    std::vector<bool> in_family(step.rows.size());
-    for (const Family& family : find_families(step, config_)) {
-      add_family(blank, step.work, family);
-      for (const RowShape* row : family.rows) in_family[row - step.rows.data()] = true;
+    std::vector<bool> in_tree(step.rows.size());
+    for (const PrefixTree& tree : find_shared_prefixes(step, config_)) {
+      add_tree(blank, step.work, tree);
+      for (const RowShape* row : tree.rows) in_tree[row - step.rows.data()] = true;
     }
     for (size_t i = 0; i < step.rows.size(); ++i) {
-      if (!in_family[i]) add_row(blank, step.work, step.rows[i]);
+      if (!in_tree[i]) add_row(blank, step.work, step.rows[i]);
     }
   }
 
   void finish() {
-    const auto pieces = (config_.batch_invariant ? deal_every_piece : deal_evenly)(parts_, config_.geometry);
-    for (size_t i = 0; i < parts_.size(); i += parts_[i].kin)
-      builder_.join(std::span(parts_).subspan(i, parts_[i].kin));
+    const auto pieces = (config_.batch_invariant ? assign_every_piece : assign_evenly)(parts_, config_.geometry);
+    for (size_t i = 0; i < parts_.size(); i += parts_[i].joined)
+      builder_.join(std::span(parts_).subspan(i, parts_[i].joined));
     // Shared items go first, and other cut ones last.
     const auto turn_of = [&](const Part& part) {
       if (config_.batch_invariant || part.pieces.size() == 1) return 1;
@@ -65,8 +65,8 @@ class AttentionPlanner {
   };
 
   // Of queries whose results are made of `parts` parts, of which each query has at most `depth`.
-  Needs needs_of(size_t queries, const Cuts& cuts, size_t parts, size_t depth) const {
-    if (config_.batch_invariant) return {parts * cuts.pieces(), cuts.pieces() == 1 ? 0 : queries * cuts.pieces()};
+  Needs needs_of(size_t queries, const KvSplit& split, size_t parts, size_t depth) const {
+    if (config_.batch_invariant) return {parts * split.pieces(), split.pieces() == 1 ? 0 : queries * split.pieces()};
     return depth == 1 ? Needs{1, 0, 2 * queries} : Needs{parts, queries * depth, queries};
   }
 
@@ -89,31 +89,31 @@ class AttentionPlanner {
         item.queries = std::min(abi::kWideQueries, queries - item.first_query);
         item.begin = work.first_seen(row.position + item.first_query / work.group);
         item.end = row.position + divide_up(item.first_query + item.queries, work.group);
-        const Cuts cuts = config_.cuts_of(item.begin, item.end, slices);
-        make_room(needs_of(item.queries, cuts, 1, 1));
-        parts_.push_back({builder_.in_row(item, row), cuts});
+        const KvSplit split = config_.cuts_of(item.begin, item.end, slices);
+        make_room(needs_of(item.queries, split, 1, 1));
+        parts_.push_back({builder_.in_row(item, row), split});
       }
     }
   }
 
-  void add_family(const Item& blank, const Work& work, const Family& family) {
+  void add_tree(const Item& blank, const Work& work, const PrefixTree& tree) {
     std::vector<uint32_t> columns = {0};  // by row, and then the end
-    for (const RowShape* row : family.rows) columns.push_back(columns.back() + row->tokens * work.group);
-    const Needs needs = needs_of(columns.back(), family.cuts[0], family.branches.size(), family.depth);
+    for (const RowShape* row : tree.rows) columns.push_back(columns.back() + row->tokens * work.group);
+    const Needs needs = needs_of(columns.back(), tree.splits[0], tree.branches.size(), tree.depth);
 
     std::vector<Part> parts;  // their tables serve every head that is in the same plan
     for (uint32_t head = 0; head < config_.layout.kv_heads; ++head) {
-      if (make_room(needs) || parts.empty()) parts = parts_of(blank, family, columns);
+      if (make_room(needs) || parts.empty()) parts = parts_of(blank, tree, columns);
       for (Part& part : parts) part.item.head = head;
       parts_.insert(parts_.end(), parts.begin(), parts.end());
     }
   }
 
-  std::vector<Part> parts_of(const Item& blank, const Family& family, std::span<const uint32_t> columns) {
-    const uint32_t members = builder_.table_for(family.rows);
+  std::vector<Part> parts_of(const Item& blank, const PrefixTree& tree, std::span<const uint32_t> columns) {
+    const uint32_t members = builder_.table_for(tree.rows);
     std::vector<Part> parts;
-    for (const Family::Branch& branch : family.branches) {
-      const RowShape& row = *family.rows[branch.first_row];
+    for (const PrefixTree::Branch& branch : tree.branches) {
+      const RowShape& row = *tree.rows[branch.first_row];
       const uint32_t column = columns[branch.first_row];
       Item item = builder_.in_row(blank, row.within(branch.begin, branch.end, config_.layout.page_size()));
       item.begin = branch.begin;
@@ -126,9 +126,9 @@ class AttentionPlanner {
         item.members = members;
         item.first_query = column;
       }
-      parts.push_back({item, family.cuts[branch.first_row], column, 0});
+      parts.push_back({item, tree.splits[branch.first_row], column, 0});
     }
-    parts[0].kin = parts.size();
+    parts[0].joined = parts.size();
     return parts;
   }
 
@@ -147,7 +147,7 @@ uint32_t transfer_share(uint64_t count, uint64_t bytes, const abi::Geometry& geo
 // The appends that cannot be inline, and the reads.
 void plan_transfers(std::span<const StepShape* const> steps, const PlannerConfig& config, PlanBuilder& builder) {
   const uint64_t token_bytes = config.layout.page_bytes() >> config.layout.page_shift;
-  uint32_t dealt = 0;
+  uint32_t assigned = 0;
   for (size_t step = 0; step < steps.size(); ++step) {
     const StepShape& shape = *steps[step];
     if (shape.rows.empty() || (shape.work.appends ? shape.appends_inline : shape.work.group > 0)) continue;
@@ -160,7 +160,7 @@ void plan_transfers(std::span<const StepShape* const> steps, const PlannerConfig
         Item item{.op = shape.work.appends ? Op::kAppend : Op::kRead, .step = static_cast<uint8_t>(step)};
         item.begin = begin;
         item.end = std::min(end, begin + share);
-        builder.add(dealt++ % config.geometry.blocks, builder.in_row(item, row));
+        builder.add(assigned++ % config.geometry.blocks, builder.in_row(item, row));
       }
     }
   }
@@ -186,13 +186,13 @@ std::vector<Plan> plan_copies(std::span<const PageCopy> copies, const PlannerCon
   const uint32_t share = transfer_share(copies.size() * layers, config.layout.page_bytes(), config.geometry);
   std::vector<Plan> plans;
   PlanBuilder builder(config.geometry, plans);
-  uint32_t dealt = 0;
+  uint32_t assigned = 0;
   for (const PageCopy copy : copies) {
     if (builder.is_full()) builder.finish();
     Item item{.op = Op::kCopyPage, .table = builder.table_for(copy)};
     for (item.begin = 0; item.begin < layers; item.begin = item.end) {
       item.end = std::min(layers, item.begin + share);
-      builder.add(dealt++ % config.geometry.blocks, item);
+      builder.add(assigned++ % config.geometry.blocks, item);
     }
   }
   builder.finish();

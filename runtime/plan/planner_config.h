@@ -11,13 +11,13 @@ struct PlannerConfig {
   // merges.
   static constexpr uint32_t kInvariantPieceTiles = 8;
 
-  // For an item of a row that has `slices` items a K/V head. Cuts that depend on the row alone, and merges in a fixed
+  // For an item of a row that has `slices` items a K/V head. Splits that depend on the row alone, and merges in a fixed
   // order, give it the same bits in any company.
-  Cuts cuts_of(uint32_t begin, uint32_t end, uint32_t slices = 1) const {
-    const Cuts cuts(begin, end, geometry.tile_tokens);
-    if (!batch_invariant) return cuts;
+  KvSplit cuts_of(uint32_t begin, uint32_t end, uint32_t slices = 1) const {
+    const KvSplit split(begin, end, geometry.tile_tokens);
+    if (!batch_invariant) return split;
     const uint32_t to_fill_the_blocks = geometry.blocks / (slices * layout.kv_heads);
-    return cuts.into(std::max(1U, std::min(to_fill_the_blocks, cuts.tiles() / kInvariantPieceTiles)));
+    return split.into(std::max(1U, std::min(to_fill_the_blocks, split.tiles() / kInvariantPieceTiles)));
   }
 
   abi::Geometry geometry;

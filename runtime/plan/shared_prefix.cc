@@ -12,12 +12,12 @@ namespace {
 // Sharing costs a merge, which a shorter run of tiles, or a smaller part of a row, does not pay for.
 constexpr uint32_t kLeastSharedTiles = 2;
 constexpr uint32_t kLeastSharedPart = 16;  // one in this many
-// A family's tables go in one plan.
+// A prefix tree's tables go in one plan.
 constexpr size_t kMostPages = abi::kArenaBytes / 2 / sizeof(PageId);
 
 struct Candidate {
   const RowShape* row;
-  Cuts cuts;
+  KvSplit split;
   uint32_t shared_end = 0;  // how far it can read with the candidate before it; 0 if that is not worth doing
 };
 
@@ -39,16 +39,16 @@ class Finder {
     }
   }
 
-  std::vector<Family> families() const {
-    std::vector<Family> families;
+  std::vector<PrefixTree> trees() const {
+    std::vector<PrefixTree> trees;
     for (std::span<const Candidate> rest = candidates_; !rest.empty();) {
-      const auto kin = rest.first(family_size(rest));
-      rest = rest.subspan(kin.size());
-      if (kin.size() == 1) continue;
-      Family& family = families.emplace_back();
-      grow(family, kin, kin[0].cuts.begin(), 1);
+      const auto sharers = rest.first(tree_size(rest));
+      rest = rest.subspan(sharers.size());
+      if (sharers.size() == 1) continue;
+      PrefixTree& tree = trees.emplace_back();
+      grow(tree, sharers, sharers[0].split.begin(), 1);
     }
-    return families;
+    return trees;
   }
 
  private:
@@ -61,7 +61,7 @@ class Finder {
 
   // Equal for rows whose cuts are the same, as far as the shorter goes.
   std::pair<uint32_t, uint32_t> cut_alike(const Candidate& candidate) const {
-    return {candidate.cuts.begin(), config_.batch_invariant ? candidate.cuts.tiles() : 0};
+    return {candidate.split.begin(), config_.batch_invariant ? candidate.split.tiles() : 0};
   }
 
   bool is_worth_sharing(uint32_t begin, uint32_t end) const {
@@ -73,14 +73,14 @@ class Finder {
     const uint32_t pages = std::ranges::mismatch(a.row->pages, b.row->pages).in1 - a.row->pages.begin();
     if (pages == 0) return 0;
     const uint32_t shorter = std::min(a.row->position, b.row->position);
-    const uint32_t begin = a.cuts.begin();
-    const uint32_t end =
-        a.cuts.start_of(a.cuts.piece_at(std::min((a.row->first_entry + pages) << config_.layout.page_shift, shorter)));
+    const uint32_t begin = a.split.begin();
+    const uint32_t end = a.split.start_of(
+        a.split.piece_at(std::min((a.row->first_entry + pages) << config_.layout.page_shift, shorter)));
     return is_worth_sharing(begin, end) && end - begin >= (shorter - begin) / kLeastSharedPart ? end : 0;
   }
 
-  // If the kin are too many, the family ends where they have least in common, but is at least half full.
-  size_t family_size(std::span<const Candidate> rest) const {
+  // If too many rows share, the prefix tree ends where they have least in common, but is at least half full.
+  size_t tree_size(std::span<const Candidate> rest) const {
     uint32_t queries = 0;
     size_t pages = 0;
     for (size_t i = 0; i < rest.size(); ++i) {
@@ -97,24 +97,25 @@ class Finder {
     return rest.size();
   }
 
-  // Adds the rows, and their branches from `begin` on. Scratch holds a family that is one deeper than there are blocks.
-  void grow(Family& family, std::span<const Candidate> kin, uint32_t begin, uint32_t depth) const {
+  // Adds the rows, and their branches from `begin` on. Scratch holds a prefix tree that is one deeper than there are
+  // blocks.
+  void grow(PrefixTree& tree, std::span<const Candidate> sharers, uint32_t begin, uint32_t depth) const {
     const auto add_branch = [&](uint32_t end) {
-      family.branches.push_back(
-          {static_cast<uint32_t>(family.rows.size()), static_cast<uint32_t>(kin.size()), begin, end});
-      family.depth = std::max(family.depth, depth++);
+      tree.branches.push_back(
+          {static_cast<uint32_t>(tree.rows.size()), static_cast<uint32_t>(sharers.size()), begin, end});
+      tree.depth = std::max(tree.depth, depth++);
       begin = end;
     };
-    if (kin.size() == 1) {
-      add_branch(kin[0].cuts.end());
-      family.cuts.push_back(kin[0].cuts);
-      return family.rows.push_back(kin[0].row);
+    if (sharers.size() == 1) {
+      add_branch(sharers[0].split.end());
+      tree.splits.push_back(sharers[0].split);
+      return tree.rows.push_back(sharers[0].row);
     }
-    const uint32_t end = std::ranges::min(kin.subspan(1), {}, &Candidate::shared_end).shared_end;
+    const uint32_t end = std::ranges::min(sharers.subspan(1), {}, &Candidate::shared_end).shared_end;
     if (is_worth_sharing(begin, end) && depth <= config_.geometry.blocks) add_branch(end);
-    for (auto first = kin.begin(); first != kin.end();) {
-      const auto last = std::ranges::find(first + 1, kin.end(), end, &Candidate::shared_end);
-      grow(family, {first, last}, begin, depth);
+    for (auto first = sharers.begin(); first != sharers.end();) {
+      const auto last = std::ranges::find(first + 1, sharers.end(), end, &Candidate::shared_end);
+      grow(tree, {first, last}, begin, depth);
       first = last;
     }
   }
@@ -126,8 +127,8 @@ class Finder {
 
 }  // namespace
 
-std::vector<Family> find_families(const StepShape& step, const PlannerConfig& config) {
-  return Finder(step, config).families();
+std::vector<PrefixTree> find_shared_prefixes(const StepShape& step, const PlannerConfig& config) {
+  return Finder(step, config).trees();
 }
 
 }  // namespace attnd

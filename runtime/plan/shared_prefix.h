@@ -9,7 +9,7 @@
 namespace attnd {
 
 // Rows with a common prefix, as many as have an item's worth of queries.
-struct Family {
+struct PrefixTree {
   // Positions that a run of the rows read together. A row's last branch is its own.
   struct Branch {
     uint32_t first_row;
@@ -19,12 +19,12 @@ struct Family {
   };
 
   std::vector<const RowShape*> rows;
-  std::vector<Cuts> cuts;        // by row
+  std::vector<KvSplit> splits;   // by row
   std::vector<Branch> branches;  // the first is of all the rows, and each row's are in the order of their positions
   uint32_t depth = 0;            // the most branches that a row has
 };
 
-// A row is in one family or in none. The cost is that of sorting the rows by their pages.
-std::vector<Family> find_families(const StepShape& step, const PlannerConfig& config);
+// A row is in one prefix tree or in none. The cost is that of sorting the rows by their pages.
+std::vector<PrefixTree> find_shared_prefixes(const StepShape& step, const PlannerConfig& config);
 
 }  // namespace attnd

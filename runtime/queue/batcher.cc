@@ -40,7 +40,7 @@ Batcher::Batcher(Backend& backend, BufferPool& buffers, const BatcherConfig& con
     : backend_(backend),
       buffers_(buffers),
       config_(config),
-      producer_(backend.ring(), backend.arena(), config.planner.layout.layers, config.test_hooks.first_command),
+      writer_(backend.ring(), backend.arena(), config.planner.layout.layers, config.test_hooks.first_command),
       batch_touches_(config.planner.layout.pages),
       batch_writes_(config.planner.layout.pages) {}
 
@@ -73,7 +73,7 @@ bool Batcher::wait(Job& job, bool Job::*stage, Deadline deadline) {
       continue;
     }
     someone_polls_ = true;
-    const uint64_t oldest = producer_.oldest();
+    const uint64_t oldest = writer_.oldest();
     lock.unlock();
     backend_.await(oldest);
     lock.lock();
@@ -103,10 +103,10 @@ void Batcher::watch(std::chrono::nanoseconds interval) {
   pump();
   if (failed_) return;
   if (const auto fault = backend_.fault()) return fail("the backend died: " + *fault);
-  if (producer_.is_idle() || held_ || backend_.is_delayed(producer_.oldest())) return;
+  if (writer_.is_idle() || held_ || backend_.is_delayed(writer_.oldest())) return;
   // Counted in intervals and not by the clock, so that a process that was suspended does not blame its backend.
   silence_ += interval;
-  if (silence_ > config_.stall_timeout + config_.tile_allowance * producer_.tiles_in_flight()) {
+  if (silence_ > config_.stall_timeout + config_.tile_allowance * writer_.tiles_in_flight()) {
     const auto milliseconds = std::chrono::duration_cast<std::chrono::milliseconds>(silence_).count();
     fail(fmt::format("the backend stopped answering: no command completed in {} ms", milliseconds));
   }
@@ -130,7 +130,7 @@ void Batcher::free_memory(std::unique_lock<std::mutex>& lock, std::chrono::nanos
     lock.lock();
   }
 
-  const size_t kept = producer_.is_idle() && !is_asked_to_leave() ? kIdleStagingBytes : config_.most_idle_staging;
+  const size_t kept = writer_.is_idle() && !is_asked_to_leave() ? kIdleStagingBytes : config_.most_idle_staging;
   stays_parked_ = backend_.is_resident();
   lock.unlock();
   buffers_.unpin_unused();
@@ -144,14 +144,14 @@ void Batcher::pump() {
   if (failed_) return;
   try {
     retire();
-    while (producer_.has_room() && !(batch_.jobs.empty() && queued_.empty())) {
+    while (writer_.has_room() && !(batch_.jobs.empty() && queued_.empty())) {
       if (batch_.jobs.empty()) {
         take_jobs();
         plan_batch();
         if (config_.keeps_times) note_beginning(batch_.jobs);
       }
       // Nothing orders one stream's launches after another's, so a new stream waits for the ring to empty.
-      if (batch_.jobs.front()->stream != stream_ && !producer_.is_idle()) break;
+      if (batch_.jobs.front()->stream != stream_ && !writer_.is_idle()) break;
       stream_ = batch_.jobs.front()->stream;
       send_batch();
       if (!batch_.jobs.empty()) break;
@@ -168,19 +168,19 @@ void Batcher::send_batch() {
   const abi::PoolLayout& layout = config_.planner.layout;
   const bool looks_ahead = looks_ahead_ && is_worth_guessing(batch_.jobs);
   for (auto& unsent = batch_.unsent; !unsent.empty(); unsent.pop_front()) {
-    if (!producer_.try_send(*unsent.front(), batch_.jobs, looks_ahead && unsent.size() == 1)) return;
+    if (!writer_.try_send(*unsent.front(), batch_.jobs, looks_ahead && unsent.size() == 1)) return;
     statistics_.kv_bytes_read += unsent.front()->attended * 2 * layout.head_dim * size_of(layout.dtype);
   }
   for (Job* job : batch_.jobs) {
-    job->commands_end = producer_.next();
+    job->commands_end = writer_.next();
     sent_.push_back(job);
   }
   batch_.jobs.clear();
 }
 
 void Batcher::wake_backend() {
-  if (producer_.is_idle() || stays_parked_ || abi::control(backend_.ring()) == abi::Control::kLeave) return;
-  const uint64_t launched_end = backend_.wake(producer_.next(), stream_);
+  if (writer_.is_idle() || stays_parked_ || abi::control(backend_.ring()) == abi::Control::kLeave) return;
+  const uint64_t launched_end = backend_.wake(writer_.next(), stream_);
   if (!stream_) return;
   for (Job* job : sent_) {
     if (job->commands_end <= launched_end && !std::exchange(job->launched, true)) job->woken.notify_one();
@@ -188,9 +188,9 @@ void Batcher::wake_backend() {
 }
 
 void Batcher::retire() {
-  uint64_t number = producer_.oldest();
-  producer_.retire();
-  for (; number < producer_.oldest(); ++number) {
+  uint64_t number = writer_.oldest();
+  writer_.retire();
+  for (; number < writer_.oldest(); ++number) {
     silence_ = {};
     const std::optional<uint32_t> stray = abi::stray_token(backend_.ring(), number);
     if (!stray) continue;
@@ -200,7 +200,7 @@ void Batcher::retire() {
 }
 
 void Batcher::finish_jobs() {
-  for (; !sent_.empty() && sent_.front()->commands_end <= producer_.oldest(); sent_.pop_front()) {
+  for (; !sent_.empty() && sent_.front()->commands_end <= writer_.oldest(); sent_.pop_front()) {
     Job& job = *sent_.front();
     if (config_.keeps_times) {
       if (job.times.merged_rows > 0) last_begun_ = std::max(job.times.begun, last_done_);
@@ -285,8 +285,8 @@ void Batcher::fail(const std::string& cause) {
 Statistics Batcher::statistics() const {
   const std::scoped_lock lock(mutex_);
   Statistics statistics = statistics_;
-  statistics.commands = producer_.next() - config_.test_hooks.first_command;
-  statistics.ring_depth = producer_.next() - producer_.oldest();
+  statistics.commands = writer_.next() - config_.test_hooks.first_command;
+  statistics.ring_depth = writer_.next() - writer_.oldest();
   statistics.launches = backend_.launches();
   statistics.parks = abi::parks(backend_.ring());
   const abi::LookAhead look_ahead = abi::look_ahead(backend_.ring());

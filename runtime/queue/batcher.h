@@ -82,7 +82,7 @@ class Batcher {
   std::atomic<bool> looks_ahead_ = config_.look_ahead;
 
   mutable std::mutex mutex_;
-  Producer producer_;
+  RingWriter writer_;
   std::deque<Job*> queued_;
   Batch batch_;
   std::deque<Job*> sent_;

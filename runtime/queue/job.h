@@ -12,7 +12,7 @@
 namespace attnd {
 
 struct Job {
-  abi::StepArgs args = {};       // but for `constants`, which the producer fills in
+  abi::StepArgs args = {};       // but for `constants`, which the ring writer fills in
   std::vector<float> constants;  // the rotary frequencies, then the sinks
   Buffer staging;                // the tensors that are not used in place
   Outputs outputs;

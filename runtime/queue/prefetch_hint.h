@@ -9,9 +9,9 @@
 
 namespace attnd {
 
-class Forecast {
+class PrefetchHints {
  public:
-  explicit Forecast(uint32_t layers) : plans_(layers, abi::kNone) {}
+  explicit PrefetchHints(uint32_t layers) : plans_(layers, abi::kNone) {}
 
   // Layers that shared a plan last time are expected to again. Others differ, as a window makes them, and for those the
   // last token's plan names nearly the right tiles.

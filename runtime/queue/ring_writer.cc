@@ -6,25 +6,25 @@
 
 namespace attnd {
 
-Producer::Producer(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command)
+RingWriter::RingWriter(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command)
     : ring_(ring),
       arena_(arena),
-      forecast_(layers),
+      hints_(layers),
       oldest_(first_command),
       next_(first_command),
       last_on_layer_(layers) {}
 
-uint64_t Producer::tiles_in_flight() const {
+uint64_t RingWriter::tiles_in_flight() const {
   uint64_t tiles = 0;
   for (uint64_t number = oldest_; number < next_; ++number) tiles += tiles_[number % abi::kRingSlots];
   return tiles;
 }
 
-void Producer::retire() {
+void RingWriter::retire() {
   while (!is_idle() && abi::is_complete(ring_, oldest_)) ++oldest_;
 }
 
-bool Producer::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahead) {
+bool RingWriter::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahead) {
   if (!has_room()) return false;
   size_t most_bytes = (arena_.holds(plan) ? 0 : plan.bytes()) + 2 * size_t{abi::kArenaAlignment};
   for (const Job* job : jobs) {
@@ -36,7 +36,7 @@ bool Producer::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahead
   }
 
   abi::Command command = {.plan = arena_.place(plan)};
-  if (looks_ahead) command.guess = forecast_.after(jobs.front()->args.layer, command.plan);
+  if (looks_ahead) command.guess = hints_.after(jobs.front()->args.layer, command.plan);
   std::vector<abi::StepArgs> more_steps;
   for (const Job* job : jobs) {
     abi::StepArgs& args = job == jobs.front() ? command.step : more_steps.emplace_back();
@@ -60,14 +60,14 @@ bool Producer::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahead
 }
 
 // The backend may still be reading the plan of the last guess. An empty upload stops that before a real one begins.
-void Producer::clear_arena() {
+void RingWriter::clear_arena() {
   arena_.clear();
-  forecast_.forget();
+  hints_.forget();
   publish({.upload_bytes = 0}, 0, 0);
   last_clearing_ = next_;
 }
 
-void Producer::publish(abi::Command command, uint64_t needs, uint64_t tiles) {
+void RingWriter::publish(abi::Command command, uint64_t needs, uint64_t tiles) {
   command.after = needs > oldest_ ? next_ + 1 - needs : 0;
   tiles_[next_ % abi::kRingSlots] = tiles;
   abi::publish(ring_, next_++, command);

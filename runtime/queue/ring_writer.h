@@ -12,9 +12,9 @@
 
 namespace attnd {
 
-class Producer {
+class RingWriter {
  public:
-  Producer(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command);
+  RingWriter(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command);
 
   // Commands [oldest, next) are in flight, as of the last `retire`.
   uint64_t oldest() const { return oldest_; }
@@ -36,7 +36,7 @@ class Producer {
 
   abi::Ring& ring_;
   Arena arena_;
-  Forecast forecast_;
+  PrefetchHints hints_;
   uint64_t oldest_;
   uint64_t next_;
   std::array<uint64_t, abi::kRingSlots> tiles_ = {};

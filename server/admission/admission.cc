@@ -13,49 +13,49 @@ constexpr uint64_t kSlowBytes = 1 << 20;
 
 }  // namespace
 
-Intake::Intake(Engine& engine, Metrics& metrics, uint64_t queued_bytes, std::function<void()> on_shortage)
+Admission::Admission(Engine& engine, Metrics& metrics, uint64_t queued_bytes, std::function<void()> on_shortage)
     : engine_(engine),
       description_(engine.describe()),
       instance_(random_word()),
       metrics_(metrics),
       budget_(queued_bytes, std::move(on_shortage)),
-      turns_(engine) {
+      fair_queue_(engine) {
   metrics.add_gauge("attnd_queued_bytes", "Memory that parsed requests, their work and their replies hold.",
                     [this] { return budget_.used_bytes(); });
   metrics.add_gauge("attnd_waiting_steps", "Steps that wait for their turn at the backend.",
-                    [this] { return turns_.waiting(); });
+                    [this] { return fair_queue_.waiting(); });
 }
 
 // Most steps go on to stage about twice their size, and it is cheaper to wait for that before they are parsed.
-void Intake::make_room_to_parse(Arrival& arrival, const Screened& screened) {
-  arrival.handle = screened.handle;
-  arrival.parsed_bytes = arrival.bytes + screened.list_bytes;
+void Admission::make_room_to_parse(Arrival& arrival, const Prescanned& prescanned) {
+  arrival.handle = prescanned.handle;
+  arrival.parsed_bytes = arrival.bytes + prescanned.list_bytes;
   const uint64_t likely = arrival.parsed_bytes + 2 * arrival.bytes;
   if (budget_.try_resize(arrival.share, likely, arrival.caller)) return;
   require_fits("the request", arrival.bytes);
   wait_for_room(arrival, likely, arrival.bytes);
 }
 
-Budget::Share Intake::make_room(Arrival& arrival, uint64_t bytes) {
+MemoryBudget::Share Admission::make_room(Arrival& arrival, uint64_t bytes) {
   const uint64_t all = arrival.parsed_bytes + bytes;
   if (!budget_.try_resize(arrival.share, all, arrival.caller)) wait_for_room(arrival, all, arrival.parsed_bytes);
   return arrival.share.split(bytes);
 }
 
-void Intake::wait_for_room(Arrival& arrival, uint64_t bytes, uint64_t waiting_bytes) {
+void Admission::wait_for_room(Arrival& arrival, uint64_t bytes, uint64_t waiting_bytes) {
   arrival.caller.catch_up(kCallerCheckInterval);
   budget_.wait(arrival.share, bytes, waiting_bytes, arrival.caller, [&] { std::ignore = tend(arrival); });
 }
 
 // What a request needs done while it waits. It renews the lease, and gives the refusal that any call would now get.
-Result<uint32_t> Intake::tend(Arrival& arrival) {
+Result<uint32_t> Admission::tend(Arrival& arrival) {
   if (arrival.caller.is_gone()) throw Abandoned();
   arrival.caller.catch_up({});
   return engine_.release(arrival.handle, {});
 }
 
 // What is left to the engine is estimated here, from the lengths as they are now.
-SubmittedStep Intake::submit(Arrival& arrival, uint64_t call, const Step& step) {
+SubmittedStep Admission::submit(Arrival& arrival, uint64_t call, const Step& step) {
   Step estimate = step;
   std::vector<Row> rows;
   if (std::ranges::any_of(step.rows, &Row::at_end)) {
@@ -72,7 +72,7 @@ SubmittedStep Intake::submit(Arrival& arrival, uint64_t call, const Step& step) 
                      step, CallId(arrival.handle, call), &Engine::submit);
 }
 
-SubmittedStep Intake::submit(Arrival& arrival, const CacheRead& read) {
+SubmittedStep Admission::submit(Arrival& arrival, const CacheRead& read) {
   CacheRead estimate = read;
   if (read.to_end) {
     const uint32_t length = engine_.lengths(arrival.handle, read.layer, {&read.sequence, 1}).front();
@@ -82,20 +82,20 @@ SubmittedStep Intake::submit(Arrival& arrival, const CacheRead& read) {
                      read, arrival.handle, &Engine::read_cache);
 }
 
-void Intake::take_turn(Arrival& arrival, std::span<const SequenceId> sequences, uint64_t times,
-                       const std::function<void()>& change) {
+void Admission::take_turn(Arrival& arrival, std::span<const SequenceId> sequences, uint64_t times,
+                          const std::function<void()>& change) {
   if (sequences.empty()) return change();  // so a lease is renewed at once
   const std::vector<uint32_t> lengths = engine_.lengths(arrival.handle, 0, sequences);
   const auto on_wait = [&] { accepted(tend(arrival)); };
-  turns_.take(arrival.handle, time_for_tables(lengths, times, description_), std::cref(on_wait), [&] {
+  fair_queue_.take(arrival.handle, time_for_tables(lengths, times, description_), std::cref(on_wait), [&] {
     change();
     return std::optional<uint64_t>();
   });
 }
 
 // The engine checks what it is given, so that is done here only for work that would otherwise wait for its refusal.
-SubmittedStep Intake::submit_work(Arrival& arrival, const Cost& cost, uint64_t reply_bytes, const auto& work, auto call,
-                                  auto start) {
+SubmittedStep Admission::submit_work(Arrival& arrival, const Cost& cost, uint64_t reply_bytes, const auto& work,
+                                     auto call, auto start) {
   bool is_checked = false;
   const auto check_once = [&] {
     if (std::exchange(is_checked, true)) return;
@@ -109,7 +109,7 @@ SubmittedStep Intake::submit_work(Arrival& arrival, const Cost& cost, uint64_t r
       !budget_.try_resize(arrival.share, arrival.parsed_bytes + cost.bytes, arrival.caller)) {
     check_once();
   }
-  Budget::Share share = make_room(arrival, cost.bytes);
+  MemoryBudget::Share share = make_room(arrival, cost.bytes);
 
   if (arrival.bytes >= kSlowBytes && arrival.caller.is_gone()) throw Abandoned();
   const auto on_wait = [&] {
@@ -118,17 +118,17 @@ SubmittedStep Intake::submit_work(Arrival& arrival, const Cost& cost, uint64_t r
   };
   std::optional<Pending> pending;
   const auto submit = [&] { return std::optional(pending.emplace(accepted((engine_.*start)(call, work))).number()); };
-  turns_.take(arrival.handle, cost.time, std::cref(on_wait), std::cref(submit));
+  fair_queue_.take(arrival.handle, cost.time, std::cref(on_wait), std::cref(submit));
   return {std::move(share), *std::move(pending), arrival.time};
 }
 
-const Outputs& Intake::finish(SubmittedStep& step) const {
+const Outputs& Admission::finish(SubmittedStep& step) const {
   const Outputs& outputs = step.pending.wait();
   metrics_.observe(step.arrived, step.pending.times());
   return outputs;
 }
 
-void Intake::require_fits(const char* what, uint64_t bytes) const {
+void Admission::require_fits(const char* what, uint64_t bytes) const {
   if (bytes <= description_.limits.message_bytes) return;
   throw Refused(refuse(Reason::kOverLimit, "{} takes {} bytes, but limits.message_bytes allows {}", what, bytes,
                        description_.limits.message_bytes));

@@ -1,4 +1,4 @@
-// A request's way to the engine, from gRPC or a lane: it is screened, given memory, parsed, and then waits its turn.
+// A request's way to the engine, from gRPC or a lane: it is prescanned, given memory, parsed, and then waits its turn.
 // All of these throw Refused or Abandoned.
 #pragma once
 
@@ -29,19 +29,19 @@ struct Arrival {
   std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
   Handle handle{};  // if it has one
   uint64_t parsed_bytes = 0;
-  Budget::Share share;  // for the parsed message, and at first for what it is likely to need besides
+  MemoryBudget::Share share;  // for the parsed message, and at first for what it is likely to need besides
 };
 
 // Or a cache read.
 struct SubmittedStep {
-  Budget::Share share;  // first, so that it is given back after the memory
+  MemoryBudget::Share share;  // first, so that it is given back after the memory
   Pending pending;
   std::chrono::steady_clock::time_point arrived;
 };
 
-class Intake {
+class Admission {
  public:
-  Intake(Engine& engine, Metrics& metrics, uint64_t queued_bytes, std::function<void()> on_shortage);
+  Admission(Engine& engine, Metrics& metrics, uint64_t queued_bytes, std::function<void()> on_shortage);
 
   Engine& engine() const { return engine_; }
   const Description& description() const { return description_; }
@@ -52,12 +52,12 @@ class Intake {
   // `bytes` is a grpc::ByteBuffer or a std::string, and is freed.
   void parse(Arrival& arrival, auto& bytes, google::protobuf::Message& request) {
     const OnExit tell([&] { arrival.caller.on_parsed(); });
-    make_room_to_parse(arrival, screen(bytes, request, description_.limits));
+    make_room_to_parse(arrival, prescan(bytes, request, description_.limits));
     server::parse(bytes, request);
   }
 
   // Takes `bytes` more for the parsed request's work and reply.
-  Budget::Share make_room(Arrival& arrival, uint64_t bytes);
+  MemoryBudget::Share make_room(Arrival& arrival, uint64_t bytes);
 
   SubmittedStep submit(Arrival& arrival, uint64_t call, const Step& step);
   SubmittedStep submit(Arrival& arrival, const CacheRead& read);
@@ -73,7 +73,7 @@ class Intake {
   void require_fits(const char* what, uint64_t bytes) const;
 
  private:
-  void make_room_to_parse(Arrival& arrival, const Screened& screened);
+  void make_room_to_parse(Arrival& arrival, const Prescanned& prescanned);
   void wait_for_room(Arrival& arrival, uint64_t bytes, uint64_t waiting_bytes);
   Result<uint32_t> tend(Arrival& arrival);
   SubmittedStep submit_work(Arrival& arrival, const Cost& cost, uint64_t reply_bytes, const auto& work, auto call,
@@ -83,8 +83,8 @@ class Intake {
   const Description description_;
   const uint64_t instance_;
   Metrics& metrics_;
-  Budget budget_;
-  Turns turns_;
+  MemoryBudget budget_;
+  FairQueue fair_queue_;
 };
 
 }  // namespace attnd::server

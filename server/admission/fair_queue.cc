@@ -7,8 +7,8 @@
 
 namespace attnd::server {
 
-void Turns::take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
-                 const std::function<std::optional<uint64_t>()>& begin) {
+void FairQueue::take(Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait,
+                     const std::function<std::optional<uint64_t>()>& begin) {
   Lock lock(mutex_);
   if (!waiters_.empty() || !has_room()) wait(lock, handle, cost, on_wait);
   backlog_ += cost;
@@ -27,19 +27,19 @@ void Turns::take(Handle handle, std::chrono::nanoseconds cost, const std::functi
   number = begin();
 }
 
-size_t Turns::waiting() const {
+size_t FairQueue::waiting() const {
   const std::scoped_lock lock(mutex_);
   return waiters_.size();
 }
 
-bool Turns::has_room() {
+bool FairQueue::has_room() {
   while (!running_.empty() && running_.begin()->first <= engine_.finished()) {
     backlog_ -= running_.extract(running_.begin()).mapped();
   }
   return backlog_ < kHorizon;
 }
 
-void Turns::wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait) {
+void FairQueue::wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const std::function<void()>& on_wait) {
   const auto unlocked = [&](const auto& action) {
     lock.unlock();
     const OnExit relock([&] { lock.lock(); });
@@ -70,7 +70,7 @@ void Turns::wait(Lock& lock, Handle handle, std::chrono::nanoseconds cost, const
   clock_ += cost / static_cast<int64_t>(waiters_.size());
 }
 
-void Turns::wake_first() {
+void FairQueue::wake_first() {
   if (!waiters_.empty()) waiters_.begin()->second->woken.notify_one();
 }
 

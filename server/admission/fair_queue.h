@@ -14,12 +14,12 @@
 
 namespace attnd::server {
 
-class Turns {
+class FairQueue {
  public:
   // Steps wait while the engine has this much to do.
   static constexpr std::chrono::milliseconds kHorizon{2};
 
-  explicit Turns(Engine& engine) : engine_(engine) {}
+  explicit FairQueue(Engine& engine) : engine_(engine) {}
 
   // Calls `begin` when it is this call's turn. That returns the Pending::number of its work, unless it is over already.
   // Before it waits, and now and then until it is over, it calls `on_wait`, which may throw.

@@ -8,20 +8,20 @@
 
 namespace attnd::server {
 
-Budget::Share& Budget::Share::operator=(Share&& other) noexcept {
+MemoryBudget::Share& MemoryBudget::Share::operator=(Share&& other) noexcept {
   std::swap(budget_, other.budget_);
   std::swap(pool_, other.pool_);
   std::swap(bytes_, other.bytes_);
   return *this;
 }
 
-Budget::Share::~Share() {
+MemoryBudget::Share::~Share() {
   if (bytes_ == 0) return;
   const std::scoped_lock lock(budget_->mutex_);
   budget_->set(*this, pool_, 0);
 }
 
-Budget::Share Budget::Share::split(uint64_t bytes) {
+MemoryBudget::Share MemoryBudget::Share::split(uint64_t bytes) {
   Share part;
   part.budget_ = budget_;
   part.pool_ = pool_;
@@ -30,20 +30,20 @@ Budget::Share Budget::Share::split(uint64_t bytes) {
   return part;
 }
 
-Budget::~Budget() {
+MemoryBudget::~MemoryBudget() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return main_ + reserve_ == 0; });
 }
 
-bool Budget::try_resize(Share& share, uint64_t bytes, const Caller& caller) {
+bool MemoryBudget::try_resize(Share& share, uint64_t bytes, const Caller& caller) {
   const std::scoped_lock lock(mutex_);
   if (bytes > share.bytes_) return try_take(share, bytes, caller, share.pool_ == &main_ || is_next(waiting_.end()));
   if (bytes < share.bytes_) set(share, share.pool_, bytes);
   return true;
 }
 
-void Budget::wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, const Caller& caller,
-                  const std::function<void()>& on_wait) {
+void MemoryBudget::wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, const Caller& caller,
+                        const std::function<void()>& on_wait) {
   const auto no_room = [&] {
     return Refused(refuse(Reason::kNoSlots,
                           "the call needs {} bytes, but others hold {} of the {} of --max-queued-bytes, and {} wait",
@@ -74,18 +74,18 @@ void Budget::wait(Share& share, uint64_t bytes, uint64_t waiting_bytes, const Ca
 }
 
 // A caller that is owed replies can make its own wait as long as it likes, so nobody has to wait behind it.
-bool Budget::is_next(std::list<Waiter>::const_iterator place) const {
+bool MemoryBudget::is_next(std::list<Waiter>::const_iterator place) const {
   return std::all_of(waiting_.begin(), place, [](const Waiter& other) { return other.caller->is_owed_replies.load(); });
 }
 
-uint64_t Budget::used_bytes() const {
+uint64_t MemoryBudget::used_bytes() const {
   const std::scoped_lock lock(mutex_);
   return main_ + reserve_;
 }
 
 // A request gets at most an eighth of what is left of the reserve, so there is nearly always room for a smaller one.
 // Half of it is kept for callers that have nothing else in flight.
-bool Budget::try_take(Share& share, uint64_t bytes, const Caller& caller, bool is_next) {
+bool MemoryBudget::try_take(Share& share, uint64_t bytes, const Caller& caller, bool is_next) {
   const auto others_in = [&](const uint64_t& pool) { return pool - (share.pool_ == &pool ? share.bytes_ : 0); };
   if (others_in(reserve_) + 8 * bytes <= limit_ / (caller.is_owed_replies ? 8 : 4)) {
     set(share, &reserve_, bytes);
@@ -97,7 +97,7 @@ bool Budget::try_take(Share& share, uint64_t bytes, const Caller& caller, bool i
   return true;
 }
 
-void Budget::set(Share& share, uint64_t* pool, uint64_t bytes) {
+void MemoryBudget::set(Share& share, uint64_t* pool, uint64_t bytes) {
   if (share.bytes_ > 0) {
     *share.pool_ -= share.bytes_;
     if (share.pool_ == &main_ || reserve_ == 0) changed_.notify_all();

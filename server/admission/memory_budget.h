@@ -16,7 +16,7 @@
 
 namespace attnd::server {
 
-class Budget {
+class MemoryBudget {
  public:
   static constexpr std::chrono::seconds kLongestWait{4};
 
@@ -33,17 +33,18 @@ class Budget {
     Share split(uint64_t bytes);
 
    private:
-    friend class Budget;
+    friend class MemoryBudget;
 
-    Budget* budget_ = nullptr;
+    MemoryBudget* budget_ = nullptr;
     uint64_t* pool_ = nullptr;  // the count that has these bytes
     uint64_t bytes_ = 0;
   };
 
   // `on_shortage` is called, with no lock held, again and again while a request lacks room.
-  Budget(uint64_t bytes, std::function<void()> on_shortage) : limit_(bytes), on_shortage_(std::move(on_shortage)) {}
+  MemoryBudget(uint64_t bytes, std::function<void()> on_shortage)
+      : limit_(bytes), on_shortage_(std::move(on_shortage)) {}
   // Waits until every share is back: gRPC's own threads let go of some.
-  ~Budget();
+  ~MemoryBudget();
 
   // False, with nothing changed, if it would have to wait.
   bool try_resize(Share& share, uint64_t bytes, const Caller& caller);

@@ -51,11 +51,11 @@ void require_at_most(const char* what, uint64_t count, uint64_t most, const char
 
 // No message of a request contains itself, or a repeated message other than rows. Its only lists of 64 bits are of ids,
 // and the only field 1 that is a fixed64 is the handle.
-class Screen {
+class Prescan {
  public:
-  Screen(pb::io::CodedInputStream& bytes, const Limits& limits) : bytes_(bytes), limits_(limits) {}
+  Prescan(pb::io::CodedInputStream& bytes, const Limits& limits) : bytes_(bytes), limits_(limits) {}
 
-  Screened result() const {
+  Prescanned result() const {
     return {rows_ * kBytesForRow + ids_ * kBytesForId + values_ * kBytesForValue, Handle{handle_}};
   }
 
@@ -142,9 +142,9 @@ class Screen {
 
 }  // namespace
 
-std::optional<Screened> screen(pb::io::CodedInputStream& bytes, const pb::Descriptor& type, const Limits& limits) {
-  Screen screen(bytes, limits);
-  return screen.pass_fields({type}) ? std::optional(screen.result()) : std::nullopt;
+std::optional<Prescanned> prescan(pb::io::CodedInputStream& bytes, const pb::Descriptor& type, const Limits& limits) {
+  Prescan scan(bytes, limits);
+  return scan.pass_fields({type}) ? std::optional(scan.result()) : std::nullopt;
 }
 
 }  // namespace attnd::server

@@ -12,14 +12,14 @@
 
 namespace attnd::server {
 
-struct Screened {
+struct Prescanned {
   uint64_t list_bytes = 0;  // a bound on what the parsed message and its checks take beside its own bytes
   Handle handle{};
 };
 
 // Gives nothing if the bytes are not a message at all. Throws Refused for an unknown field or enum value at any depth,
 // and for lists that are far beyond what the limits could allow.
-std::optional<Screened> screen(google::protobuf::io::CodedInputStream& bytes, const google::protobuf::Descriptor& type,
-                               const Limits& limits);
+std::optional<Prescanned> prescan(google::protobuf::io::CodedInputStream& bytes,
+                                  const google::protobuf::Descriptor& type, const Limits& limits);
 
 }  // namespace attnd::server

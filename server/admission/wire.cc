@@ -84,11 +84,11 @@ void check_parsed(bool parsed, size_t bytes, const pb::Message& request) {
   if (!parsed) throw Refused(malformed("the request's {} bytes do not parse as {}", bytes, request.GetTypeName()));
 }
 
-Screened screen_input(pb::io::CodedInputStream&& input, size_t bytes, const pb::Message& request,
-                      const Limits& limits) {
-  const std::optional<Screened> screened = screen(input, *request.GetDescriptor(), limits);
-  check_parsed(screened.has_value(), bytes, request);
-  return *screened;
+Prescanned prescan_input(pb::io::CodedInputStream&& input, size_t bytes, const pb::Message& request,
+                         const Limits& limits) {
+  const std::optional<Prescanned> prescanned = prescan(input, *request.GetDescriptor(), limits);
+  check_parsed(prescanned.has_value(), bytes, request);
+  return *prescanned;
 }
 
 grpc::Slice lend(std::span<const std::byte> bytes, Owner owner) {
@@ -109,15 +109,15 @@ void add_tensor(std::vector<grpc::Slice>& slices, const Owner& owner, int number
 
 }  // namespace
 
-Screened screen(grpc::ByteBuffer& bytes, const pb::Message& request, const Limits& limits) {
+Prescanned prescan(grpc::ByteBuffer& bytes, const pb::Message& request, const Limits& limits) {
   grpc::ProtoBufferReader reader(&bytes);
   check_parsed(reader.status().ok(), bytes.Length(), request);
-  return screen_input(pb::io::CodedInputStream(&reader), bytes.Length(), request, limits);
+  return prescan_input(pb::io::CodedInputStream(&reader), bytes.Length(), request, limits);
 }
 
-Screened screen(const std::string& bytes, const pb::Message& request, const Limits& limits) {
+Prescanned prescan(const std::string& bytes, const pb::Message& request, const Limits& limits) {
   const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
-  return screen_input(pb::io::CodedInputStream(data, static_cast<int>(bytes.size())), bytes.size(), request, limits);
+  return prescan_input(pb::io::CodedInputStream(data, static_cast<int>(bytes.size())), bytes.size(), request, limits);
 }
 
 void parse(grpc::ByteBuffer& bytes, pb::Message& request) {

@@ -14,10 +14,10 @@
 
 namespace attnd::server {
 
-// What `screen` gives and refuses. These four also refuse as malformed bytes that do not parse.
-Screened screen(grpc::ByteBuffer& bytes, const google::protobuf::Message& request, const Limits& limits);
-Screened screen(const std::string& bytes, const google::protobuf::Message& request, const Limits& limits);
-// The bytes must have been screened, or be few. They are freed.
+// What `prescan` gives and refuses. These four also refuse as malformed bytes that do not parse.
+Prescanned prescan(grpc::ByteBuffer& bytes, const google::protobuf::Message& request, const Limits& limits);
+Prescanned prescan(const std::string& bytes, const google::protobuf::Message& request, const Limits& limits);
+// The bytes must have been prescanned, or be few. They are freed.
 void parse(grpc::ByteBuffer& bytes, google::protobuf::Message& request);
 void parse(std::string& bytes, google::protobuf::Message& request);
 

@@ -23,7 +23,7 @@ uint64_t resident_bytes() {
 
 }  // namespace
 
-std::jthread start_trimmer() {
+std::jthread start_trimming_heap() {
   return every(kInterval, [trimmed = resident_bytes()]() mutable {
     if (resident_bytes() < trimmed + kGrowthBytes) return;
     malloc_trim(0);

@@ -8,6 +8,6 @@ namespace attnd::server {
 
 // Until it is destroyed, it gives free memory back to the system each time that the process has grown by 64 MiB.
 // Steady traffic never pays for that.
-std::jthread start_trimmer();
+std::jthread start_trimming_heap();
 
 }  // namespace attnd::server

@@ -48,16 +48,17 @@ Destinations lay_out(const Outputs& outputs, std::span<std::byte> room) {
 }  // namespace
 
 // Sealed, since a client that could shrink the memory would kill the daemon with SIGBUS.
-Lane::Lane(Intake& intake, lane::FileDescriptor socket, uint64_t bytes) : intake_(intake), socket_(std::move(socket)) {
+Lane::Lane(Admission& admission, lane::FileDescriptor socket, uint64_t bytes)
+    : admission_(admission), socket_(std::move(socket)) {
   const lane::FileDescriptor memory(memfd_create("attnd-lane", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   lane::require(memory.get() >= 0 && ftruncate(memory.get(), static_cast<off_t>(bytes)) == 0 &&
                     fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0,
                 "make a lane's memory");
   mapping_ = std::make_shared<lane::Mapping>(memory, bytes);
-  const uint64_t instance = intake_.instance();
+  const uint64_t instance = admission_.instance();
   std::memcpy(mapping_->space().data(), &instance, sizeof instance);
   try {
-    pinned_ = intake_.engine().pin(mapping_->bytes(), mapping_);
+    pinned_ = admission_.engine().pin(mapping_->bytes(), mapping_);
   } catch (const EngineError&) {
     lane::send_welcome(socket_, 0, lane::FileDescriptor());
     throw;
@@ -109,13 +110,13 @@ void Lane::take() {
     taken.step = submit(request, taken.answer);
     taken_bytes_ += taken.step->share.bytes();
   } catch (const Refused& refused) {
-    intake_.metrics().count(refused);
+    admission_.metrics().count(refused);
     ++refusals_;
     set_note(taken.answer, lane::Outcome::kRefused, refused.what());
     taken.answer.status = code_of(refused.reason);
     std::string_view(name_of(refused.reason)).copy(taken.answer.reason, sizeof taken.answer.reason);
   } catch (const std::exception& error) {
-    if (dynamic_cast<const Abandoned*>(&error) != nullptr) intake_.metrics().count(Drop::kAbandonedCall);
+    if (dynamic_cast<const Abandoned*>(&error) != nullptr) admission_.metrics().count(Drop::kAbandonedCall);
     ++refusals_;
     set_note(taken.answer, lane::Outcome::kUnknown, error.what());
   }
@@ -136,18 +137,18 @@ SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
   alignas(8) std::array<char, 8192> memory;  // enough for most steps' messages, which then allocate nothing
   google::protobuf::Arena arena(memory.data(), memory.size());
   auto& parsed = *v1::AppendAttendRequest::default_instance().New(&arena);
-  intake_.parse(arrival, copy, parsed);
+  admission_.parse(arrival, copy, parsed);
   std::vector<Row> rows;
   Step step = to_step(parsed, rows, inputs);
   const Outputs outputs = step.q || step.k ? outputs_of(step) : Outputs{};
   if (const uint64_t needed = room_for(outputs); needed > results.size()) {
-    intake_.require_valid(step);
+    admission_.require_valid(step);
     throw Refused(
         refuse(Reason::kOverLimit, "the results take {} bytes, but have room for {}", needed, results.size()));
   }
   step.destinations = lay_out(outputs, results);
   arrival.bytes += bytes_of(step.q) + bytes_of(step.k) + bytes_of(step.v);
-  SubmittedStep submitted = intake_.submit(arrival, parsed.call(), step);
+  SubmittedStep submitted = admission_.submit(arrival, parsed.call(), step);
 
   // The answer is made while the step runs.
   auto& reply = *v1::AppendAttendResponse::default_instance().New(&arena);
@@ -162,7 +163,7 @@ void Lane::answer_oldest() {
   if (step) {
     taken_bytes_ -= step->share.bytes();
     try {
-      intake_.finish(*step);
+      admission_.finish(*step);
     } catch (const std::exception& error) {
       set_note(answer, lane::Outcome::kUnknown, error.what());
     }

@@ -13,7 +13,7 @@ namespace attnd::server {
 class Lane final : public Caller {
  public:
   // Makes the memory, and hands it to the client at the socket's other end. Throws if it cannot.
-  Lane(Intake& intake, lane::FileDescriptor socket, uint64_t bytes);
+  Lane(Admission& admission, lane::FileDescriptor socket, uint64_t bytes);
 
   // Returns when the client has gone or has broken the protocol, or on a stop, once its accepted steps are over.
   void serve(const std::stop_token& stop);
@@ -32,7 +32,7 @@ class Lane final : public Caller {
   void answer_oldest();
   std::span<std::byte> find(const char* name, lane::Extent extent) const;
 
-  Intake& intake_;
+  Admission& admission_;
   lane::FileDescriptor socket_;
   std::shared_ptr<lane::Mapping> mapping_;
   Buffer pinned_;

@@ -13,7 +13,7 @@ namespace attnd::server {
 
 class Lanes {
  public:
-  Lanes(Listener& listener, Intake& intake, LaneFlags flags);
+  Lanes(Listener& listener, Admission& admission, LaneFlags flags);
   // Answers the steps that were accepted, and closes the lanes.
   ~Lanes();
 
@@ -25,7 +25,7 @@ class Lanes {
 
   void start(lane::FileDescriptor client);
 
-  Intake& intake_;
+  Admission& admission_;
   const LaneFlags flags_;
   std::list<Served> served_;
   std::jthread acceptor_;

@@ -48,7 +48,7 @@ Capacity capacity_for(const Flags& flags) {
                            .arriving_bytes = {std::max(load.arriving_bytes, two_requests), "--max-arriving-bytes"},
                            .queued_bytes = {load.queued_bytes, "--max-queued-bytes"}};
   Capacity capacity = wanted;
-  const uint64_t scrapes = flags.metrics_listen ? Exposer::kMostScrapes + 2 : 0;  // and their listener's share
+  const uint64_t scrapes = flags.metrics_listen ? MetricsServer::kMostScrapes + 2 : 0;  // and their listener's share
 
   Room files = take_from(cpu::file_room(), kOwnFiles + scrapes);
   set_aside_lanes(capacity.lanes, 1, files);

@@ -25,14 +25,14 @@ bool has_room(const lane::FileDescriptor& socket) {
 
 }  // namespace
 
-Connections::Connections(Cap most, std::chrono::milliseconds peer_timeout, Uploads& uploads, Metrics& metrics)
+Connections::Connections(Cap most, std::chrono::milliseconds peer_timeout, UploadLimit& uploads, Metrics& metrics)
     : most_(std::move(most)),
       peer_timeout_(peer_timeout),
       metrics_(metrics),
       meter_(every(kMeterInterval,
                    [this, &uploads] {
                      uploads.account(take_received());
-                     Inflow::end_round();
+                     SocketReads::end_round();
                    })),
       watcher_(every(kWatchInterval, [this] { close_if_still_full(find_stuck()); })) {
   metrics.add_gauge("attnd_connections", "gRPC connections.", [this] {
@@ -50,7 +50,7 @@ bool Connections::add(const lane::FileDescriptor& socket) {
     metrics_.count(Drop::kConnectionOverLimit);
     return false;
   }
-  connections_.insert_or_assign(socket.get(), Connection{inode_of(socket.get()), Inflow(socket.get())});
+  connections_.insert_or_assign(socket.get(), Connection{inode_of(socket.get()), SocketReads(socket.get())});
   return true;
 }
 
@@ -63,7 +63,7 @@ Received Connections::take_received() {
   const std::scoped_lock lock(mutex_);
   Received received;
   for (auto& [descriptor, connection] : connections_) {
-    if (const uint64_t bytes = connection.inflow.take()) received[connection.inflow.peer()] += bytes;
+    if (const uint64_t bytes = connection.reads.take()) received[connection.reads.peer()] += bytes;
   }
   return received;
 }

@@ -21,7 +21,7 @@ namespace attnd::server {
 
 class Connections {
  public:
-  Connections(Cap most, std::chrono::milliseconds peer_timeout, Uploads& uploads, Metrics& metrics);
+  Connections(Cap most, std::chrono::milliseconds peer_timeout, UploadLimit& uploads, Metrics& metrics);
 
   // False if there are too many already.
   bool add(const lane::FileDescriptor& socket);
@@ -29,7 +29,7 @@ class Connections {
  private:
   struct Connection {
     ino_t inode;
-    Inflow inflow;
+    SocketReads reads;
     int unsent_bytes = 0;
     std::chrono::milliseconds stuck_for{};
   };

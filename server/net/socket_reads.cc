@@ -26,7 +26,7 @@ constexpr std::chrono::milliseconds kLookInterval(5);
 constexpr int kMostLooks = 400;  // a reader holds one of gRPC's locks, which that thread may come to need
 
 struct Counted {
-  std::atomic<ino_t> inode;  // 0 if the descriptor has never been an Inflow's
+  std::atomic<ino_t> inode;  // 0 if the descriptor has never been a SocketReads'
   std::atomic<uint64_t> bytes;
 };
 
@@ -82,14 +82,15 @@ ino_t inode_of(int descriptor) {
   return fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
-Inflow::Inflow(int socket) : socket_(socket), peer_(is_unix(socket) ? unix_peer_of(socket) : tcp_peer_of(socket)) {
+SocketReads::SocketReads(int socket)
+    : socket_(socket), peer_(is_unix(socket) ? unix_peer_of(socket) : tcp_peer_of(socket)) {
   counted.at(socket).inode = inode_of(socket);
   take();
 }
 
-uint64_t Inflow::take() { return counted[socket_].bytes.exchange(0); }
+uint64_t SocketReads::take() { return counted[socket_].bytes.exchange(0); }
 
-void Inflow::end_round() {
+void SocketReads::end_round() {
   ends_rounds = true;
   round_bytes = 0;
 }

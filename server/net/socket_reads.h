@@ -23,10 +23,10 @@ Peer peer_in(std::string_view uri);
 // 0 if it is not an open socket.
 ino_t inode_of(int descriptor);
 
-class Inflow {
+class SocketReads {
  public:
   // Before gRPC has the socket. Throws std::out_of_range for a descriptor far beyond --max-connections.
-  explicit Inflow(int socket);
+  explicit SocketReads(int socket);
 
   const Peer& peer() const { return peer_; }
   // The bytes since the last time.

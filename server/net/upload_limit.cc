@@ -22,10 +22,10 @@ uint64_t less_by(uint64_t bytes, uint64_t less) { return bytes - std::min(bytes,
 
 }  // namespace
 
-Uploads::Reader::Reader(Uploads& uploads, Peer peer, std::function<void()> cancel)
+UploadLimit::Reader::Reader(UploadLimit& uploads, Peer peer, std::function<void()> cancel)
     : uploads_(uploads), peer_(std::move(peer)), cancel_(std::move(cancel)) {}
 
-void Uploads::Reader::begin() {
+void UploadLimit::Reader::begin() {
   free();
   const std::scoped_lock lock(uploads_.mutex_);
   Connection& connection = uploads_.connections_[peer_];
@@ -33,7 +33,7 @@ void Uploads::Reader::begin() {
   began_at_ = connection.received;
 }
 
-void Uploads::Reader::end(uint64_t request_bytes) {
+void UploadLimit::Reader::end(uint64_t request_bytes) {
   const std::scoped_lock lock(uploads_.mutex_);
   Connection& connection = uploads_.connections_[peer_];
   connection.waiting.remove(this);
@@ -42,14 +42,14 @@ void Uploads::Reader::end(uint64_t request_bytes) {
   allowance_ = request_bytes > kOrdinaryStepBytes ? 0 : std::max(allowance_, kOrdinaryStepBytes + request_bytes);
 }
 
-uint64_t Uploads::bytes() {
+uint64_t UploadLimit::bytes() {
   const std::scoped_lock lock(mutex_);
   uint64_t all = unparsed_;
   for (const auto& [peer, connection] : connections_) all += less_by(connection.arriving, connection.handed_over);
   return all;
 }
 
-void Uploads::account(const Received& received) {
+void UploadLimit::account(const Received& received) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(connections_, [](const auto& entry) { return entry.second.waiting.empty(); });
   uint64_t room = less_by(limit_, unparsed_);
@@ -74,13 +74,13 @@ void Uploads::account(const Received& received) {
   }
 }
 
-int64_t Uploads::Connection::excess() const {
+int64_t UploadLimit::Connection::excess() const {
   const Reader* most_allowed = std::ranges::max(waiting, {}, &Reader::allowance_);
   return static_cast<int64_t>(arriving - most_allowed->allowance_);
 }
 
 // What came before the oldest wait began has been handed over, or was dropped with its call.
-void Uploads::Connection::add(uint64_t bytes) {
+void UploadLimit::Connection::add(uint64_t bytes) {
   received += latest = bytes;
   arriving = less_by(arriving + bytes, std::exchange(handed_over, 0) + kFramingBytes);
   arriving = std::min(arriving, received - waiting.front()->began_at_);
@@ -88,7 +88,7 @@ void Uploads::Connection::add(uint64_t bytes) {
 
 // Which call has the bytes is not known, but one that has not waited through half of them has less than half. The
 // latest bytes do not count for that, as a call may have begun to wait after they came.
-void Uploads::Connection::cancel_long_uploads() {
+void UploadLimit::Connection::cancel_long_uploads() {
   while (!waiting.empty() && received - latest - waiting.front()->began_at_ >= arriving / 2) {
     waiting.front()->cancel_();
     waiting.pop_front();

@@ -16,13 +16,13 @@
 
 namespace attnd::server {
 
-class Uploads {
+class UploadLimit {
  public:
   // A call's side of this.
   class Reader {
    public:
     // `cancel` is called from another thread, only between `begin` and `end`, and must not wait for either.
-    Reader(Uploads& uploads, Peer peer, std::function<void()> cancel);
+    Reader(UploadLimit& uploads, Peer peer, std::function<void()> cancel);
     Reader(const Reader&) = delete;
     Reader& operator=(const Reader&) = delete;
     ~Reader() { free(); }
@@ -34,9 +34,9 @@ class Uploads {
     void free() { uploads_.unparsed_ -= std::exchange(held_, 0); }
 
    private:
-    friend class Uploads;
+    friend class UploadLimit;
 
-    Uploads& uploads_;
+    UploadLimit& uploads_;
     const Peer peer_;
     const std::function<void()> cancel_;
     uint64_t began_at_ = 0;  // by its connection's `received`
@@ -44,7 +44,7 @@ class Uploads {
     uint64_t allowance_ = 0;  // what its next request may well take
   };
 
-  explicit Uploads(uint64_t limit) : limit_(limit) {}
+  explicit UploadLimit(uint64_t limit) : limit_(limit) {}
 
   uint64_t bytes();
 

@@ -60,7 +60,7 @@ class Calls::Handler : public grpc::internal::MethodHandler {
   const Serve serve_;
 };
 
-Calls::Calls(Capacity capacity, const Access& access, Uploads& uploads, Metrics& metrics)
+Calls::Calls(Capacity capacity, const Access& access, UploadLimit& uploads, Metrics& metrics)
     : capacity_(std::move(capacity)), access_(access), uploads_(uploads), metrics_(metrics) {
   metrics.add_gauge("attnd_arriving_bytes", "Requests that are not yet parsed.", [this] { return uploads_.bytes(); });
   metrics.add_gauge("attnd_calls", "gRPC calls and streams in progress.", [this] {

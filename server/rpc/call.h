@@ -48,7 +48,7 @@ class Call final : public Caller {
 
   grpc::ServerContext* context_ = nullptr;
   grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>* stream_ = nullptr;
-  std::optional<Uploads::Reader> reader_;
+  std::optional<UploadLimit::Reader> reader_;
   grpc::Status status_;
   std::atomic<Clock::time_point> unread_after_ = Clock::time_point::max();  // for the reply that is being written
 };
@@ -62,7 +62,7 @@ class Calls {
   static constexpr size_t kMostProbes = 128;
   enum class Kind { kOrdinary, kProbe };
 
-  Calls(Capacity capacity, const Access& access, Uploads& uploads, Metrics& metrics);
+  Calls(Capacity capacity, const Access& access, UploadLimit& uploads, Metrics& metrics);
 
   // For gRPC to own. If `serve` throws Refused, the call gets the contract's code and trailer. Any other exception
   // gives a status with no trailer: outcome unknown.
@@ -82,7 +82,7 @@ class Calls {
 
   const Capacity capacity_;
   const Access& access_;
-  Uploads& uploads_;
+  UploadLimit& uploads_;
   Metrics& metrics_;
 
   std::mutex mutex_;

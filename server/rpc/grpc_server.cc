@@ -45,7 +45,7 @@ void set_keepalive(grpc::ServerBuilder& builder, std::chrono::milliseconds timeo
 }  // namespace
 
 GrpcServer::GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags,
-                       const Capacity& capacity, Uploads& uploads, Metrics& metrics)
+                       const Capacity& capacity, UploadLimit& uploads, Metrics& metrics)
     : connections_(capacity.connections, flags.load.peer_timeout, uploads, metrics),
       thread_watcher_(watch_thread_limit()) {
   grpc::ServerBuilder builder;

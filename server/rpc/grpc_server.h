@@ -18,7 +18,7 @@ class GrpcServer {
  public:
   // Serves from now on. Throws std::runtime_error.
   GrpcServer(Listener& listener, const Access& access, Service& service, const Flags& flags, const Capacity& capacity,
-             Uploads& uploads, Metrics& metrics);
+             UploadLimit& uploads, Metrics& metrics);
 
   void stop_listening() { acceptor_ = {}; }
   // Returns when every call is over. Those that outlast the grace are cancelled.

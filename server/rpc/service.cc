@@ -20,17 +20,17 @@ std::string path_of(const char* method) { return std::string("/attnd.v1.Attentio
 
 }  // namespace
 
-Service::Service(Intake& intake, Calls& calls, const Health& health)
-    : intake_(intake), engine_(intake.engine()), calls_(calls) {
+Service::Service(Admission& admission, Calls& calls, const Health& health)
+    : admission_(admission), engine_(admission.engine()), calls_(calls) {
   add_unary("Describe", &Service::describe);
   add_unary("Open", &Service::open);
   add_unary("Close", &Service::close);
   add_unary("Detach", &Service::detach);
   add_unary("Recover", &Service::recover);
   add_unary("AppendAttend", [this](Call& call, ByteBuffer& request) {
-    return reply_to(intake_, submit_request(intake_, call, request));
+    return reply_to(admission_, submit_request(admission_, call, request));
   });
-  add(path_of("StreamAppendAttend"), [this](Call& call) { serve_steps(intake_, call); });
+  add(path_of("StreamAppendAttend"), [this](Call& call) { serve_steps(admission_, call); });
   add_unary("Fork", &Service::fork);
   add_unary("Release", &Service::release);
   add_unary("ReadCache", &Service::read_cache);
@@ -67,15 +67,15 @@ void Service::add_unary(const char* method, ByteBuffer (Service::*handler)(Arriv
   add_unary(method, [this, handler](Call& call, ByteBuffer& bytes) {
     Arrival arrival(call, bytes.Length());
     Request request;
-    intake_.parse(arrival, bytes, request);
-    intake_.require_fits("the request", arrival.bytes);
+    admission_.parse(arrival, bytes, request);
+    admission_.require_fits("the request", arrival.bytes);
     return (this->*handler)(arrival, request);
   });
 }
 
 ByteBuffer Service::describe(Arrival& /*arrival*/, const v1::DescribeRequest& /*request*/) {
   v1::DescribeResponse reply = to_reply(engine_.describe());
-  reply.set_instance(intake_.instance());
+  reply.set_instance(admission_.instance());
   return serialize(reply);
 }
 
@@ -110,37 +110,37 @@ ByteBuffer Service::recover(Arrival& /*arrival*/, const v1::RecoverRequest& requ
 ByteBuffer Service::fork(Arrival& arrival, const v1::ForkRequest& request) {
   const auto length = request.has_length() ? std::optional(request.length()) : std::nullopt;
   const SequenceId source = request.source();
-  intake_.take_turn(arrival, {&source, 1}, request.targets_size(),
-                    [&] { accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length)); });
+  admission_.take_turn(arrival, {&source, 1}, request.targets_size(),
+                       [&] { accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length)); });
   return serialize(v1::ForkResponse());
 }
 
 ByteBuffer Service::release(Arrival& arrival, const v1::ReleaseRequest& request) {
   const std::span<const SequenceId> sequences = span_of(request.sequences());
   v1::ReleaseResponse reply;
-  intake_.take_turn(arrival, sequences, 1,
-                    [&] { reply.set_free_pages(accepted(engine_.release(call_of(request), sequences))); });
+  admission_.take_turn(arrival, sequences, 1,
+                       [&] { reply.set_free_pages(accepted(engine_.release(call_of(request), sequences))); });
   return serialize(reply);
 }
 
 ByteBuffer Service::read_cache(Arrival& arrival, const v1::ReadCacheRequest& request) {
-  const auto read = std::make_shared<SubmittedStep>(intake_.submit(arrival, to_cache_read(request)));
+  const auto read = std::make_shared<SubmittedStep>(admission_.submit(arrival, to_cache_read(request)));
   return serialize_read_reply(read->pending.wait(), read);
 }
 
 // The list is made three times over: by the engine, as a message, and as bytes. It may have every name's sequences.
 ByteBuffer Service::list_sequences(Arrival& arrival, const v1::ListSequencesRequest& request) {
   if (request.handle() != 0 && !request.name().empty()) throw Refused(malformed("name is set, but so is handle"));
-  const CacheConfig& cache = intake_.description().cache;
+  const CacheConfig& cache = admission_.description().cache;
   const uint64_t bytes_each = 3 * (160 + cache.layers * uint64_t{cache.dtype == DType::kFP8 ? 32U : 4U});
   const std::span<const SequenceId> only = span_of(request.sequences());
   const uint64_t count = std::min(engine_.statistics().sequences, only.empty() ? UINT64_MAX : only.size());
-  const auto share = std::make_shared<Budget::Share>(intake_.make_room(arrival, count * bytes_each));
+  const auto share = std::make_shared<MemoryBudget::Share>(admission_.make_room(arrival, count * bytes_each));
   ByteBuffer reply =
       serialize(to_reply(request.name().empty() ? accepted(engine_.list_sequences(Handle{request.handle()}, only))
                                                 : engine_.list_sequences(request.name(), only)),
                 share);
-  intake_.require_fits("the reply", reply.Length());
+  admission_.require_fits("the reply", reply.Length());
   return reply;
 }
 
@@ -155,10 +155,10 @@ ByteBuffer Service::reserve(Arrival& /*arrival*/, const v1::ReserveRequest& requ
   std::optional<Step> step;
   if (request.has_step()) {
     step = to_step(request.step(), rows);
-    const Description& engine = intake_.description();
+    const Description& engine = admission_.description();
     if (const Objection objection = validate_outline(*step, engine.cache, engine.limits)) throw Refused(*objection);
-    intake_.require_fits("the request", request_bytes(request.step(), *step));
-    intake_.require_fits("the reply", reply_bytes(outputs_of(*step)));
+    admission_.require_fits("the request", request_bytes(request.step(), *step));
+    admission_.require_fits("the reply", reply_bytes(outputs_of(*step)));
   }
   accepted(engine_.reserve(call_of(request), step));
   return serialize(v1::ReserveResponse());
@@ -180,15 +180,15 @@ ByteBuffer Service::import(Arrival& /*arrival*/, const v1::ImportRequest& reques
 ByteBuffer Service::list_names(Arrival& arrival, const v1::ListNamesRequest& /*request*/) {
   constexpr uint64_t kBytesEach = 1024;
   const auto share =
-      std::make_shared<Budget::Share>(intake_.make_room(arrival, engine_.statistics().names * kBytesEach));
+      std::make_shared<MemoryBudget::Share>(admission_.make_room(arrival, engine_.statistics().names * kBytesEach));
   ByteBuffer reply = serialize(to_reply(engine_.list_names()), share);
-  intake_.require_fits("the reply", reply.Length());
+  admission_.require_fits("the reply", reply.Length());
   return reply;
 }
 
 ByteBuffer Service::read_metrics(Arrival& /*arrival*/, const v1::ReadMetricsRequest& /*request*/) {
   v1::ReadMetricsResponse reply;
-  for (const auto& [name, value] : intake_.metrics().values()) (*reply.mutable_values())[name] = value;
+  for (const auto& [name, value] : admission_.metrics().values()) (*reply.mutable_values())[name] = value;
   return serialize(reply);
 }
 

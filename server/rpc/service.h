@@ -18,7 +18,7 @@ namespace attnd::server {
 // parse gets the contract's refusal, and a reply's tensors are not first copied into a message.
 class Service : public grpc::Service {
  public:
-  Service(Intake& intake, Calls& calls, const Health& health);
+  Service(Admission& admission, Calls& calls, const Health& health);
 
  private:
   void add(std::string path, Calls::Serve serve, Calls::Kind kind = Calls::Kind::kOrdinary);
@@ -43,7 +43,7 @@ class Service : public grpc::Service {
   grpc::ByteBuffer list_names(Arrival& arrival, const v1::ListNamesRequest& request);
   grpc::ByteBuffer read_metrics(Arrival& arrival, const v1::ReadMetricsRequest& request);
 
-  Intake& intake_;
+  Admission& admission_;
   Engine& engine_;
   Calls& calls_;
   std::deque<std::string> paths_;  // gRPC keeps pointers to them

@@ -22,7 +22,7 @@ constexpr std::chrono::milliseconds kLookInInterval(1);
 
 class Pipeline {
  public:
-  Pipeline(Intake& intake, Call& call) : intake_(intake), call_(call) {}
+  Pipeline(Admission& admission, Call& call) : admission_(admission), call_(call) {}
 
   void run() {
     {
@@ -77,7 +77,7 @@ class Pipeline {
     take(reading_, lock);
     std::optional<SubmittedStep> step;
     try {
-      if (grpc::ByteBuffer request; call_.read(request)) step = submit_request(intake_, call_, request);
+      if (grpc::ByteBuffer request; call_.read(request)) step = submit_request(admission_, call_, request);
     } catch (const std::exception&) {
       refusal_ = std::current_exception();
     }
@@ -97,7 +97,7 @@ class Pipeline {
     take(writing_, lock);
     bool written = false;
     try {
-      const grpc::ByteBuffer reply = reply_to(intake_, std::move(step));
+      const grpc::ByteBuffer reply = reply_to(admission_, std::move(step));
       replying_ = true;
       written = call_.write(reply);
     } catch (const std::exception& error) {
@@ -113,7 +113,7 @@ class Pipeline {
     call_.is_owed_replies = !steps_.empty();
   }
 
-  Intake& intake_;
+  Admission& admission_;
   Call& call_;
 
   std::mutex mutex_;
@@ -134,19 +134,19 @@ class Pipeline {
 
 }  // namespace
 
-SubmittedStep submit_request(Intake& intake, Call& call, grpc::ByteBuffer& bytes) {
+SubmittedStep submit_request(Admission& admission, Call& call, grpc::ByteBuffer& bytes) {
   Arrival arrival(call, bytes.Length());
   v1::AppendAttendRequest request;
-  intake.parse(arrival, bytes, request);
+  admission.parse(arrival, bytes, request);
   std::vector<Row> rows;
-  return intake.submit(arrival, request.call(), to_step(request, rows));
+  return admission.submit(arrival, request.call(), to_step(request, rows));
 }
 
-grpc::ByteBuffer reply_to(Intake& intake, SubmittedStep step) {
+grpc::ByteBuffer reply_to(Admission& admission, SubmittedStep step) {
   const auto owner = std::make_shared<SubmittedStep>(std::move(step));
-  return serialize_step_reply(intake.finish(*owner), owner);
+  return serialize_step_reply(admission.finish(*owner), owner);
 }
 
-void serve_steps(Intake& intake, Call& call) { Pipeline(intake, call).run(); }
+void serve_steps(Admission& admission, Call& call) { Pipeline(admission, call).run(); }
 
 }  // namespace attnd::server

@@ -7,12 +7,12 @@
 namespace attnd::server {
 
 // Parses and submits one AppendAttendRequest.
-SubmittedStep submit_request(Intake& intake, Call& call, grpc::ByteBuffer& bytes);
+SubmittedStep submit_request(Admission& admission, Call& call, grpc::ByteBuffer& bytes);
 // Waits for its reply, which holds the step's memory until gRPC is done with it.
-grpc::ByteBuffer reply_to(Intake& intake, SubmittedStep step);
+grpc::ByteBuffer reply_to(Admission& admission, SubmittedStep step);
 
 // Submits requests in order while it writes earlier replies, until the client has finished or gone. If one is refused,
 // nothing more is read, and the exception leaves here once the replies before it are written.
-void serve_steps(Intake& intake, Call& call);
+void serve_steps(Admission& admission, Call& call);
 
 }  // namespace attnd::server

@@ -56,12 +56,12 @@ void serve_scrape(int socket, const Metrics& metrics) {
 
 }  // namespace
 
-Exposer::Exposer(Listener& listener, const Metrics& metrics)
-    : metrics_(metrics), acceptor_(listener.accept_all(std::bind_front(&Exposer::start, this))) {
+MetricsServer::MetricsServer(Listener& listener, const Metrics& metrics)
+    : metrics_(metrics), acceptor_(listener.accept_all(std::bind_front(&MetricsServer::start, this))) {
   spdlog::info("metrics are at http://{}/metrics", listener.address());
 }
 
-void Exposer::start(lane::FileDescriptor socket) {
+void MetricsServer::start(lane::FileDescriptor socket) {
   scrapes_.remove_if([](const auto& scrape) { return scrape.wait_for(0s) == std::future_status::ready; });
   if (scrapes_.size() == kMostScrapes) scrapes_.pop_front();  // which waits for it
   const auto serve = [this](lane::FileDescriptor owned) { serve_scrape(owned.get(), metrics_); };

@@ -12,13 +12,13 @@
 
 namespace attnd::server {
 
-class Exposer {
+class MetricsServer {
  public:
   // Each has a thread and a descriptor. More wait until the oldest is over.
   static constexpr size_t kMostScrapes = 16;
 
   // Serves from now on.
-  Exposer(Listener& listener, const Metrics& metrics);
+  MetricsServer(Listener& listener, const Metrics& metrics);
 
  private:
   void start(lane::FileDescriptor socket);

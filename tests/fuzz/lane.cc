@@ -37,7 +37,7 @@ void send_one(Target& target, Handle handle, std::span<const std::byte> input) {
   std::array<int, 2> ends = {};
   require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "there are sockets");
   const lane::FileDescriptor socket(ends[0]);
-  server::Lane served(target.intake, lane::FileDescriptor(ends[1]), kLaneBytes);
+  server::Lane served(target.admission, lane::FileDescriptor(ends[1]), kLaneBytes);
   const lane::Mapping mapping(lane::receive_welcome(socket).first, kLaneBytes);
   lane::Header& header = mapping.header();
 

@@ -40,7 +40,7 @@ class Session {
     std::string bytes = input_.ConsumeRandomLengthString();
     arrival.bytes = bytes.size();
     Request request;
-    target_.intake.parse(arrival, bytes, request);
+    target_.admission.parse(arrival, bytes, request);
     arrival.handle = handle_;
     return request;
   }
@@ -61,15 +61,15 @@ class Session {
   void step(server::Arrival& arrival) {
     const v1::AppendAttendRequest request = parse_step(arrival);
     std::vector<Row> rows;
-    server::SubmittedStep submitted = target_.intake.submit(arrival, request.call(), server::to_step(request, rows));
-    const Outputs& outputs = target_.intake.finish(submitted);
+    server::SubmittedStep submitted = target_.admission.submit(arrival, request.call(), server::to_step(request, rows));
+    const Outputs& outputs = target_.admission.finish(submitted);
     require(server::serialize_step_reply(outputs, nullptr).Length() <= server::reply_bytes(outputs),
             "a reply is no larger than was allowed for");
   }
 
   void read(server::Arrival& arrival) {
     const CacheRead read = server::to_cache_read(parse<v1::ReadCacheRequest>(arrival));
-    target_.intake.submit(arrival, read);
+    target_.admission.submit(arrival, read);
   }
 
   void fork(server::Arrival& arrival) {

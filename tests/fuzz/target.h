@@ -1,4 +1,4 @@
-// A tiny cache behind an Intake, with limits that short inputs can reach.
+// A tiny cache behind an Admission, with limits that short inputs can reach.
 #pragma once
 
 #include "attnd/server/admission/admission.h"
@@ -17,7 +17,7 @@ struct Target {
 
   void close(Handle handle) {
     require(engine.close(handle).ok(), "the name can be closed");
-    require(engine.describe().free_pages == intake.description().free_pages, "every page comes back");
+    require(engine.describe().free_pages == admission.description().free_pages, "every page comes back");
     require(engine.statistics().table_entries == 0, "every table entry comes back");
     require(metrics.values().at("attnd_queued_bytes") == 0, "all of the budget comes back");
   }
@@ -30,7 +30,7 @@ struct Target {
        .keeps_times = true,
        .cpu_threads = 2}};
   server::Metrics metrics{engine};
-  server::Intake intake{engine, metrics, 1 << 30, [] {}};
+  server::Admission admission{engine, metrics, 1 << 30, [] {}};
 };
 
 }  // namespace attnd::fuzz

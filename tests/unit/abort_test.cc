@@ -22,7 +22,7 @@ TEST_CASE("After a failure, no memory is freed while a worker may still write to
   const Step step{.rows = {&row, 1},
                   .q = Tensor{DType::kF32, {1, 128, 256}, std::as_bytes(std::span(q)), Memory::kMapped},
                   .destinations = Destinations{.out = std::as_writable_bytes(std::span(out))}};
-  const Sequences sequences = {{0, {.table = std::vector<PageId>(kContext / 256)}}};
+  const SequenceTable sequences = {{0, {.table = std::vector<PageId>(kContext / 256)}}};
 
   std::unique_ptr<Backend> backend = start_backend(config);
   {

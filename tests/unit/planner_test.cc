@@ -58,7 +58,7 @@ class Steps {
  private:
   PlannerConfig config_;
   ShapeCache shapes_;
-  Sequences sequences_;
+  SequenceTable sequences_;
   uint32_t pages_taken_ = 0;
   std::vector<std::shared_ptr<StepShape>> owned_;
   std::vector<const StepShape*> steps_;
@@ -180,7 +180,8 @@ TEST_CASE("Under batch invariance a row is cut the same way in any company", "[p
   if (geometry.blocks > 5) CHECK(split_rows > 0);
 }
 
-TEST_CASE("Plans of random families do each part once, and cut as if unshared when invariant", "[planner][sharing]") {
+TEST_CASE("Plans of random prefix trees do each part once, and cut as if unshared when invariant",
+          "[planner][sharing]") {
   const Geometry geometry = GENERATE(from_range(kGeometries));
   const bool batch_invariant = GENERATE(false, true);
   size_t cheaper_steps = 0;
@@ -215,7 +216,7 @@ TEST_CASE("Nested prefixes are each read once", "[planner][sharing]") {
   CHECK(positions_read(steps.plan()) == 8 * (1024 + 2 * 2048 + 16 * 100));
 }
 
-TEST_CASE("Families hold at the limits of a step", "[planner][sharing]") {
+TEST_CASE("Prefix trees hold at the limits of a step", "[planner][sharing]") {
   const auto [rows, position, page_size, group] = GENERATE(table<size_t, uint32_t, uint32_t, uint32_t>(
       {{1024, 4095, 16, 4}, {1024, 40000, 256, 1}, {12, (1 << 20) - 1, 1, 4}}));
   const bool is_staircase = GENERATE(false, true);  // each row leaves the last one's pages later than that one did

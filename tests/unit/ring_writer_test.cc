@@ -1,4 +1,4 @@
-// The producer on a ring that nothing consumes: each test acknowledges commands itself.
+// The ring writer on a ring that nothing consumes: each test acknowledges commands itself.
 #include "attnd/runtime/queue/ring_writer.h"
 
 #include <map>
@@ -14,7 +14,7 @@ namespace {
 constexpr uint32_t kPoolLayers = 6;
 
 struct Rig {
-  explicit Rig(uint64_t first = 0) : producer(ring, arena.data(), kPoolLayers, first) { abi::reset(ring, first); }
+  explicit Rig(uint64_t first = 0) : writer(ring, arena.data(), kPoolLayers, first) { abi::reset(ring, first); }
 
   bool try_send(Plan& plan, const std::vector<uint32_t>& layers, bool looks_ahead = false) {
     std::vector<Job> jobs(layers.size());
@@ -23,44 +23,44 @@ struct Rig {
       jobs[i].args.layer = layers[i];
       pointers.push_back(&jobs[i]);
     }
-    return producer.try_send(plan, pointers, looks_ahead);
+    return writer.try_send(plan, pointers, looks_ahead);
   }
 
   void complete_oldest() {
-    abi::acknowledge(ring, producer.oldest());
-    producer.retire();
+    abi::acknowledge(ring, writer.oldest());
+    writer.retire();
   }
 
   void complete_all() {
-    while (!producer.is_idle()) complete_oldest();
+    while (!writer.is_idle()) complete_oldest();
   }
 
   abi::Command command(uint64_t number) { return abi::try_fetch(ring, number).value(); }
 
   abi::Ring ring;
   std::vector<std::byte> arena{abi::kArenaBytes};
-  Producer producer;
+  RingWriter writer;
 };
 
 Plan plan_of(size_t pages) { return {.items = {{}}, .tables = std::vector<uint32_t>(pages)}; }
 
-TEST_CASE("A token's layers share one upload, and do not wait for each other", "[producer]") {
+TEST_CASE("A token's layers share one upload, and do not wait for each other", "[ring-writer]") {
   Rig rig;
   Plan plan = plan_of(1);
   REQUIRE(rig.try_send(plan, {0}));
-  REQUIRE(rig.producer.next() == 2);
+  REQUIRE(rig.writer.next() == 2);
   CHECK(rig.command(0).upload_bytes == round_up(plan.bytes(), abi::kArenaAlignment));
   CHECK(rig.command(1).after == 1);
   rig.complete_oldest();
 
   for (const uint32_t layer : {1, 2, 1}) REQUIRE(rig.try_send(plan, {layer}));
-  REQUIRE(rig.producer.next() == 5);
+  REQUIRE(rig.writer.next() == 5);
   CHECK(rig.command(2).after == 0);
   CHECK(rig.command(3).after == 0);
   CHECK(rig.command(4).after == 2);
 }
 
-TEST_CASE("A command waits for every one in flight that uploads, copies pages or shares a layer", "[producer]") {
+TEST_CASE("A command waits for every one in flight that uploads, copies pages or shares a layer", "[ring-writer]") {
   const uint64_t first = GENERATE(as<uint64_t>(), 0, (1ULL << 32) - 100);
   Rig rig(first);
   reference::Random random(first);
@@ -68,22 +68,22 @@ TEST_CASE("A command waits for every one in flight that uploads, copies pages or
   plans[0].touches_every_layer = true;
   std::map<uint64_t, uint32_t> layer_bits;  // of the commands that are not uploads
   for (uint32_t turn = 0; turn < 2000; ++turn) {
-    if (!rig.producer.is_idle() && random.between(0, 2) > 0) rig.complete_oldest();
+    if (!rig.writer.is_idle() && random.between(0, 2) > 0) rig.complete_oldest();
     Plan& plan = plans[random.between(0, 3)];
     if (random.between(0, 9) == 0) plan.arena_generation = 0;  // as a new plan has
     std::vector<uint32_t> layers = random.permutation(kPoolLayers);
     layers.resize(random.between(1, 2));
-    const uint64_t next = rig.producer.next();
+    const uint64_t next = rig.writer.next();
     if (!rig.try_send(plan, layers)) {
-      REQUIRE(rig.producer.next() == next);
+      REQUIRE(rig.writer.next() == next);
       continue;
     }
 
-    const uint64_t number = rig.producer.next() - 1;
-    REQUIRE(number - rig.producer.oldest() < abi::kRingSlots);
+    const uint64_t number = rig.writer.next() - 1;
+    REQUIRE(number - rig.writer.oldest() < abi::kRingSlots);
     layer_bits[number] = plan.touches_every_layer ? ~0U : 1U << layers.front() | 1U << layers.back();
     const uint32_t after = rig.command(number).after;
-    for (uint64_t earlier = rig.producer.oldest(); earlier < number; ++earlier) {
+    for (uint64_t earlier = rig.writer.oldest(); earlier < number; ++earlier) {
       if (layer_bits.contains(earlier) && (layer_bits[earlier] & layer_bits[number]) == 0) continue;
       CAPTURE(first, turn, earlier, number, after);
       REQUIRE((after > 0 && number - after >= earlier));
@@ -92,7 +92,7 @@ TEST_CASE("A command waits for every one in flight that uploads, copies pages or
   CHECK(layer_bits.size() > 500);
 }
 
-TEST_CASE("A full arena is reused only once the ring has drained", "[producer][arena]") {
+TEST_CASE("A full arena is reused only once the ring has drained", "[ring-writer][arena]") {
   Rig rig;
   Plan first = plan_of(abi::kArenaBytes / sizeof(PageId) * 2 / 3);
   Plan second = first;
@@ -102,7 +102,7 @@ TEST_CASE("A full arena is reused only once the ring has drained", "[producer][a
   REQUIRE(rig.try_send(second, {1}));
   rig.complete_all();
 
-  const uint64_t next = rig.producer.next();
+  const uint64_t next = rig.writer.next();
   REQUIRE(rig.try_send(first, {0}));
   CHECK(rig.command(next).upload_bytes == 0);  // which ends any guess at the second
   CHECK(rig.command(next + 1).after == 1);
@@ -110,12 +110,12 @@ TEST_CASE("A full arena is reused only once the ring has drained", "[producer][a
         round_up(first.bytes(), abi::kArenaAlignment));  // the second overwrote it
 }
 
-TEST_CASE("A guess names the next layer, with the plan that its kind of layer had last", "[producer][look-ahead]") {
+TEST_CASE("A guess names the next layer, with the plan that its kind of layer had last", "[ring-writer][look-ahead]") {
   Rig rig;
   const auto guess_after = [&](Plan& plan, uint32_t layer, bool looks_ahead = true) {
     REQUIRE(rig.try_send(plan, {layer}, looks_ahead));
     rig.complete_all();
-    const abi::Guess guess = rig.command(rig.producer.next() - 1).guess;
+    const abi::Guess guess = rig.command(rig.writer.next() - 1).guess;
     return std::pair(guess.plan, guess.layer);
   };
   // Two tokens' plans, where layer 4 alone has a window.

@@ -128,7 +128,7 @@ class Traffic {
 
   CacheConfig cache_;
   SequenceKeeper keeper_;
-  Sequences sequences_;
+  SequenceTable sequences_;
   reference::Random random_;
   std::vector<Layers> pool_;  // by page
   std::map<SequenceId, Layers> expected_;

@@ -13,11 +13,11 @@ template <typename V>
 class Dispatcher {
  public:
   ATTND_DEVICE Dispatcher(const Launch& launch, Shared<V>& shared)
-      : launch_(launch), queue_(shared.queue), command_(launch), scout_(launch, shared) {}
+      : launch_(launch), queue_(shared.queue), command_(launch), prefetcher_(launch, shared) {}
 
   ATTND_DEVICE void run() {
     for (abi::Guess guess; command_.await([&] { look_ahead(guess); }); command_.move_on()) {
-      guessed_tiles_ += scout_.recall();
+      guessed_tiles_ += prefetcher_.stop();
       const uint32_t after = ATTND_FIELD(command_, after);
       while (after != 0 && !launch_.is_single && !is_complete(*launch_.relay, command_.number() - after)) {
       }
@@ -26,8 +26,8 @@ class Dispatcher {
       if (!is_upload()) guessed_tiles_ = 0;  // it may have written to them
       guess = ATTND_FIELD(command_, guess);
     }
-    scout_.recall();
-    scout_.await_landing();
+    prefetcher_.stop();
+    prefetcher_.await_landing();
     Task& task = queue_.claim(tasks_);
     if (lane() == 0) task.ends_launch = true;
     task.posted.arrive_as_warp();
@@ -36,10 +36,10 @@ class Dispatcher {
  private:
   ATTND_DEVICE void look_ahead(abi::Guess& guess) {
     if (guess.plan != abi::kNone && command_.finds_all_idle()) {
-      scout_.set_out(guess, tiles_);
+      prefetcher_.start(guess, tiles_);
       guess = {};
     }
-    scout_.advance();
+    prefetcher_.advance();
   }
 
   // Posts one item of the command, and returns the block's next.
@@ -78,7 +78,7 @@ class Dispatcher {
       task.appender = block_was_idle_ ? owner ^ 1 : owner;
       task.tiles_before = tiles_;
       task.guessed_tiles = guessed_tiles_;
-      task.scout_parity = scout_.parity();
+      task.prefetch_parity = prefetcher_.parity();
       task.starts_command = index == blockIdx.x;
       task.ends_command = next == abi::kNone;
       task.ends_launch = false;
@@ -127,7 +127,7 @@ class Dispatcher {
   const Launch& launch_;
   TaskQueue& queue_;
   Follower command_;
-  Scout<V> scout_;
+  Prefetcher<V> prefetcher_;
   uint32_t first_item_word_;
   uint32_t first_item_offset_ = abi::kNone;
   uint32_t tasks_ = 0;

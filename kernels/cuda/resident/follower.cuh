@@ -35,7 +35,7 @@ class Follower {
       word_ = static_cast<uint32_t>(word);
       if (__all_sync(kAllLanes, abi::has_tag(word, number_))) return true;
       if (__any_sync(kAllLanes, parks == launch_.number)) return false;
-      // A command may be over without its couriers, and its slot taken by a later one.
+      // A command may be over without its stagers, and its slot taken by a later one.
       if (__any_sync(kAllLanes, static_cast<int32_t>((word >> 32) - number_) > 0)) ++number_;
       between_polls();
     }

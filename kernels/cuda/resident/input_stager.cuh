@@ -1,12 +1,12 @@
-// The couriers: a warp in each block but the poller's. Together they bring a step's inputs from the host to the stage,
-// so that each byte crosses PCIe once, and does so while the blocks are still finding out what their items are.
+// The input stagers: a warp in each block but the poller's. Together they bring a step's inputs from the host to the
+// stage, so that each byte crosses PCIe once, and does so while the blocks are still finding out what their items are.
 #pragma once
 
 #include "attnd/kernels/cuda/resident/follower.cuh"
 
 namespace attnd::cuda {
 
-// A word has the same courier in every command, so one that is late cannot overwrite a newer command's.
+// A word has the same stager in every command, so one that is late cannot overwrite a newer command's.
 ATTND_DEVICE void stage_inputs(const Launch& launch, const Follower& command) {
   const uint32_t tokens = ATTND_FIELD(command, step.staged_tokens);
   if (tokens == 0) return;
@@ -40,7 +40,7 @@ ATTND_DEVICE void stage_inputs(const Launch& launch, const Follower& command) {
   __syncwarp();
 }
 
-ATTND_DEVICE void run_courier(const Launch& launch) {
+ATTND_DEVICE void run_input_stager(const Launch& launch) {
   for (Follower command(launch); command.await([] {}); command.move_on()) stage_inputs(launch, command);
 }
 

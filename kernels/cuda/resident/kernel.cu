@@ -1,7 +1,7 @@
 // The resident kernel: a block on every SM, whose warps each keep one role for as long as it runs.
 //
 //   ring -> poller -> relay -> dispatcher -> tasks -> loader -> tiles -> (widener) -> consumers -> retirer -> ring
-//                           -> couriers -> stage ---------------------------------------^
+//                           -> stagers -> stage ----------------------------------------^
 //
 // It is compiled once for each ATTND_CACHE and ATTND_DIM, and once more with ATTND_TIMELINE.
 #include "attnd/kernels/cuda/attention/roles/consumer.cuh"
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
       case 2: run_loader(launch, shared); break;
       default:
         if (blockIdx.x != 0) {
-          run_courier(launch);
+          run_input_stager(launch);
         } else {
           launch.is_single ? run_watchdog(launch) : run_poller(launch);
         }

@@ -5,7 +5,7 @@
 
 namespace attnd::cuda {
 
-// Lets the scouts set out, and tells the host how they have done so far.
+// Lets the prefetchers start, and tells the host how they have done so far.
 ATTND_DEVICE void announce_idle(const Launch& launch, uint64_t next) {
   Relay& relay = *launch.relay;
   if (lane() == 0) {

@@ -1,5 +1,5 @@
-// The scout: what the dispatcher's warp does between polls of an empty ring. It fetches the block's first tiles of the
-// step that the host expects next, into shared memory as far as that goes, and then into L2.
+// The prefetcher: what the dispatcher's warp does between polls of an empty ring. It fetches the block's first tiles of
+// the step that the host expects next, into shared memory as far as that goes, and then into L2.
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/shared.cuh"
@@ -9,12 +9,12 @@
 namespace attnd::cuda {
 
 template <typename V>
-class Scout {
+class Prefetcher {
  public:
-  ATTND_DEVICE Scout(const Launch& launch, Shared<V>& shared) : launch_(launch), shared_(shared) {}
+  ATTND_DEVICE Prefetcher(const Launch& launch, Shared<V>& shared) : launch_(launch), shared_(shared) {}
 
   // Every command must be complete. The block's next tile will be number `next_tile` of the cycle.
-  ATTND_DEVICE void set_out(abi::Guess guess, uint32_t next_tile) {
+  ATTND_DEVICE void start(abi::Guess guess, uint32_t next_tile) {
     await_landing();
     guess_ = guess;
     first_tile_ = next_tile;
@@ -29,10 +29,10 @@ class Scout {
   ATTND_DEVICE void advance() {
     if (tiles_ >= most_tiles_ || static_cast<int32_t>(uniform(static_cast<uint32_t>(nanoseconds()) - due_)) < 0) return;
     due_ += 2 * kLongestRun * kVectorBytes / kBytesANanosecond;
-    const abi::Item& item = shared_.guesses.item;
+    const abi::Item& item = shared_.prefetched.item;
     const uint32_t start = position_ / kTile * kTile;
-    const bool keeps = tiles_ < Guesses<V>::kTiles && run_tokens(launch_) >= kShortestRun && start >= item.begin &&
-                       start + kTile <= min(item.end, item.appends ? item.position : item.end);
+    const bool keeps = tiles_ < PrefetchedTiles<V>::kTiles && run_tokens(launch_) >= kShortestRun &&
+                       start >= item.begin && start + kTile <= min(item.end, item.appends ? item.position : item.end);
     fetch(keeps);
 
     position_ += kLongestRun;
@@ -43,18 +43,18 @@ class Scout {
   }
 
   // Returns how many of the next tiles' slots it has been through.
-  ATTND_DEVICE uint32_t recall() {
+  ATTND_DEVICE uint32_t stop() {
     if (!is_out_) return 0;
     is_out_ = false;
     most_tiles_ = 0;
     parity_ ^= 1;
-    shared_.guesses.landed.arrive_as_warp();
-    return min(tiles_, Guesses<V>::kTiles);
+    shared_.prefetched.landed.arrive_as_warp();
+    return min(tiles_, PrefetchedTiles<V>::kTiles);
   }
 
-  // Of the phase that ends when all that it fetched before its last recall has landed.
+  // Of the phase that ends when all that it fetched before it last stopped has landed.
   ATTND_DEVICE uint32_t parity() const { return parity_; }
-  ATTND_DEVICE void await_landing() { shared_.guesses.landed.wait(parity_); }
+  ATTND_DEVICE void await_landing() { shared_.prefetched.landed.wait(parity_); }
 
  private:
   static constexpr uint32_t kTile = V::kTileTokens;
@@ -70,7 +70,7 @@ class Scout {
 
   ATTND_DEVICE void take_item(uint32_t index) {
     constexpr uint32_t kWords = sizeof(abi::Item) / sizeof(uint32_t);
-    abi::Item& item = shared_.guesses.item;
+    abi::Item& item = shared_.prefetched.item;
     __syncwarp();
     if (index != abi::kNone) put_word(item, plan_word(index * kWords + lane() % kWords));
     __syncwarp();
@@ -81,26 +81,26 @@ class Scout {
   // The kLongestRun tokens at `position_`, a run a lane.
   ATTND_DEVICE void fetch(bool keeps) {
     const abi::PoolLayout& layout = launch_.layout;
-    Guesses<V>& guesses = shared_.guesses;
+    PrefetchedTiles<V>& prefetched = shared_.prefetched;
     const uint32_t tile = first_tile_ + tiles_;
     const uint32_t run = run_tokens(launch_);
     const uint32_t position = position_ + lane() * run;
-    uint32_t* origins = guesses.origins[tile % Guesses<V>::kTiles];
-    if (!keeps && tiles_ < Guesses<V>::kTiles && lane() == 0) origins[0] = abi::kNone;
+    uint32_t* origins = prefetched.origins[tile % PrefetchedTiles<V>::kTiles];
+    if (!keeps && tiles_ < PrefetchedTiles<V>::kTiles && lane() == 0) origins[0] = abi::kNone;
 
-    if (lane() * run < kLongestRun && position + run > guesses.item.begin && position < guesses.item.end) {
-      const uint32_t page = plan_word(guesses.item.table + (position >> layout.page_shift));
-      const std::byte* keys = launch_.pool + layout.side_offset(guess_.layer, page, guesses.item.head, abi::kKey) +
+    if (lane() * run < kLongestRun && position + run > prefetched.item.begin && position < prefetched.item.end) {
+      const uint32_t page = plan_word(prefetched.item.table + (position >> layout.page_shift));
+      const std::byte* keys = launch_.pool + layout.side_offset(guess_.layer, page, prefetched.item.head, abi::kKey) +
                               layout.slot_offset(position, 0);
       if (keeps) {
-        origins[position % kTile >> run_shift(launch_)] = Guesses<V>::origin_of(launch_, keys);
-        guesses.landed.expect(2 * run * kVectorBytes);
+        origins[position % kTile >> run_shift(launch_)] = PrefetchedTiles<V>::origin_of(launch_, keys);
+        prefetched.landed.expect(2 * run * kVectorBytes);
       }
 #pragma unroll
       for (const abi::Side side : {abi::kKey, abi::kValue}) {
         const std::byte* from = keys + side * layout.side_bytes();
         std::byte* to = shared_.loaded_tile(side, tile) + position % kTile * kVectorBytes;
-        keeps ? copy_bulk(to, from, run * kVectorBytes, guesses.landed, l2_policy(/*read_once=*/true))
+        keeps ? copy_bulk(to, from, run * kVectorBytes, prefetched.landed, l2_policy(/*read_once=*/true))
               : prefetch_to_l2(from, run * kVectorBytes);
       }
     }

@@ -12,7 +12,7 @@ namespace attnd::testing {
 namespace {
 
 using namespace std::chrono_literals;
-using server::Budget;
+using server::MemoryBudget;
 
 struct FakeCaller final : server::Caller {
   bool is_gone() override {
@@ -25,7 +25,7 @@ struct FakeCaller final : server::Caller {
 };
 
 struct Waiter {
-  Waiter(Budget& budget, uint64_t bytes, uint64_t waiting_bytes = 0)
+  Waiter(MemoryBudget& budget, uint64_t bytes, uint64_t waiting_bytes = 0)
       : done(std::async(std::launch::async, [=, this, &budget] {
           budget.wait(share, bytes, waiting_bytes, caller, [this] {
             if (caller.is_gone()) throw server::Abandoned();
@@ -37,16 +37,16 @@ struct Waiter {
   bool is_done() const { return done.wait_for(0s) == std::future_status::ready; }
 
   FakeCaller caller;
-  Budget::Share share;
+  MemoryBudget::Share share;
   std::future<void> done;
 };
 
 TEST_CASE("A budget fills to the byte, with a reserve for small requests beside it", "[overload]") {
-  Budget budget(3200, [] {});
+  MemoryBudget budget(3200, [] {});
   FakeCaller caller;
-  Budget::Share first;
-  Budget::Share second;
-  Budget::Share small;
+  MemoryBudget::Share first;
+  MemoryBudget::Share second;
+  MemoryBudget::Share small;
   CHECK(budget.try_resize(first, 3000, caller));
   CHECK_FALSE(budget.try_resize(second, 201, caller));
   CHECK(budget.try_resize(second, 200, caller));
@@ -66,7 +66,7 @@ TEST_CASE("A budget fills to the byte, with a reserve for small requests beside 
 
 TEST_CASE("Requests get memory in the order that they came, unless their caller goes", "[overload]") {
   std::atomic<int> shortages = 0;
-  Budget budget(3200, [&] { ++shortages; });
+  MemoryBudget budget(3200, [&] { ++shortages; });
   Waiter holder(budget, 2000);
   Waiter impatient(budget, 2000);
   Waiter giant(budget, 9999);
@@ -85,11 +85,11 @@ TEST_CASE("Requests get memory in the order that they came, unless their caller 
 }
 
 TEST_CASE("Nobody waits behind a caller that is owed replies", "[overload]") {
-  Budget budget(3200, [] {});
+  MemoryBudget budget(3200, [] {});
   Waiter reply(budget, 1000);
   Waiter slow_reader(budget, 9999);
   FakeCaller other;
-  Budget::Share share;
+  MemoryBudget::Share share;
   CHECK_FALSE(budget.try_resize(share, 1000, other));
   slow_reader.caller.is_owed_replies = true;
   CHECK(budget.try_resize(share, 1000, other));
@@ -100,7 +100,7 @@ TEST_CASE("Nobody waits behind a caller that is owed replies", "[overload]") {
 }
 
 TEST_CASE("A request is refused if too much waits already, or if it waits too long", "[overload]") {
-  Budget budget(3200, [] {});
+  MemoryBudget budget(3200, [] {});
   Waiter holder(budget, 3200);
   Waiter pipelining(budget, 1000, 1000);
   pipelining.caller.is_owed_replies = true;
@@ -121,7 +121,7 @@ TEST_CASE("Behind a busy engine, short steps go first, and names share the rest 
   const Tensor tensor{DType::kF32, {1, 1, 4}, zeros};
   const attnd::Step step{.rows = {&rewound, 1}, .k = tensor, .v = tensor};
 
-  server::Turns turns(engine);
+  server::FairQueue turns(engine);
   std::map<char, std::future<Pending>> started;
   const auto start = [&](char label, uint64_t name, std::chrono::nanoseconds cost) {
     const size_t before = turns.waiting() + engine.statistics().steps;
@@ -134,7 +134,7 @@ TEST_CASE("Behind a busy engine, short steps go first, and names share the rest 
     REQUIRE(eventually([&] { return turns.waiting() + engine.statistics().steps > before; }));
   };
   engine.hold_for_test(true);
-  start('a', 1, server::Turns::kHorizon - 1ns);
+  start('a', 1, server::FairQueue::kHorizon - 1ns);
   start('b', 1, 1ns);
   CHECK(turns.waiting() == 0);
   for (const char label : {'c', 'd', 'e'}) start(label, 1, 100ms);

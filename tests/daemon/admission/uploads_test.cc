@@ -12,21 +12,21 @@ namespace attnd::testing {
 namespace {
 
 using server::Peer;
-using server::Uploads;
+using server::UploadLimit;
 
 constexpr uint64_t kMebibyte = 1 << 20;
 constexpr uint64_t kForgiven = 1024;  // at each account
 const Peer kOne = "one";
 const Peer kOther = "other";
 
-struct Upload : Uploads::Reader {
-  Upload(Uploads& uploads, const Peer& peer) : Reader(uploads, peer, [this] { ++cancellations; }) { begin(); }
+struct Upload : UploadLimit::Reader {
+  Upload(UploadLimit& uploads, const Peer& peer) : Reader(uploads, peer, [this] { ++cancellations; }) { begin(); }
 
   int cancellations = 0;
 };
 
 // Over several accounts, as a long upload comes.
-void receive(Uploads& uploads, const Peer& peer, uint64_t mebibytes) {
+void receive(UploadLimit& uploads, const Peer& peer, uint64_t mebibytes) {
   for (uint64_t i = 0; i < mebibytes; ++i) uploads.account({{peer, kMebibyte + kForgiven}});
 }
 
@@ -39,7 +39,7 @@ TEST_CASE("A call's peer gives the host and the port of its connection", "[overl
 }
 
 TEST_CASE("Uploads fill their limit to the byte, and are cancelled once past it", "[overload]") {
-  Uploads uploads(100 * kMebibyte);
+  UploadLimit uploads(100 * kMebibyte);
   const Upload upload(uploads, kOne);
   receive(uploads, kOne, 100);
   CHECK(uploads.bytes() == 100 * kMebibyte);
@@ -52,7 +52,7 @@ TEST_CASE("Uploads fill their limit to the byte, and are cancelled once past it"
 }
 
 TEST_CASE("Only the connection with the most arriving loses uploads, and only its long ones", "[overload]") {
-  Uploads uploads(100 * kMebibyte);
+  UploadLimit uploads(100 * kMebibyte);
   const Upload idle(uploads, "third");
   const Upload smaller(uploads, kOther);
   const Upload larger(uploads, kOne);
@@ -65,7 +65,7 @@ TEST_CASE("Only the connection with the most arriving loses uploads, and only it
 }
 
 TEST_CASE("A whole request takes room until it is parsed", "[overload]") {
-  Uploads uploads(100 * kMebibyte);
+  UploadLimit uploads(100 * kMebibyte);
   Upload whole(uploads, kOne);
   receive(uploads, kOne, 60);
   whole.end(60 * kMebibyte);
@@ -78,7 +78,7 @@ TEST_CASE("A whole request takes room until it is parsed", "[overload]") {
 }
 
 TEST_CASE("A stream of ordinary steps outlasts many uploads that are each smaller than its own", "[overload]") {
-  Uploads uploads(100 * kMebibyte);
+  UploadLimit uploads(100 * kMebibyte);
   Upload stream(uploads, kOne);
   const uint64_t latest = GENERATE(as<uint64_t>(), 100, 6 * kMebibyte, 33 * kMebibyte);
   stream.end(latest);
@@ -95,7 +95,7 @@ TEST_CASE("A stream of ordinary steps outlasts many uploads that are each smalle
 }
 
 TEST_CASE("Whole requests that fill the limit leave room for a small upload", "[overload]") {
-  Uploads uploads(100 * kMebibyte);
+  UploadLimit uploads(100 * kMebibyte);
   Upload whole(uploads, kOne);
   whole.end(100 * kMebibyte);
   const Upload small(uploads, kOther);
@@ -106,7 +106,7 @@ TEST_CASE("Whole requests that fill the limit leave room for a small upload", "[
 }
 
 TEST_CASE("Requests that were handed over do not add up against an idle stream beside them", "[overload]") {
-  Uploads uploads(10 * kMebibyte);
+  UploadLimit uploads(10 * kMebibyte);
   const Upload idle(uploads, kOne);
   Upload busy(uploads, kOne);
   for (int i = 0; i < 10'000; ++i) {

@@ -1,8 +1,8 @@
-// The tiles that the scout has put in the loader's empty slots, for a command that has not come yet.
+// The tiles that the prefetcher has put in the loader's empty slots, for a command that has not come yet.
 //
 // A tile is known by where in the pool it came from, so it serves whatever plan and page table name the same bytes.
-// It cannot be stale. The scout starts when every command is complete, its tiles are offered to one command only, and
-// no command writes a tile that it also loads whole.
+// It cannot be stale. The prefetcher starts when every command is complete, its tiles are offered to one command only,
+// and no command writes a tile that it also loads whole.
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/variant.cuh"
@@ -20,16 +20,16 @@ ATTND_DEVICE uint32_t run_shift(const Launch& launch) { return min(launch.layout
 ATTND_DEVICE uint32_t run_tokens(const Launch& launch) { return 1U << run_shift(launch); }
 
 template <typename V>
-struct Guesses {
+struct PrefetchedTiles {
   static constexpr uint32_t kTiles = V::kWidens ? V::kFP8Slots : V::kKeySlots;
 
   static ATTND_DEVICE uint32_t origin_of(const Launch& launch, const std::byte* keys) {
     return static_cast<uint64_t>(keys - launch.pool) / (kShortestRun * V::kCacheVectorBytes);
   }
 
-  abi::Item item;                                           // the scout's
+  abi::Item item;                                           // the prefetcher's
   uint32_t origins[kTiles][V::kTileTokens / kShortestRun];  // by slot and run
-  Barrier landed;                                           // a phase for each time that the scout goes out
+  Barrier landed;                                           // a phase for each time that the prefetcher starts
 };
 
 }  // namespace attnd::cuda

@@ -23,7 +23,7 @@ struct Shared {
   std::byte fp8_tiles[2][kFP8Slots][kFP8TileBytes];
 
   TaskQueue queue;
-  Guesses<V> guesses;
+  PrefetchedTiles<V> prefetched;
   uint32_t pages[V::kTileTokens];  // the loader's: those of the tile in hand
   RingBarriers<V::kKeySlots> key_barriers;
   RingBarriers<V::kValueSlots> value_barriers;
@@ -34,7 +34,7 @@ struct Shared {
     key_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
     value_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
     for (auto& barriers : fp8_barriers) barriers.init(1);
-    guesses.landed.init(1);
+    prefetched.landed.init(1);
   }
 
   // Where the loader puts that tile of the cycle.

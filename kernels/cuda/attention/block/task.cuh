@@ -24,8 +24,8 @@ struct Task {
   uint8_t appender;       // the consumer that writes an attend item's new tokens
   uint8_t tiles_before;   // that the block's earlier tasks load, modulo kTileCycle
   uint8_t parity;         // of the barriers' phases
-  uint8_t guessed_tiles;  // how many of its first tiles the scout may have fetched
-  uint8_t scout_parity;
+  uint8_t guessed_tiles;  // how many of its first tiles the prefetcher may have fetched
+  uint8_t prefetch_parity;
   bool starts_command;
   bool ends_command;
   bool ends_launch;

@@ -1,4 +1,4 @@
-// Reads vectors of a step's q, k or v: from the stage if the couriers bring them there, and otherwise from the tensor.
+// Reads vectors of a step's q, k or v: from the stage if the stagers bring them there, and otherwise from the tensor.
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/task.cuh"

@@ -33,7 +33,7 @@ class Loader {
     owner_ = task.owner;
     uint32_t tile = 0;
     const uint32_t guessed_tiles = task.guessed_tiles;
-    shared_.guesses.landed.wait(task.scout_parity);
+    shared_.prefetched.landed.wait(task.prefetch_parity);
 
     source.for_each_tile([&] {
       const uint32_t start = source.start();
@@ -107,11 +107,11 @@ class Loader {
               run_tokens(launch_) * kVectorBytes, tile.full, l2_policy(/*read_once=*/owner_ != kBoth));
   }
 
-  // Whether the scout has put the tile in hand, which is that one of the cycle, in its slot.
+  // Whether the prefetcher has put the tile in hand, which is that one of the cycle, in its slot.
   ATTND_DEVICE bool was_guessed(const TileSource<V>& source, uint32_t tile) const {
-    const uint32_t* origins = shared_.guesses.origins[tile % Guesses<V>::kTiles];
+    const uint32_t* origins = shared_.prefetched.origins[tile % PrefetchedTiles<V>::kTiles];
     const bool differs =
-        source.own_token() < kTile && origins[lane()] != Guesses<V>::origin_of(launch_, source.own_keys());
+        source.own_token() < kTile && origins[lane()] != PrefetchedTiles<V>::origin_of(launch_, source.own_keys());
     if (__any_sync(kAllLanes, differs)) return false;
     if (lane() == 0) add_relaxed_gpu(launch_.relay->look_ahead.used_tiles, 1);
     return true;
