@@ -9,6 +9,9 @@
 
 namespace attnd::abi {
 
+// This many commands may be in flight. Each has a slot, with its own scratch.
+constexpr uint32_t kCommandSlots = 8;
+
 // Plans and constants lie in an arena, of which the host and the device each have a copy. The host writes its own, and
 // sends an upload command before anything refers to the bytes. Offsets into it are multiples of this.
 constexpr uint32_t kArenaAlignment = 128;

@@ -1,6 +1,6 @@
 // The command ring: host memory that the backend polls. Every word has one writer, as PCIe has no atomics.
 //
-// Commands are numbered with 64 bits, and command n uses slot n % kRingSlots, with that slot's scratch. Every block
+// Commands are numbered with 64 bits, and command n uses slot n % kCommandSlots, with that slot's scratch. Every block
 // takes part in every command, in order; so when one command is complete, all before it are.
 #pragma once
 
@@ -10,7 +10,6 @@
 
 namespace attnd::abi {
 
-constexpr uint32_t kRingSlots = 8;
 constexpr uint32_t kSlotWords = 32;
 static_assert(sizeof(Command) == kSlotWords * sizeof(uint32_t), "a warp fetches a command with one load");
 
@@ -47,11 +46,11 @@ struct LookAhead {
 
 struct Ring {
   // Written by the host.
-  Slot slots[kRingSlots];
+  Slot slots[kCommandSlots];
   alignas(128) Control control;
 
   // Written by the backend.
-  Acknowledgement acknowledgements[kRingSlots];
+  Acknowledgement acknowledgements[kCommandSlots];
   alignas(128) uint64_t parks;        // how many launches of the kernel have decided to leave
   uint64_t begun;                     // one more than the last command whose own launch has begun
   alignas(128) LookAhead look_ahead;  // as of when the ring last ran empty

@@ -20,7 +20,7 @@ inline void reset(Ring& ring, uint64_t first) {
 
 inline void publish(Ring& ring, uint64_t number, const Command& command) {
   const auto payload = std::bit_cast<CommandWords>(command);
-  Slot& slot = ring.slots[number % kRingSlots];
+  Slot& slot = ring.slots[number % kCommandSlots];
   // Release: the backend must see the tensors and the arena before it sees the command.
   for (uint32_t i = 0; i < kSlotWords; ++i) {
     std::atomic_ref(slot.words[i]).store(tagged(payload[i], number), std::memory_order_release);
@@ -29,7 +29,7 @@ inline void publish(Ring& ring, uint64_t number, const Command& command) {
 
 inline std::optional<Command> try_fetch(Ring& ring, uint64_t number) {
   CommandWords payload;
-  Slot& slot = ring.slots[number % kRingSlots];
+  Slot& slot = ring.slots[number % kCommandSlots];
   for (uint32_t i = 0; i < kSlotWords; ++i) {
     const uint64_t word = std::atomic_ref(slot.words[i]).load(std::memory_order_acquire);
     if (!has_tag(word, number)) return std::nullopt;
@@ -40,20 +40,21 @@ inline std::optional<Command> try_fetch(Ring& ring, uint64_t number) {
 
 inline void acknowledge(Ring& ring, uint64_t number) {
   // Release: whoever sees the acknowledgement must see the command's outputs.
-  std::atomic_ref(ring.acknowledgements[number % kRingSlots].completed).store(number + 1, std::memory_order_release);
+  std::atomic_ref(ring.acknowledgements[number % kCommandSlots].completed).store(number + 1, std::memory_order_release);
 }
 
 inline bool is_complete(Ring& ring, uint64_t number) {
-  return std::atomic_ref(ring.acknowledgements[number % kRingSlots].completed).load(std::memory_order_acquire) > number;
+  return std::atomic_ref(ring.acknowledgements[number % kCommandSlots].completed).load(std::memory_order_acquire) >
+         number;
 }
 
 inline void report_stray(Ring& ring, uint64_t number, uint32_t token) {
-  std::atomic_ref(ring.acknowledgements[number % kRingSlots].stray).store(stray(number, token));
+  std::atomic_ref(ring.acknowledgements[number % kCommandSlots].stray).store(stray(number, token));
 }
 
 // For a complete command: a token whose late position was out of bounds.
 inline std::optional<uint32_t> stray_token(Ring& ring, uint64_t number) {
-  const uint64_t word = std::atomic_ref(ring.acknowledgements[number % kRingSlots].stray).load();
+  const uint64_t word = std::atomic_ref(ring.acknowledgements[number % kCommandSlots].stray).load();
   const uint32_t token = word % (1U << kStrayTokenBits);
   return word == stray(number, token) ? std::optional(token) : std::nullopt;
 }

@@ -20,8 +20,8 @@ Workers::Workers(const BackendConfig& config, abi::Geometry geometry, abi::Ring&
       pool_(pool),
       host_arena_(host_arena),
       arena_(abi::kArenaBytes),
-      partials_(sizeof(float) * partial_floats(layout_.head_dim) * geometry.partials() * abi::kRingSlots),
-      flags_(sizeof(uint64_t) * geometry.partials() * abi::kRingSlots),
+      partials_(sizeof(float) * partial_floats(layout_.head_dim) * geometry.partials() * abi::kCommandSlots),
+      flags_(sizeof(uint64_t) * geometry.partials() * abi::kCommandSlots),
       workspaces_(sizeof(Workspace) * geometry.blocks),
       taken_(first_command_) {
   abi::reset(ring_, first_command_);
@@ -71,7 +71,7 @@ void Workers::work(uint32_t block) {
     if (aborted()) return;
 
     // The chain of additions hands every block's writes to the last one, whose acknowledgement releases them.
-    std::atomic<uint32_t>& arrivals = arrivals_[number % abi::kRingSlots];
+    std::atomic<uint32_t>& arrivals = arrivals_[number % abi::kCommandSlots];
     if (++arrivals == geometry_.blocks) {
       arrivals = 0;
       abi::acknowledge(ring_, number);
@@ -112,7 +112,7 @@ void Workers::run_plan(const abi::Command& command, uint64_t number, uint32_t bl
 
 void Workers::run_item(const Task& task, uint64_t number, Workspace& work) {
   const abi::Item& item = task.item;
-  const size_t scratch = number % abi::kRingSlots * geometry_.partials();
+  const size_t scratch = number % abi::kCommandSlots * geometry_.partials();
   float* partials = partials_.at<float>() + scratch * partial_floats(layout_.head_dim);
   const auto flag = [&](uint32_t partial) { return std::atomic_ref(flags_.at<uint64_t>()[scratch + partial]); };
 

@@ -52,7 +52,7 @@ class Workers {
   Mapping workspaces_;  // [block]
 
   uint64_t taken_;  // one more than the last command that any block has begun; under `published_`'s lock
-  std::array<std::atomic<uint32_t>, abi::kRingSlots> arrivals_{};
+  std::array<std::atomic<uint32_t>, abi::kCommandSlots> arrivals_{};
   Doorbell published_;
   Doorbell flagged_;
   Doorbell acknowledged_;

@@ -49,8 +49,8 @@ Kernel kernel_of(const BackendConfig& config) {
 Relay relay_before(uint64_t first, const abi::Ring& ring, uint32_t blocks) {
   Relay relay = {.first_command = first};
   std::ranges::copy(ring.slots, relay.slots);
-  for (uint64_t command = first; command < first + abi::kRingSlots; ++command) {
-    relay.arrivals[command % abi::kRingSlots].count = arrivals_after(command, blocks) - blocks;
+  for (uint64_t command = first; command < first + abi::kCommandSlots; ++command) {
+    relay.arrivals[command % abi::kCommandSlots].count = arrivals_after(command, blocks) - blocks;
   }
   return relay;
 }
@@ -198,7 +198,7 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  size_t partials() const { return size_t{abi::kRingSlots} * geometry_.partials(); }
+  size_t partials() const { return size_t{abi::kCommandSlots} * geometry_.partials(); }
   bool is_leaving() const { return is_resident() && abi::parks(*ring_) == launches_; }
 
   cudaError_t kernel_state() const {
@@ -229,7 +229,7 @@ class CudaBackend final : public Backend {
     fill(means_.get(), kUnwritten & 0xFF, partials() * abi::padded(layout.head_dim) * sizeof(float));
     fill(denominators_.get(), kUnwritten & 0xFF, partials() * sizeof(Denominator));
     fill(timeline_.get(), 0, sizeof(abi::Timeline));
-    fill(stages_.get(), 0, abi::kRingSlots * sizeof(Stage));
+    fill(stages_.get(), 0, abi::kCommandSlots * sizeof(Stage));
 
     abi::reset(*ring_, config.first_command);
     const Relay relay = relay_before(config.first_command, *ring_, geometry_.blocks);
@@ -259,7 +259,7 @@ class CudaBackend final : public Backend {
   OnDevice<std::byte> arena_ = allocate_on_device<std::byte>(abi::kArenaBytes, "plans");
   OnDevice<abi::Timeline> timeline_ = allocate_on_device<abi::Timeline>(1, "the timeline");
   OnDevice<Denominator> denominators_ = allocate_on_device<Denominator>(partials(), "partial results");
-  OnDevice<Stage> stages_ = allocate_on_device<Stage>(abi::kRingSlots, "staged inputs");
+  OnDevice<Stage> stages_ = allocate_on_device<Stage>(abi::kCommandSlots, "staged inputs");
   OnDevice<float> means_;
   OnDevice<std::byte> pool_;
 

@@ -89,7 +89,7 @@ class AttentionPlanner {
         item.queries = std::min(abi::kWideQueries, queries - item.first_query);
         item.begin = work.first_seen(row.position + item.first_query / work.group);
         item.end = row.position + divide_up(item.first_query + item.queries, work.group);
-        const KvSplit split = config_.cuts_of(item.begin, item.end, slices);
+        const KvSplit split = config_.split_of(item.begin, item.end, slices);
         make_room(needs_of(item.queries, split, 1, 1));
         parts_.push_back({builder_.in_row(item, row), split});
       }

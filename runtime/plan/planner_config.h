@@ -13,7 +13,7 @@ struct PlannerConfig {
 
   // For an item of a row that has `slices` items a K/V head. Splits that depend on the row alone, and merges in a fixed
   // order, give it the same bits in any company.
-  KvSplit cuts_of(uint32_t begin, uint32_t end, uint32_t slices = 1) const {
+  KvSplit split_of(uint32_t begin, uint32_t end, uint32_t slices = 1) const {
     const KvSplit split(begin, end, geometry.tile_tokens);
     if (!batch_invariant) return split;
     const uint32_t to_fill_the_blocks = geometry.blocks / (slices * layout.kv_heads);

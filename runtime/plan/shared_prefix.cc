@@ -26,7 +26,7 @@ class Finder {
   Finder(const StepShape& step, const PlannerConfig& config) : work_(step.work), config_(config) {
     for (const RowShape& row : step.rows) {
       if (!can_share(row)) continue;
-      candidates_.push_back({&row, config.cuts_of(work_.first_seen(row.position), row.position + row.tokens)});
+      candidates_.push_back({&row, config.split_of(work_.first_seen(row.position), row.position + row.tokens)});
     }
     // Any order of the pages' bytes puts the rows with a common prefix next to each other.
     std::ranges::stable_sort(candidates_, {}, [this](const Candidate& candidate) {

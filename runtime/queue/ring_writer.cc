@@ -16,7 +16,7 @@ RingWriter::RingWriter(abi::Ring& ring, std::byte* arena, uint32_t layers, uint6
 
 uint64_t RingWriter::tiles_in_flight() const {
   uint64_t tiles = 0;
-  for (uint64_t number = oldest_; number < next_; ++number) tiles += tiles_[number % abi::kRingSlots];
+  for (uint64_t number = oldest_; number < next_; ++number) tiles += tiles_[number % abi::kCommandSlots];
   return tiles;
 }
 
@@ -69,7 +69,7 @@ void RingWriter::clear_arena() {
 
 void RingWriter::publish(abi::Command command, uint64_t needs, uint64_t tiles) {
   command.after = needs > oldest_ ? next_ + 1 - needs : 0;
-  tiles_[next_ % abi::kRingSlots] = tiles;
+  tiles_[next_ % abi::kCommandSlots] = tiles;
   abi::publish(ring_, next_++, command);
 }
 

@@ -21,7 +21,7 @@ class RingWriter {
   uint64_t next() const { return next_; }
   bool is_idle() const { return oldest_ == next_; }
   // For a command, and the upload that it may need.
-  bool has_room() const { return next_ - oldest_ + 2 <= abi::kRingSlots; }
+  bool has_room() const { return next_ - oldest_ + 2 <= abi::kCommandSlots; }
   uint64_t tiles_in_flight() const;
 
   void retire();
@@ -39,7 +39,7 @@ class RingWriter {
   PrefetchHints hints_;
   uint64_t oldest_;
   uint64_t next_;
-  std::array<uint64_t, abi::kRingSlots> tiles_ = {};
+  std::array<uint64_t, abi::kCommandSlots> tiles_ = {};
 
   // Commands on different layers touch different bytes, and so may overlap. Each of these is a command's number plus 1.
   std::vector<uint64_t> last_on_layer_;

@@ -80,7 +80,7 @@ TEST_CASE("A command waits for every one in flight that uploads, copies pages or
     }
 
     const uint64_t number = rig.writer.next() - 1;
-    REQUIRE(number - rig.writer.oldest() < abi::kRingSlots);
+    REQUIRE(number - rig.writer.oldest() < abi::kCommandSlots);
     layer_bits[number] = plan.touches_every_layer ? ~0U : 1U << layers.front() | 1U << layers.back();
     const uint32_t after = rig.command(number).after;
     for (uint64_t earlier = rig.writer.oldest(); earlier < number; ++earlier) {

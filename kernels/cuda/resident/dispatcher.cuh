@@ -94,7 +94,7 @@ class Dispatcher {
   ATTND_DEVICE void place_late(Task& task) const {
     abi::Item& item = task.item;
     if (abi::move_to(item, __ldcg(task.step.positions + item.token), V::kTileTokens)) return;
-    store_relaxed_sys(launch_.ring->acknowledgements[command_.number() % abi::kRingSlots].stray,
+    store_relaxed_sys(launch_.ring->acknowledgements[command_.number() % abi::kCommandSlots].stray,
                       abi::stray(command_.number(), item.token));
   }
 

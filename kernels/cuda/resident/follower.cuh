@@ -31,7 +31,7 @@ class Follower {
     while (true) {
       const uint64_t parks = load_relaxed_gpu(relay.parks);
       idle_before_ = load_relaxed_gpu(relay.idle_before);
-      const uint64_t word = load_acquire_gpu(relay.slots[number_ % abi::kRingSlots].words[lane()]);
+      const uint64_t word = load_acquire_gpu(relay.slots[number_ % abi::kCommandSlots].words[lane()]);
       word_ = static_cast<uint32_t>(word);
       if (__all_sync(kAllLanes, abi::has_tag(word, number_))) return true;
       if (__any_sync(kAllLanes, parks == launch_.number)) return false;

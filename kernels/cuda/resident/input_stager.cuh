@@ -16,7 +16,7 @@ ATTND_DEVICE void stage_inputs(const Launch& launch, const Follower& command) {
   const uint32_t vector_words = launch.layout.head_dim * size_of(ATTND_FIELD(command, step.input_dtype)) / sizeof(*q);
   const uint32_t q_words = tokens * launch.layout.kv_heads * vector_words * ATTND_FIELD(command, step.group);
   const uint32_t k_words = k != nullptr ? tokens * launch.layout.kv_heads * vector_words : 0;
-  Stage& stage = launch.scratch.stages[command.number() % abi::kRingSlots];
+  Stage& stage = launch.scratch.stages[command.number() % abi::kCommandSlots];
   const uint64_t tag = command.number() + 1;
 
   // The three advance together, as the first rows are needed first. q has the most, and goes the fastest.

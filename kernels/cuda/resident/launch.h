@@ -20,9 +20,9 @@ struct Relay {
     uint32_t count;  // that the throttles have drawn in the slot's command
   };
 
-  abi::Slot slots[abi::kRingSlots];
-  Arrivals arrivals[abi::kRingSlots];
-  Tickets tickets[abi::kRingSlots];
+  abi::Slot slots[abi::kCommandSlots];
+  Arrivals arrivals[abi::kCommandSlots];
+  Tickets tickets[abi::kCommandSlots];
   alignas(128) uint64_t first_command;  // of the next launch
   uint64_t parks;
   uint64_t idle_before;  // the poller found the ring empty, with every command before this one complete
@@ -31,7 +31,7 @@ struct Relay {
 
 // A slot's count of arrivals once this command is complete.
 constexpr uint64_t arrivals_after(uint64_t command, uint32_t blocks) {
-  return (command / abi::kRingSlots + 1) * blocks;
+  return (command / abi::kCommandSlots + 1) * blocks;
 }
 
 // A softmax's denominator is sum * 2^top. The two stay apart because top + log2(sum) forgets the sum once top is huge.

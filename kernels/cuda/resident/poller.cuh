@@ -27,7 +27,7 @@ ATTND_DEVICE void run_poller(const Launch& launch) {
   AbortTimer abort_timer;
 
   while (true) {
-    const uint32_t slot = next % abi::kRingSlots;
+    const uint32_t slot = next % abi::kCommandSlots;
     const abi::Control control = load_relaxed_sys(ring.control);
     const uint64_t word = load_acquire_sys(ring.slots[slot].words[lane()]);
     if (__all_sync(kAllLanes, control == abi::Control::kRun && abi::has_tag(word, next))) {

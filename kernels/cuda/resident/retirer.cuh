@@ -15,7 +15,7 @@ ATTND_DEVICE void run_retirer(const Launch& launch, TaskQueue& queue) {
     task.vacant.arrive_as_warp();
 
     // The chain of increments hands every block's writes to the last, whose acknowledgement releases them to the host.
-    const uint32_t slot = command % abi::kRingSlots;
+    const uint32_t slot = command % abi::kCommandSlots;
     if (ends_command && lane() == 0 &&
         increment_acq_rel_gpu(launch.relay->arrivals[slot].count) == arrivals_after(command, gridDim.x)) {
       launch.relay->tickets[slot].count = 0;

@@ -7,7 +7,7 @@
 namespace attnd::cuda {
 
 ATTND_DEVICE bool is_complete(const Relay& relay, uint64_t command) {
-  return load_acquire_gpu(relay.arrivals[command % abi::kRingSlots].count) >= arrivals_after(command, gridDim.x);
+  return load_acquire_gpu(relay.arrivals[command % abi::kCommandSlots].count) >= arrivals_after(command, gridDim.x);
 }
 
 // After kAbort, commands in flight get a while to end by themselves, which spares the process its CUDA context.

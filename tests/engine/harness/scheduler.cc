@@ -122,7 +122,7 @@ uint32_t Scheduler::release(const std::vector<SequenceId>& sequences) {
 }
 
 void Scheduler::fill_ring() {
-  for (uint32_t i = 0; i < abi::kRingSlots; ++i) submit({rewound(kSpareSequence, 0)}, {.mode = Mode::kAppendOnly});
+  for (uint32_t i = 0; i < abi::kCommandSlots; ++i) submit({rewound(kSpareSequence, 0)}, {.mode = Mode::kAppendOnly});
 }
 
 Reply Scheduler::finish() {

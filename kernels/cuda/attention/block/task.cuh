@@ -46,7 +46,7 @@ struct Task {
     return __ldcg(reinterpret_cast<const float*>(launch.arena + step.constants) + index);
   }
 
-  ATTND_DEVICE uint32_t slot() const { return command % abi::kRingSlots; }
+  ATTND_DEVICE uint32_t slot() const { return command % abi::kCommandSlots; }
 
   // From one of the plan's partial results to its index in scratch.
   ATTND_DEVICE uint32_t in_scratch(const Launch& launch, uint32_t partial) const {
