@@ -18,9 +18,6 @@ add_executable(attnd-echo daemon/echo.cc)
 target_link_libraries(attnd-echo PRIVATE attnd_proto)
 add_dependencies(attnd-bench attnd-echo)
 
-add_executable(attnd-bookkeeping bookkeeping.cc)
-target_link_libraries(attnd-bookkeeping PRIVATE attnd_server)
-
 if(ATTND_WITH_CUDA)
   add_executable(attnd-plain-read kernel/plain_read.cu)
 endif()
