@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the Python package: a call by each route, the drop-in, generate(), and a GPU shared with a model."""
+"""Times the Python package: a call by each route, attnd.paged, generate(), and a GPU shared with a model."""
 
 import argparse
 import contextlib

@@ -1,6 +1,6 @@
 """Paged attention for LLM serving, from daemons (`connect`) or in this process (`Engine`).
 
-`attnd.paged` is a drop-in for callers with a pool of their own, and `attnd.transformers` puts a model on a cache.
+`attnd.paged` decodes on a copy of the caller's own pool, and `attnd.transformers` puts a model on a cache.
 Only those two import PyTorch.
 """
 

@@ -1,4 +1,4 @@
-"""A drop-in for callers that hold their own paged pool, in PyTorch tensors.
+"""Decodes on a copy of a paged pool that the caller has in PyTorch tensors.
 
 handle = build_attn(weights, kv_cache, cfg, max_seq_len)
 out, k_rd, v_rd = append_attend(handle, q, k_new, v_new, pos)

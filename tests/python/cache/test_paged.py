@@ -1,4 +1,4 @@
-"""The drop-in, with tensors on the backend's own device."""
+"""attnd.paged, with tensors on the backend's own device."""
 
 from types import SimpleNamespace
 
