@@ -1,5 +1,7 @@
 #include "attnd/runtime/queue/batcher.h"
 
+#include <spdlog/fmt/fmt.h>
+
 #include <algorithm>
 #include <thread>
 

@@ -12,6 +12,7 @@
 #include <string>
 
 #include "attnd/common/fork_guard.h"
+#include "attnd/runtime/cache/pages.h"
 #include "attnd/runtime/plan/planner.h"
 #include "attnd/runtime/queue/ring_writer.h"
 

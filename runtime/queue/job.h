@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "attnd/kernels/abi/command.h"
+#include "attnd/runtime/config.h"
 #include "attnd/runtime/plan/shape.h"
 #include "attnd/runtime/queue/buffer_pool.h"
+#include "attnd/runtime/step.h"
 
 namespace attnd {
 
