@@ -102,6 +102,7 @@ def test_the_wheel_runs_the_readmes_example(packages):
 def test_the_wheel_brings_its_libraries_and_the_notices(packages):
     notices = (packages.wheel / "attnd/NOTICES").read_text()
     libraries = loaded(*packages.wheel.glob("attnd/_native.*.so"))
+    libraries = [each for each in libraries if not each.name.startswith("libz.so")]  # manylinux promises zlib
     assert libraries
     for library in libraries:
         assert library.is_relative_to(packages.wheel)
