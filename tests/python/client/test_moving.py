@@ -64,6 +64,15 @@ def on_call(proxy, method, count, action):
     proxy.loses = hook
 
 
+def move_and_detach(how, cache, old, target):
+    """Moves sequence 1, by the cluster while it is open, or by attnctl once it has detached."""
+    if how == "cluster":
+        cache.move(1, "new")
+    cache.detach()
+    if how == "attnctl":
+        attnctl("move", "me", "-a", old.address, "--to", target.address)
+
+
 @pytest.mark.parametrize("how", ["cluster", "attnctl"])
 @pytest.mark.parametrize("dtype", NUMPY_TYPES)
 def test_every_value_keeps_its_bits(daemons, dtype, how):
@@ -79,11 +88,7 @@ def test_every_value_keeps_its_bits(daemons, dtype, how):
     before = contents(cache, **options)
     with np.errstate(invalid="ignore"):
         assert_equal(cache.read(1, **options)[0], values * k_scale)
-    if how == "cluster":
-        cache.move(1, "new")
-    cache.detach()
-    if how == "attnctl":
-        attnctl("move", "me", "-a", old.address, "--to", new.address)
+    move_and_detach(how, cache, old, new)
     with attnd.connect(new.address, name="me") as moved:
         assert contents(moved, **options) == before
     assert holdings(old)[1] == FREE_PAGES
@@ -455,11 +460,7 @@ def test_a_move_needs_no_spare_slot_and_outlasts_a_busy_daemon(daemons, how):
         fill(cache, 1, 100)
         before, refusals = contents(cache), [True] * 3
         proxy.is_full = lambda method: method == "StreamAppendAttend" and refusals and refusals.pop()
-        if how == "cluster":
-            cache.move(1, "new")
-        cache.detach()
-        if how == "attnctl":
-            attnctl("move", "me", "-a", old.address, "--to", proxy.address)
+        move_and_detach(how, cache, old, proxy)
     with attnd.connect(new.address, name="me") as moved:
         assert (refusals, contents(moved)) == ([], before)
 
