@@ -63,17 +63,7 @@ class CudaBackend final : public Backend {
         geometry_{.blocks = static_cast<uint32_t>(gpu_.multiProcessorCount), .tile_tokens = kernel_.tile_tokens},
         means_(allocate_on_device<float>(partials() * abi::padded(config.layout.head_dim), "partial results")),
         pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
-        launch_{.layout = config.layout,
-                .geometry = geometry_,
-                .pool = pool_.get(),
-                .arena = arena_.get(),
-                .host_arena = host_arena_.get(),
-                .ring = ring_.get(),
-                .relay = relay_.get(),
-                .scratch = {means_.get(), denominators_.get(), stages_.get()},
-                .timeline = config.keeps_timeline ? timeline_->data() : nullptr,
-                .park_after_ns = config.park_after ? static_cast<uint64_t>(config.park_after->count()) : ~uint64_t{0},
-                .is_single = config.park_after == std::chrono::nanoseconds(0)},
+        launch_(make_launch(config)),
         launched_end_(config.first_command) {
     initialise_memory(config);
     check(cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel_.shared_bytes),
@@ -198,6 +188,23 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  Launch make_launch(const BackendConfig& config) const {
+    Launch made{Context{.layout = config.layout,
+                        .geometry = geometry_,
+                        .pool = pool_.get(),
+                        .arena = arena_.get(),
+                        .host_arena = host_arena_.get(),
+                        .scratch = {means_.get(), denominators_.get(), stages_.get()},
+                        .tickets = relay_->tickets,
+                        .used_prefetches = &relay_->look_ahead.used_tiles,
+                        .timeline = config.keeps_timeline ? timeline_->data() : nullptr}};
+    made.ring = ring_.get();
+    made.relay = relay_.get();
+    made.park_after_ns = config.park_after ? static_cast<uint64_t>(config.park_after->count()) : ~uint64_t{0};
+    made.is_single = config.park_after == std::chrono::nanoseconds(0);
+    return made;
+  }
+
   size_t partials() const { return size_t{abi::kCommandSlots} * geometry_.partials(); }
   bool is_leaving() const { return is_resident() && abi::parks(*ring_) == launches_; }
 

@@ -7,8 +7,8 @@ PACKAGE = "client/python/attnd"
 @pytest.mark.parametrize(
     "path, source",
     [
-        ("kernels/cpu/attention/tile.cc", '#include "attnd/kernels/abi/ring.h"'),
-        ("kernels/cuda/ptx/copy.cuh", '#include "attnd/kernels/cuda/resident/poller.cuh"'),
+        ("kernels/cuda/attention/ops/attend.cuh", '#include "attnd/kernels/abi/ring.h"'),
+        ("kernels/cuda/ptx/copy.cuh", '#include "attnd/kernels/cuda/resident/launch.h"'),
         ("runtime/plan/planner.cc", '#include "attnd/runtime/cache/sequence_table.h"'),
         ("runtime/plan/planner.cc", "#include <mutex>"),
         ("runtime/plan/planner.cc", "#include <cuda_runtime.h>"),

@@ -3,8 +3,8 @@
 // Other data that changes while the kernel is resident is read with __ldcg, since L1 may hold its old value.
 #pragma once
 
+#include "attnd/kernels/cuda/ptx/tagged.h"
 #include "attnd/kernels/cuda/ptx/thread.cuh"
-#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 

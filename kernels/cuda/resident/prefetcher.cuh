@@ -5,6 +5,7 @@
 #include "attnd/kernels/cuda/attention/block/shared.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
+#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 

@@ -3,6 +3,7 @@
 
 #include "attnd/kernels/cuda/attention/block/task.cuh"
 #include "attnd/kernels/cuda/attention/block/timeline.cuh"
+#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 

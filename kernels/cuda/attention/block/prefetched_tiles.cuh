@@ -6,8 +6,8 @@
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/variant.cuh"
+#include "attnd/kernels/cuda/attention/context.h"
 #include "attnd/kernels/cuda/ptx/barrier.cuh"
-#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 
@@ -16,15 +16,15 @@ constexpr uint32_t kLongestRunShift = 5;
 constexpr uint32_t kLongestRun = 1U << kLongestRunShift;
 constexpr uint32_t kShortestRun = 8;
 
-ATTND_DEVICE uint32_t run_shift(const Launch& launch) { return min(launch.layout.page_shift, kLongestRunShift); }
-ATTND_DEVICE uint32_t run_tokens(const Launch& launch) { return 1U << run_shift(launch); }
+ATTND_DEVICE uint32_t run_shift(const Context& context) { return min(context.layout.page_shift, kLongestRunShift); }
+ATTND_DEVICE uint32_t run_tokens(const Context& context) { return 1U << run_shift(context); }
 
 template <typename V>
 struct PrefetchedTiles {
   static constexpr uint32_t kTiles = V::kWidens ? V::kFP8Slots : V::kKeySlots;
 
-  static ATTND_DEVICE uint32_t origin_of(const Launch& launch, const std::byte* keys) {
-    return static_cast<uint64_t>(keys - launch.pool) / (kShortestRun * V::kCacheVectorBytes);
+  static ATTND_DEVICE uint32_t origin_of(const Context& context, const std::byte* keys) {
+    return static_cast<uint64_t>(keys - context.pool) / (kShortestRun * V::kCacheVectorBytes);
   }
 
   abi::Item item;                                           // the prefetcher's

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "attnd/kernels/abi/command.h"
+#include "attnd/kernels/cuda/attention/context.h"
 #include "attnd/kernels/cuda/ptx/barrier.cuh"
-#include "attnd/kernels/cuda/resident/launch.h"
 
 namespace attnd::cuda {
 
@@ -35,22 +35,22 @@ struct Task {
   Barrier done;      // every reader has finished with it
   Barrier vacant;    // and so has the retirer
 
-  ATTND_DEVICE uint32_t word(const Launch& launch, uint32_t index) const {
-    return __ldcg(reinterpret_cast<const uint32_t*>(launch.arena + plan) + index);
+  ATTND_DEVICE uint32_t word(const Context& context, uint32_t index) const {
+    return __ldcg(reinterpret_cast<const uint32_t*>(context.arena + plan) + index);
   }
 
-  ATTND_DEVICE uint32_t page(const Launch& launch, uint32_t entry) const { return word(launch, item.table + entry); }
+  ATTND_DEVICE uint32_t page(const Context& context, uint32_t entry) const { return word(context, item.table + entry); }
 
   // The rotary frequencies, then the sinks.
-  ATTND_DEVICE float constant(const Launch& launch, uint32_t index) const {
-    return __ldcg(reinterpret_cast<const float*>(launch.arena + step.constants) + index);
+  ATTND_DEVICE float constant(const Context& context, uint32_t index) const {
+    return __ldcg(reinterpret_cast<const float*>(context.arena + step.constants) + index);
   }
 
   ATTND_DEVICE uint32_t slot() const { return command % abi::kCommandSlots; }
 
   // From one of the plan's partial results to its index in scratch.
-  ATTND_DEVICE uint32_t in_scratch(const Launch& launch, uint32_t partial) const {
-    return slot() * launch.geometry.partials() + partial;
+  ATTND_DEVICE uint32_t in_scratch(const Context& context, uint32_t partial) const {
+    return slot() * context.geometry.partials() + partial;
   }
 };
 

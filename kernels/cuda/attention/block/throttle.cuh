@@ -13,10 +13,10 @@ template <typename V>
 class Throttle {
  public:
   // Waits until another tile may be copied.
-  ATTND_DEVICE void admit(const Launch& launch, const Task& task) {
+  ATTND_DEVICE void admit(const Context& context, const Task& task) {
     const uint32_t phase = from_lane(recent_, kLag - 1);
     // With FP8, the loader has no time to spare for tickets.
-    const bool is_behind = !V::kWidens && count_tile(launch, task);
+    const bool is_behind = !V::kWidens && count_tile(context, task);
     if (phase != 0 && !is_behind) static_cast<Barrier*>(__cvta_shared_to_generic(phase & ~1U))->wait(phase & 1);
   }
 
@@ -35,10 +35,10 @@ class Throttle {
   static constexpr uint32_t kLap = 4 * kLag;
 
   // Returns whether the last lap's ticket was in its later half.
-  ATTND_DEVICE bool count_tile(const Launch& launch, const Task& task) {
+  ATTND_DEVICE bool count_tile(const Context& context, const Task& task) {
     const bool is_late = uniform(ticket_) >= max(tiles_ / kLap, 1U) * gridDim.x - gridDim.x / 2;
     // The compiler would make an atomicAdd wait for its result here.
-    if (++tiles_ % kLap == 0 && lane() == 0) ticket_ = atomicInc(&launch.relay->tickets[task.slot()].count, INT32_MAX);
+    if (++tiles_ % kLap == 0 && lane() == 0) ticket_ = atomicInc(&context.tickets[task.slot()].count, INT32_MAX);
     return is_late;
   }
 

@@ -82,7 +82,7 @@ struct Products {
 };
 
 template <typename V, typename KeyReader, typename ValueReader>
-ATTND_DEVICE void attend(const Launch& launch, const Task& task, Team team, std::byte* query_tile, KeyReader& keys,
+ATTND_DEVICE void attend(const Context& context, const Task& task, Team team, std::byte* query_tile, KeyReader& keys,
                          ValueReader& values) {
   Softmax<V> softmax(task, team);
   const Owner owner = uniform(task.owner);
@@ -94,23 +94,23 @@ ATTND_DEVICE void attend(const Launch& launch, const Task& task, Team team, std:
   values.seek(task);
   const auto acquire = [&](auto& ring, uint32_t tile_start) {
     const std::byte* tile = ring.acquire(owner);
-    const bool maybe_gathered = softmax.is_edge(tile_start) || !launch.layout.swizzled();
+    const bool maybe_gathered = softmax.is_edge(tile_start) || !context.layout.swizzled();
     if (!V::kWidens && maybe_gathered) show_shared_to_async_proxy();
     return tile;
   };
 
   // The queries.
   float units[2];
-  QueryLoader<V>(launch, task, Share(task, team), query_tile).load(units);
+  QueryLoader<V>(context, task, Share(task, team), query_tile).load(units);
   softmax.scale_by(units);
   team.sync();
-  if (task.starts_command) mark<V>(launch, abi::kQueriesIn);
+  if (task.starts_command) mark<V>(context, abi::kQueriesIn);
 
   // The first tile's weights.
   Products<V> products;
   float decay[2];
   const std::byte* first_keys = acquire(keys, start);
-  if (task.starts_command) mark<V>(launch, abi::kFirstKeysIn);
+  if (task.starts_command) mark<V>(context, abi::kFirstKeysIn);
   products.start_scoring(query_tile, first_keys);
   products.template finish_scoring<0>();
   keys.release(releases);
@@ -138,12 +138,12 @@ ATTND_DEVICE void attend(const Launch& launch, const Task& task, Team team, std:
   products.start_summing(acquire(values, start - V::kTileTokens));
   products.finish_summing();
   values.release(releases);
-  mark<V>(launch, abi::kStreamed);
+  mark<V>(context, abi::kStreamed);
   team.sync();  // every warp's products have finished with the query tile
   if (task.item.partial != abi::kNone) {
-    write_partials<V>(launch, task, team, softmax, products.sums);
+    write_partials<V>(context, task, team, softmax, products.sums);
   } else {
-    write_outputs<V>(launch, task, team, softmax, products.sums, query_tile);
+    write_outputs<V>(context, task, team, softmax, products.sums, query_tile);
   }
 }
 

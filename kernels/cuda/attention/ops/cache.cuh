@@ -14,25 +14,25 @@ class Entries {
   using Stored = typename Vector<V::kDim>::Stored;
   static constexpr uint32_t kBatch = 4;  // that a warp has in flight
 
-  ATTND_DEVICE Entries(const Launch& launch, const Task& task) : launch_(launch), task_(task) {
+  ATTND_DEVICE Entries(const Context& context, const Task& task) : context_(context), task_(task) {
     const abi::Item& item = task.item;
     const bool is_inline = item.op == abi::Op::kAttend;
     first_position_ = max(item.begin, item.position);
     first_head_ = is_inline ? item.head : 0;
-    heads_ = is_inline ? 1 : launch.layout.kv_heads;
+    heads_ = is_inline ? 1 : context.layout.kv_heads;
     count_ = (item.end - first_position_) * heads_;
   }
 
   // Calls `visit` for each of this warp's batches. The last warp takes the first: in decode, the first has q to load.
   template <typename Visit>
   ATTND_DEVICE void for_each_batch(Visit visit) {
-    const abi::PoolLayout& layout = launch_.layout;
+    const abi::PoolLayout& layout = context_.layout;
     for (uint32_t first = (kWarps - 1 - warp()) * kBatch; first < count_; first += kWarps * kBatch) {
       size_ = min(kBatch, count_ - first);
       const uint32_t entry = first + min(lane(), size_ - 1);
       position_ = first_position_ + entry / heads_;
       head_ = first_head_ + entry % heads_;
-      page_ = task_.page(launch_, position_ >> layout.page_shift);
+      page_ = task_.page(context_, position_ >> layout.page_shift);
       visit();
     }
   }
@@ -42,14 +42,14 @@ class Entries {
   ATTND_DEVICE uint32_t token(uint32_t i) const { return from_lane(position_, i) - task_.item.position; }
   // In k, v, k_rd and v_rd.
   ATTND_DEVICE uint32_t index(uint32_t i) const {
-    return from_lane((task_.item.token + position_ - task_.item.position) * launch_.layout.kv_heads + head_, i);
+    return from_lane((task_.item.token + position_ - task_.item.position) * context_.layout.kv_heads + head_, i);
   }
 
   // Calls `visit` with the number of each of the lane's quads, and where the pool has it for the key.
   template <typename Visit>
   ATTND_DEVICE void for_each_quad(uint32_t i, Visit visit) const {
-    const abi::PoolLayout& layout = launch_.layout;
-    std::byte* keys = launch_.pool + from_lane(layout.side_offset(task_.step.layer, page_, head_, abi::kKey), i);
+    const abi::PoolLayout& layout = context_.layout;
+    std::byte* keys = context_.pool + from_lane(layout.side_offset(task_.step.layer, page_, head_, abi::kKey), i);
     const uint32_t position = from_lane(position_, i);
 #pragma unroll
     for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
@@ -59,7 +59,7 @@ class Entries {
   }
 
  private:
-  const Launch& launch_;
+  const Context& context_;
   const Task& task_;
   uint32_t first_position_;
   uint32_t first_head_;
@@ -93,11 +93,11 @@ ATTND_DEVICE Vector<V::kDim> from_cache(const typename Entries<V>::Stored& store
 
 // Writes the padding too, as zeros.
 template <typename V>
-ATTND_DEVICE void append(const Launch& launch, const Task& task) {
+ATTND_DEVICE void append(const Context& context, const Task& task) {
   constexpr uint32_t kBatch = Entries<V>::kBatch;
   const abi::StepArgs& step = task.step;
-  const Inputs<V::kDim> inputs(launch, task);
-  Entries<V> entries(launch, task);
+  const Inputs<V::kDim> inputs(context, task);
+  Entries<V> entries(context, task);
   entries.for_each_batch([&] {
     const void* from[2 * kBatch];  // keys, then values
 #pragma unroll
@@ -109,7 +109,7 @@ ATTND_DEVICE void append(const Launch& launch, const Task& task) {
     Vector<V::kDim> vectors[2 * kBatch];
     inputs.read(from, vectors);
     if (step.rope_pairs != 0) {
-      rotate_all<V::kDim, kBatch>(launch, task, vectors, [&](uint32_t i) { return entries.token(i); });
+      rotate_all<V::kDim, kBatch>(context, task, vectors, [&](uint32_t i) { return entries.token(i); });
     }
 
 #pragma unroll
@@ -119,7 +119,7 @@ ATTND_DEVICE void append(const Launch& launch, const Task& task) {
       const auto value = to_cache<V>(vectors[kBatch + i], step.v_scale);
       entries.for_each_quad(i, [&](uint32_t quad, std::byte* to) {
         store_quad<V::kCache>(to, key.quads[quad]);
-        store_quad<V::kCache>(to + launch.layout.side_bytes(), value.quads[quad]);
+        store_quad<V::kCache>(to + context.layout.side_bytes(), value.quads[quad]);
       });
     }
   });
@@ -127,10 +127,10 @@ ATTND_DEVICE void append(const Launch& launch, const Task& task) {
 
 // After an append, each thread reads the bytes that it wrote, and so needs no barrier.
 template <typename V>
-ATTND_DEVICE void read_back(const Launch& launch, const Task& task) {
+ATTND_DEVICE void read_back(const Context& context, const Task& task) {
   constexpr uint32_t kBatch = Entries<V>::kBatch;
   const abi::StepArgs& step = task.step;
-  Entries<V> entries(launch, task);
+  Entries<V> entries(context, task);
   entries.for_each_batch([&] {
     typename Entries<V>::Stored keys[kBatch];
     typename Entries<V>::Stored values[kBatch];
@@ -138,7 +138,7 @@ ATTND_DEVICE void read_back(const Launch& launch, const Task& task) {
     for (uint32_t i = 0; i < kBatch; ++i) {
       entries.for_each_quad(i, [&](uint32_t quad, const std::byte* from) {
         keys[i].quads[quad] = load_quad<V::kCache>(from);
-        values[i].quads[quad] = load_quad<V::kCache>(from + launch.layout.side_bytes());
+        values[i].quads[quad] = load_quad<V::kCache>(from + context.layout.side_bytes());
       });
     }
     with_format(step.output_dtype, [&]<DType kType>(Format<kType>) {
@@ -146,8 +146,8 @@ ATTND_DEVICE void read_back(const Launch& launch, const Task& task) {
       for (uint32_t i = 0; i < kBatch; ++i) {
         if (!entries.has(i)) break;
         const uint32_t index = entries.index(i);
-        from_cache<V>(keys[i], step.k_scale).template write<kType>(step.k_rd, index, launch.layout.head_dim);
-        from_cache<V>(values[i], step.v_scale).template write<kType>(step.v_rd, index, launch.layout.head_dim);
+        from_cache<V>(keys[i], step.k_scale).template write<kType>(step.k_rd, index, context.layout.head_dim);
+        from_cache<V>(values[i], step.v_scale).template write<kType>(step.v_rd, index, context.layout.head_dim);
       }
     });
   });
@@ -170,19 +170,19 @@ ATTND_DEVICE void copy_bytes(std::byte* to, const std::byte* from, uint64_t byte
   }
 }
 
-ATTND_DEVICE void copy_page(const Launch& launch, const Task& task) {
-  const uint32_t from = task.page(launch, 0);
-  const uint32_t to = task.page(launch, 1);
+ATTND_DEVICE void copy_page(const Context& context, const Task& task) {
+  const uint32_t from = task.page(context, 0);
+  const uint32_t to = task.page(context, 1);
   for (uint32_t layer = task.item.begin; layer < task.item.end; ++layer) {
-    const auto page = [&](uint32_t id) { return launch.pool + launch.layout.side_offset(layer, id, 0, abi::kKey); };
-    copy_bytes(page(to), page(from), launch.layout.page_bytes());
+    const auto page = [&](uint32_t id) { return context.pool + context.layout.side_offset(layer, id, 0, abi::kKey); };
+    copy_bytes(page(to), page(from), context.layout.page_bytes());
   }
   show_global_to_async_proxy();
 }
 
-ATTND_DEVICE void upload(const Launch& launch, const Task& task) {
+ATTND_DEVICE void upload(const Context& context, const Task& task) {
   const abi::Item& item = task.item;
-  copy_bytes(launch.arena + item.begin, launch.host_arena + item.begin, item.end - item.begin);
+  copy_bytes(context.arena + item.begin, context.host_arena + item.begin, item.end - item.begin);
 }
 
 }  // namespace attnd::cuda

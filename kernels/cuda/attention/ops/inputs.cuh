@@ -12,11 +12,11 @@ class Inputs {
  public:
   using Stored = typename Vector<kDim>::Stored;
 
-  ATTND_DEVICE Inputs(const Launch& launch, const Task& task)
+  ATTND_DEVICE Inputs(const Context& context, const Task& task)
       : step_(task.step),
-        stage_(launch.scratch.stages[task.slot()]),
+        stage_(context.scratch.stages[task.slot()]),
         tag_(task.command + 1),
-        dims_(launch.layout.head_dim) {}
+        dims_(context.layout.head_dim) {}
 
   ATTND_DEVICE bool are_staged() const { return step_.staged_tokens != 0; }
 

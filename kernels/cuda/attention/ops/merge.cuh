@@ -9,7 +9,7 @@ namespace attnd::cuda {
 
 // The time goes in trips to L2, so a warp loads kQueries x kPieces results at once.
 template <typename V, uint32_t kQueries, uint32_t kPieces>
-ATTND_DEVICE void merge_in_batches(const Launch& launch, const Task& task) {
+ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task) {
   const abi::Item& item = task.item;
   for (uint32_t first_query = warp(); first_query < item.queries; first_query += kQueries * kWarps) {
     Query queries[kQueries];
@@ -17,14 +17,14 @@ ATTND_DEVICE void merge_in_batches(const Launch& launch, const Task& task) {
     Vector<V::kDim> sums[kQueries] = {};
 #pragma unroll
     for (uint32_t q = 0; q < kQueries; ++q) {
-      queries[q] = locate(launch, task, min(first_query + q * kWarps, item.queries - 1));
+      queries[q] = locate(context, task, min(first_query + q * kWarps, item.queries - 1));
       totals[q] = kEmptyDenominator;
     }
 
     for (uint32_t first_piece = 0; first_piece < item.pieces; first_piece += kPieces) {
       Pieces<V, kPieces> batch[kQueries];
 #pragma unroll
-      for (uint32_t q = 0; q < kQueries; ++q) batch[q].select(launch, task, first_query + q * kWarps, first_piece);
+      for (uint32_t q = 0; q < kQueries; ++q) batch[q].select(context, task, first_query + q * kWarps, first_piece);
       for (bool are_written = false; !__all_sync(kAllLanes, are_written);) {
 #pragma unroll
         for (auto& pieces : batch) pieces.load();
@@ -36,33 +36,33 @@ ATTND_DEVICE void merge_in_batches(const Launch& launch, const Task& task) {
       for (uint32_t q = 0; q < kQueries; ++q) batch[q].add_to(totals[q], sums[q]);
     }
 
-    mark<V>(launch, abi::kMerged);
+    mark<V>(context, abi::kMerged);
     with_format(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
 #pragma unroll
       for (uint32_t q = 0; q < kQueries; ++q) {
         if (first_query + q * kWarps >= item.queries) break;
-        const float factor = conclude(launch, task, queries[q], totals[q], lane() == 0);
+        const float factor = conclude(context, task, queries[q], totals[q], lane() == 0);
 #pragma unroll
         for (float& x : sums[q].x) x *= factor;
-        sums[q].template write<kType>(task.step.out, queries[q].index, launch.layout.head_dim);
+        sums[q].template write<kType>(task.step.out, queries[q].index, context.layout.head_dim);
       }
     });
   }
 }
 
 template <typename V>
-ATTND_DEVICE void merge(const Launch& launch, const Task& task) {
+ATTND_DEVICE void merge(const Context& context, const Task& task) {
   // How the pieces are batched rests on the row alone, so other rows cannot change its bits.
   constexpr uint32_t kQuads = Vector<V::kDim>::kQuads;
   constexpr uint32_t kFewPieces = 4;
   if (task.item.pieces > kFewPieces) {
-    merge_in_batches<V, 1, 18 / kQuads>(launch, task);
+    merge_in_batches<V, 1, 18 / kQuads>(context, task);
   } else if (task.item.queries > kWarps) {
-    merge_in_batches<V, 4 / kQuads, kFewPieces>(launch, task);
+    merge_in_batches<V, 4 / kQuads, kFewPieces>(context, task);
   } else {
-    merge_in_batches<V, 1, kFewPieces>(launch, task);
+    merge_in_batches<V, 1, kFewPieces>(context, task);
   }
-  erase_pieces<V>(launch, task);
+  erase_pieces<V>(context, task);
 }
 
 }  // namespace attnd::cuda

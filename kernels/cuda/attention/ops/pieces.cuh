@@ -15,15 +15,15 @@ class Pieces {
   using Mean = Vector<V::kDim>;
 
   // Those from `first` on. Past the item's queries or pieces, they are empty.
-  ATTND_DEVICE void select(const Launch& launch, const Task& task, uint32_t query, uint32_t first) {
+  ATTND_DEVICE void select(const Context& context, const Task& task, uint32_t query, uint32_t first) {
     const abi::Item& item = task.item;
-    const uint32_t index = task.in_scratch(launch, item.partial) + first * item.stride + query;
+    const uint32_t index = task.in_scratch(context, item.partial) + first * item.stride + query;
     count_ = query < item.queries ? min(item.pieces - first, kPieces) : 0;
     denominator_ = {__float_as_uint(kEmptyDenominator.top), 0};
     stride_ = item.stride * (V::kDim / 4);
     first_mean_ =
-        reinterpret_cast<const Quad*>(launch.scratch.means + size_t{index} * V::kDim) + lane() % (V::kDim / 4);
-    own_denominator_ = reinterpret_cast<const uint2*>(launch.scratch.denominators + index + lane() * item.stride);
+        reinterpret_cast<const Quad*>(context.scratch.means + size_t{index} * V::kDim) + lane() % (V::kDim / 4);
+    own_denominator_ = reinterpret_cast<const uint2*>(context.scratch.denominators + index + lane() * item.stride);
   }
 
   ATTND_DEVICE void load() {
@@ -86,14 +86,14 @@ class Pieces {
 
 // Those of this warp's queries.
 template <typename V>
-ATTND_DEVICE void erase_pieces(const Launch& launch, const Task& task) {
+ATTND_DEVICE void erase_pieces(const Context& context, const Task& task) {
   const abi::Item item = task.item;
   for (uint32_t query = warp(); query < item.queries; query += kWarps) {
-    const uint32_t index = task.in_scratch(launch, item.partial) + query;
+    const uint32_t index = task.in_scratch(context, item.partial) + query;
     for (uint32_t p = lane(); p < item.pieces; p += kLanes) {
-      reinterpret_cast<uint2*>(launch.scratch.denominators)[index + p * item.stride] = {kUnwritten, kUnwritten};
+      reinterpret_cast<uint2*>(context.scratch.denominators)[index + p * item.stride] = {kUnwritten, kUnwritten};
     }
-    auto* mean = reinterpret_cast<Quad*>(launch.scratch.means + size_t{index} * V::kDim);
+    auto* mean = reinterpret_cast<Quad*>(context.scratch.means + size_t{index} * V::kDim);
     for (uint32_t quad = lane(); quad < V::kDim / 4; quad += kLanes) {
 #pragma unroll 4
       for (uint32_t p = 0; p < item.pieces; ++p) {

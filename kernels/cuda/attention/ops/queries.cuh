@@ -13,9 +13,9 @@ constexpr uint32_t kWarpQueries = abi::kNarrowQueries / kWarps;
 
 using abi::Query;
 
-ATTND_DEVICE Query locate(const Launch& launch, const Task& task, uint32_t query_of_item) {
-  return abi::locate(task.item, query_of_item, task.step.group, launch.layout.kv_heads,
-                     [&](uint32_t index) { return task.word(launch, index); });
+ATTND_DEVICE Query locate(const Context& context, const Task& task, uint32_t query_of_item) {
+  return abi::locate(task.item, query_of_item, task.step.group, context.layout.kv_heads,
+                     [&](uint32_t index) { return task.word(context, index); });
 }
 
 // The consumer has the item's queries [first, first + count), one a row of its products. The other rows are idle.
@@ -46,9 +46,9 @@ ATTND_DEVICE std::byte* warp_rows(std::byte* tile) {
 template <typename V>
 class QueryLoader {
  public:
-  ATTND_DEVICE QueryLoader(const Launch& launch, const Task& task, Share share, std::byte* tile)
-      : launch_(launch), task_(task), inputs_(launch, task), rows_(share.in_warp()), tile_(warp_rows<V>(tile)) {
-    const Query query = locate(launch, task, share.query_at(lane() % kWarpQueries));
+  ATTND_DEVICE QueryLoader(const Context& context, const Task& task, Share share, std::byte* tile)
+      : context_(context), task_(task), inputs_(context, task), rows_(share.in_warp()), tile_(warp_rows<V>(tile)) {
+    const Query query = locate(context, task, share.query_at(lane() % kWarpQueries));
     rope_offset_ = query.rope_offset;
     source_ = inputs_.q(query.index);
   }
@@ -58,7 +58,7 @@ class QueryLoader {
     const abi::StepArgs& step = task_.step;
     units[0] = units[1] = 1;
     const bool is_verbatim = step.input_dtype == V::kOperand && step.rope_pairs == 0 && step.scale > 0 &&
-                             launch_.layout.head_dim * size_of(V::kOperand) % kChunkBytes == 0;
+                             context_.layout.head_dim * size_of(V::kOperand) % kChunkBytes == 0;
     copy_rows(is_verbatim && !inputs_.are_staged() ? rows_ : 0);
     __syncwarp();
     if (!is_verbatim) {
@@ -103,7 +103,7 @@ class QueryLoader {
   ATTND_DEVICE void copy_rows(uint32_t rows) const {
     constexpr uint32_t kChunks = V::kOperandVectorBytes / kChunkBytes;
     const uint32_t byte = lane() % kChunks * kChunkBytes;
-    const bool is_padding = byte >= launch_.layout.head_dim * size_of(V::kOperand);
+    const bool is_padding = byte >= context_.layout.head_dim * size_of(V::kOperand);
 #pragma unroll
     for (uint32_t first = 0; first < kWarpQueries; first += kLanes / kChunks) {
       const uint32_t row = first + lane() / kChunks;
@@ -126,7 +126,7 @@ class QueryLoader {
       Vector<V::kDim> rows[kBatch];
       inputs_.read(from, rows);
       if (step.rope_pairs != 0) {
-        rotate_all<V::kDim, kBatch>(launch_, task_, rows,
+        rotate_all<V::kDim, kBatch>(context_, task_, rows,
                                     [&](uint32_t i) { return from_lane(rope_offset_, first + i); });
       }
 
@@ -162,7 +162,7 @@ class QueryLoader {
     }
   }
 
-  const Launch& launch_;
+  const Context& context_;
   const Task& task_;
   Inputs<V::kDim> inputs_;
   uint32_t rows_;

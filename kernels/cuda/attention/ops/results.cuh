@@ -8,11 +8,11 @@
 namespace attnd::cuda {
 
 // Adds the query's sink, has the `speaker` write its LSE, and returns what its sum of values must be multiplied by.
-ATTND_DEVICE float conclude(const Launch& launch, const Task& task, Query query, Denominator total, bool speaker) {
+ATTND_DEVICE float conclude(const Context& context, const Task& task, Query query, Denominator total, bool speaker) {
   const abi::StepArgs& step = task.step;
   float decay = 1;
   if (step.has_sinks) {
-    const float sink = without_overflow(task.constant(launch, step.rope_pairs + query.head) * kLog2E, true);
+    const float sink = without_overflow(task.constant(context, step.rope_pairs + query.head) * kLog2E, true);
     const float top = fmaxf(total.top, sink);
     decay = fast_exp2(total.top - top);
     total = {top, __fmaf_rn(total.sum, decay, fast_exp2(sink - top))};
@@ -24,7 +24,7 @@ ATTND_DEVICE float conclude(const Launch& launch, const Task& task, Query query,
 // The merge polls these words while they are written, so the stores are atomic. A word that was kUnwritten would hang
 // it. Sums and products give only the NaN 0x7FFFFFFF, which must therefore not be negated here.
 template <typename V>
-ATTND_DEVICE void write_partials(const Launch& launch, const Task& task, Team team, const Softmax<V>& softmax,
+ATTND_DEVICE void write_partials(const Context& context, const Task& task, Team team, const Softmax<V>& softmax,
                                  const float (&sums)[V::kDim / 2]) {
   const Share share(task, team);
 #pragma unroll
@@ -32,11 +32,11 @@ ATTND_DEVICE void write_partials(const Launch& launch, const Task& task, Team te
     if (share.in_warp() <= 8 * half) break;
     const Denominator total = softmax.total(half);
     if (accumulator_row(half) < share.in_warp()) {
-      const uint32_t index = task.in_scratch(launch, task.item.partial + share.query_at(accumulator_row(half)));
-      auto* denominator = reinterpret_cast<float2*>(launch.scratch.denominators + index);
+      const uint32_t index = task.in_scratch(context, task.item.partial + share.query_at(accumulator_row(half)));
+      auto* denominator = reinterpret_cast<float2*>(context.scratch.denominators + index);
       if (lane() % 4 == 0) store_relaxed_gpu(*denominator, {total.top, total.sum});
       const float factor = total.sum == 0 ? 0 : __fdividef(1, total.sum);
-      auto* mean = reinterpret_cast<float2*>(launch.scratch.means + size_t{index} * V::kDim) + lane() % 4;
+      auto* mean = reinterpret_cast<float2*>(context.scratch.means + size_t{index} * V::kDim) + lane() % 4;
 #pragma unroll
       for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) {
         store_relaxed_gpu(mean[i / 4 * 4], {sums[i] * factor, sums[i + 1] * factor});
@@ -49,7 +49,7 @@ ATTND_DEVICE void write_partials(const Launch& launch, const Task& task, Team te
 // Writes a consumer's accumulators. They pass through its query tile, 8 rows a warp at a time, to become whole vectors:
 // as they lie in the registers, they would cross PCIe 16 bytes a packet.
 template <typename V>
-ATTND_DEVICE void write_outputs(const Launch& launch, const Task& task, Team team, const Softmax<V>& softmax,
+ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Team team, const Softmax<V>& softmax,
                                 const float (&sums)[V::kDim / 2], std::byte* query_tile) {
   constexpr uint32_t kRowBytes = V::kDim * sizeof(float);
   std::byte* rows = query_tile + warp() * 8 * kRowBytes;
@@ -61,8 +61,8 @@ ATTND_DEVICE void write_outputs(const Launch& launch, const Task& task, Team tea
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;
     const uint32_t count = min(share.in_warp() - 8 * half, 8U);
-    const Query query = locate(launch, task, share.query_at(accumulator_row(half)));
-    const float factor = conclude(launch, task, query, softmax.total(half), lane() % 4 == 0 && lane() / 4 < count);
+    const Query query = locate(context, task, share.query_at(accumulator_row(half)));
+    const float factor = conclude(context, task, query, softmax.total(half), lane() % 4 == 0 && lane() / 4 < count);
 
 #pragma unroll
     for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) {
@@ -78,7 +78,7 @@ ATTND_DEVICE void write_outputs(const Launch& launch, const Task& task, Team tea
           stored.quads[quad] = *reinterpret_cast<const Quad*>(at(row, Vector<V::kDim>::dim(4 * quad) % V::kDim));
         }
         const auto vector = Vector<V::kDim>::template decoded<DType::kF32>(stored);
-        vector.template write<kType>(task.step.out, from_lane(query.index, 4 * row), launch.layout.head_dim);
+        vector.template write<kType>(task.step.out, from_lane(query.index, 4 * row), context.layout.head_dim);
       }
     });
     __syncwarp();

@@ -20,7 +20,8 @@ ATTND_DEVICE float element(const Vector<kDim>& vector, uint32_t dim) {
 
 // `offset` is from the item's rope_position.
 template <uint32_t kDim>
-ATTND_DEVICE Vector<kDim> rotated(const Launch& launch, const Task& task, uint32_t offset, const Vector<kDim>& vector) {
+ATTND_DEVICE Vector<kDim> rotated(const Context& context, const Task& task, uint32_t offset,
+                                  const Vector<kDim>& vector) {
   const abi::StepArgs& step = task.step;
   const uint32_t pairs = step.rope_pairs;
   // In F32, the angle at position 1,000,000 would be out by up to 0.03 radians.
@@ -37,7 +38,7 @@ ATTND_DEVICE Vector<kDim> rotated(const Launch& launch, const Task& task, uint32
     const float own = vector.x[i];
     const float other = element(vector, is_second ? dim - distance : dim + distance);
 
-    const double angle = turns_at_1 * (turns ? task.constant(launch, pair) : 0);
+    const double angle = turns_at_1 * (turns ? task.constant(context, pair) : 0);
     float sine;
     float cosine;
     sincospif(2 * static_cast<float>(angle - rint(angle)), &sine, &cosine);
@@ -50,10 +51,10 @@ ATTND_DEVICE Vector<kDim> rotated(const Launch& launch, const Task& task, uint32
 
 // Rotates each of `vectors` by its offset. It is a loop over one copy of the code above, which is long.
 template <uint32_t kDim, uint32_t kCount, typename OffsetOf>
-ATTND_DEVICE void rotate_all(const Launch& launch, const Task& task, Vector<kDim>* vectors, OffsetOf offset_of) {
+ATTND_DEVICE void rotate_all(const Context& context, const Task& task, Vector<kDim>* vectors, OffsetOf offset_of) {
 #pragma unroll 1
   for (uint32_t turn = 0; turn < kCount; ++turn) {
-    const Vector<kDim> first = rotated(launch, task, offset_of(turn), vectors[0]);
+    const Vector<kDim> first = rotated(context, task, offset_of(turn), vectors[0]);
 #pragma unroll
     for (uint32_t i = 1; i < kCount; ++i) vectors[i - 1] = vectors[i];
     vectors[kCount - 1] = first;

@@ -7,18 +7,18 @@
 namespace attnd::cuda {
 
 template <typename V>
-ATTND_DEVICE bool is_verbatim(const Launch& launch, const abi::StepArgs& step) {
+ATTND_DEVICE bool is_verbatim(const Context& context, const abi::StepArgs& step) {
   return !V::kWidens && step.input_dtype == V::kCache && (step.k_rd == nullptr || step.output_dtype == V::kCache) &&
-         step.rope_pairs == 0 && launch.layout.head_dim == V::kDim;
+         step.rope_pairs == 0 && context.layout.head_dim == V::kDim;
 }
 
 // A kAppend item, read-back included. Each thread reads the bytes that it wrote, and so needs no barrier.
 template <typename V>
-ATTND_DEVICE void append_verbatim(const Launch& launch, const Task& task) {
+ATTND_DEVICE void append_verbatim(const Context& context, const Task& task) {
   constexpr uint32_t kChunks = V::kCacheVectorBytes / kChunkBytes;
   constexpr uint32_t kStride = kWarpgroupThreads / kChunks;  // in entries, each one head of one token
   constexpr uint32_t kBatch = 8;                             // that a thread has in flight
-  const abi::PoolLayout& layout = launch.layout;
+  const abi::PoolLayout& layout = context.layout;
   const abi::Item& item = task.item;
   const abi::StepArgs& step = task.step;
   const uint32_t chunk = thread_in_warpgroup() % kChunks;
@@ -41,11 +41,11 @@ ATTND_DEVICE void append_verbatim(const Launch& launch, const Task& task) {
     for_each_entry([&](uint32_t i, uint32_t entry, size_t index) {
       keys[i] = __ldcg(static_cast<const uint4*>(step.k) + index);
       values[i] = __ldcg(static_cast<const uint4*>(step.v) + index);
-      pages[i] = task.page(launch, (item.begin + entry / layout.kv_heads) >> layout.page_shift);
+      pages[i] = task.page(context, (item.begin + entry / layout.kv_heads) >> layout.page_shift);
     });
     for_each_entry([&](uint32_t i, uint32_t entry, size_t) {
       slots[i] = reinterpret_cast<uint4*>(
-          launch.pool + layout.side_offset(step.layer, pages[i], entry % layout.kv_heads, abi::kKey) +
+          context.pool + layout.side_offset(step.layer, pages[i], entry % layout.kv_heads, abi::kKey) +
           layout.slot_offset(item.begin + entry / layout.kv_heads, chunk * kChunkBytes));
       slots[i][0] = keys[i];
       slots[i][side_chunks] = values[i];

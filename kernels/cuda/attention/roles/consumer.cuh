@@ -9,7 +9,7 @@
 namespace attnd::cuda {
 
 template <typename V>
-ATTND_DEVICE void run_consumer(const Launch& launch, Shared<V>& shared, const Team team) {
+ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const Team team) {
   TileReader keys(shared.keys());
   TileReader values(shared.values());
   if (team.number == 1) team.pass_turn();
@@ -19,23 +19,24 @@ ATTND_DEVICE void run_consumer(const Launch& launch, Shared<V>& shared, const Te
     const bool is_own = owner == team.number || owner == kBoth;
     const auto op = static_cast<abi::Op>(uniform(static_cast<uint32_t>(task.item.op)));
 
-    if (op == abi::Op::kAppend && is_own && is_verbatim<V>(launch, task.step)) return append_verbatim<V>(launch, task);
+    if (op == abi::Op::kAppend && is_own && is_verbatim<V>(context, task.step))
+      return append_verbatim<V>(context, task);
     const bool appends = op == abi::Op::kAppend ? is_own : task.item.appends && task.appender == team.number;
     if (appends) {
-      append<V>(launch, task);
+      append<V>(context, task);
       if (task.item.appends) task.appended.arrive_as_warp();
     }
 
     switch (is_own ? op : abi::Op::kNothing) {
-      case abi::Op::kAttend: attend<V>(launch, task, team, shared.query_tiles[team.number], keys, values); break;
-      case abi::Op::kMerge: merge<V>(launch, task); break;
-      case abi::Op::kCopyPage: copy_page(launch, task); break;
-      case abi::Op::kUpload: upload(launch, task); break;
+      case abi::Op::kAttend: attend<V>(context, task, team, shared.query_tiles[team.number], keys, values); break;
+      case abi::Op::kMerge: merge<V>(context, task); break;
+      case abi::Op::kCopyPage: copy_page(context, task); break;
+      case abi::Op::kUpload: upload(context, task); break;
       default: break;
     }
 
     if (appends) show_global_to_async_proxy();
-    if (appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead) read_back<V>(launch, task);
+    if (appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead) read_back<V>(context, task);
   });
   if (team.number == 0) team.await_turn();  // leaves no barrier half reached
 }

@@ -11,8 +11,8 @@ namespace attnd::cuda {
 template <typename V, typename KeyWriter, typename ValueWriter>
 class Loader {
  public:
-  ATTND_DEVICE Loader(const Launch& launch, Shared<V>& shared, KeyWriter keys, ValueWriter values)
-      : launch_(launch), shared_(shared), keys_(keys), values_(values) {}
+  ATTND_DEVICE Loader(const Context& context, Shared<V>& shared, KeyWriter keys, ValueWriter values)
+      : context_(context), shared_(shared), keys_(keys), values_(values) {}
 
   ATTND_DEVICE void run() {
     shared_.queue.read([&](Task& task) {
@@ -27,9 +27,9 @@ class Loader {
 
   ATTND_DEVICE void load_tiles(Task& task) {
     const abi::Item& item = task.item;
-    TileSource<V> source(launch_, task, shared_.pages);
+    TileSource<V> source(context_, task, shared_.pages);
     const uint32_t old_end = item.appends ? min(max(item.position, item.begin), item.end) : item.end;
-    const bool is_gathered = run_tokens(launch_) < kShortestRun;
+    const bool is_gathered = run_tokens(context_) < kShortestRun;
     owner_ = task.owner;
     uint32_t tile = 0;
     const uint32_t guessed_tiles = task.guessed_tiles;
@@ -55,7 +55,7 @@ class Loader {
   ATTND_DEVICE void copy_tile(const Task& task, const TileSource<V>& source) {
     const Range all = {0, kTile};
     const TileToFill keys = keys_.acquire(reader());
-    if (owner_ != kBoth) throttle_.admit(launch_, task);  // the tensor cores pace a wide item
+    if (owner_ != kBoth) throttle_.admit(context_, task);  // the tensor cores pace a wide item
     copy_runs(source, all, keys, abi::kKey);
     keys.full.arrive_as_warp_expecting(kTile * kVectorBytes);
 
@@ -70,13 +70,13 @@ class Loader {
     const uint32_t start = source.start();
     const Range held = source.held();
     const Range fresh = {min(max(old_end, held.begin), held.end), held.end};
-    const uint32_t run = run_tokens(launch_);
+    const uint32_t run = run_tokens(context_);
     Range bulk = {(held.begin + run - 1) & -run, fresh.begin & -run};
     if (run < kShortestRun || bulk.end < bulk.begin) bulk = {start, start};
 
     const TileToFill keys = keys_.acquire(reader());
     const TileToFill values = values_.acquire(reader());
-    if (owner_ != kBoth && run >= kShortestRun) throttle_.admit(launch_, task);
+    if (owner_ != kBoth && run >= kShortestRun) throttle_.admit(context_, task);
     throttle_.follow(keys);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, keys, abi::kKey);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, values, abi::kValue);
@@ -103,23 +103,23 @@ class Loader {
   ATTND_DEVICE void copy_runs(const TileSource<V>& source, Range tokens, const TileToFill& tile, abi::Side side) const {
     const uint32_t token = source.own_token();
     if (token < tokens.begin || token >= tokens.end) return;
-    copy_bulk(tile.bytes + token * kVectorBytes, source.own_keys() + side * launch_.layout.side_bytes(),
-              run_tokens(launch_) * kVectorBytes, tile.full, l2_policy(/*read_once=*/owner_ != kBoth));
+    copy_bulk(tile.bytes + token * kVectorBytes, source.own_keys() + side * context_.layout.side_bytes(),
+              run_tokens(context_) * kVectorBytes, tile.full, l2_policy(/*read_once=*/owner_ != kBoth));
   }
 
   // Whether the prefetcher has put the tile in hand, which is that one of the cycle, in its slot.
   ATTND_DEVICE bool was_guessed(const TileSource<V>& source, uint32_t tile) const {
     const uint32_t* origins = shared_.prefetched.origins[tile % PrefetchedTiles<V>::kTiles];
     const bool differs =
-        source.own_token() < kTile && origins[lane()] != PrefetchedTiles<V>::origin_of(launch_, source.own_keys());
+        source.own_token() < kTile && origins[lane()] != PrefetchedTiles<V>::origin_of(context_, source.own_keys());
     if (__any_sync(kAllLanes, differs)) return false;
-    if (lane() == 0) add_relaxed_gpu(launch_.relay->look_ahead.used_tiles, 1);
+    if (lane() == 0) add_relaxed_gpu(*context_.used_prefetches, 1);
     return true;
   }
 
   ATTND_DEVICE Owner reader() const { return V::kWidens ? kBoth : owner_; }
 
-  const Launch& launch_;
+  const Context& context_;
   Shared<V>& shared_;
   KeyWriter keys_;
   ValueWriter values_;
@@ -128,11 +128,11 @@ class Loader {
 };
 
 template <typename V>
-ATTND_DEVICE void run_loader(const Launch& launch, Shared<V>& shared) {
+ATTND_DEVICE void run_loader(const Context& context, Shared<V>& shared) {
   if constexpr (V::kWidens) {
-    Loader(launch, shared, TileWriter(shared.fp8(abi::kKey)), TileWriter(shared.fp8(abi::kValue))).run();
+    Loader(context, shared, TileWriter(shared.fp8(abi::kKey)), TileWriter(shared.fp8(abi::kValue))).run();
   } else {
-    Loader(launch, shared, TileWriter(shared.keys()), TileWriter(shared.values())).run();
+    Loader(context, shared, TileWriter(shared.keys()), TileWriter(shared.values())).run();
   }
 }
 

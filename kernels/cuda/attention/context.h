@@ -1,0 +1,57 @@
+// The memory that attention works in, whatever brings it its tasks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "attnd/kernels/abi/command.h"
+#include "attnd/kernels/abi/pool.h"
+#include "attnd/kernels/abi/timeline.h"
+#include "attnd/kernels/cuda/ptx/tagged.h"
+
+namespace attnd::cuda {
+
+// A softmax's denominator is sum * 2^top. The two stay apart because top + log2(sum) forgets the sum once top is huge.
+struct alignas(8) Denominator {
+  float top;
+  float sum;
+};
+
+// A copy of a step's inputs, for those that lie in host memory. The tag is the command's number plus one. A flag behind
+// the copy would need a fence, and with K and V streaming a fence takes 4 µs.
+struct Stage {
+  Tagged q[abi::kMostStagedQBytes / sizeof(Tagged::bits)];
+  Tagged k[abi::kMostStagedKBytes / sizeof(Tagged::bits)];
+  Tagged v[abi::kMostStagedKBytes / sizeof(Tagged::bits)];
+};
+
+// Every word of a partial result is this until it is written, and again once it is merged. So it too needs no flag and
+// no fence. Arithmetic never gives this NaN.
+constexpr uint32_t kUnwritten = ~0U;
+
+// Each array is indexed by the command's slot, and then as the plan says.
+struct Scratch {
+  // By partial result.
+  float* means;  // a padded head dim each
+  Denominator* denominators;
+
+  Stage* stages;
+};
+
+struct alignas(128) Tickets {
+  uint32_t count;  // that the throttles have drawn in a command
+};
+
+struct Context {
+  abi::PoolLayout layout;
+  abi::Geometry geometry;
+  std::byte* pool;
+  std::byte* arena;
+  const std::byte* host_arena;
+  Scratch scratch;
+  Tickets* tickets;           // by slot
+  uint64_t* used_prefetches;  // counts the prefetched tiles that a command wanted
+  uint64_t* timeline;         // by abi::Moment; null unless the kernel keeps one
+};
+
+}  // namespace attnd::cuda
