@@ -2,21 +2,7 @@
 
 #include <grpcpp/client_context.h>
 
-#include <algorithm>
-#include <array>
-#include <string_view>
-
 namespace attnd::client {
-namespace {
-
-Reason reason_named(std::string_view name) {
-  constexpr std::array<std::string_view, static_cast<size_t>(Reason::kOther)> kNames = {
-      "malformed",    "over-limit", "stale-handle", "no-sequence", "sequence-exists",
-      "bad-position", "no-pages",   "no-slots",     "draining",    "unauthenticated"};
-  return static_cast<Reason>(std::ranges::find(kNames, name) - kNames.begin());
-}
-
-}  // namespace
 
 Refused::Refused(int code, const std::string& reason, const std::string& message, std::string address)
     : CallError(code, reason + ": " + message, std::move(address)), reason_(reason_named(reason)) {}

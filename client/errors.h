@@ -1,10 +1,11 @@
 // What the client's calls throw.
 #pragma once
 
-#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <utility>
+
+#include "attnd/common/reason.h"
 
 namespace grpc {
 class ClientContext;
@@ -13,20 +14,7 @@ class Status;
 
 namespace attnd::client {
 
-// The contract's reasons for a refusal.
-enum class Reason : uint8_t {
-  kMalformed,
-  kOverLimit,
-  kStaleHandle,
-  kNoSequence,
-  kSequenceExists,
-  kBadPosition,
-  kNoPages,
-  kNoSlots,
-  kDraining,
-  kUnauthenticated,
-  kOther,  // one that a newer daemon has added
-};
+using attnd::Reason;
 
 // A call did not succeed. It is one of the two kinds below.
 class CallError : public std::runtime_error {

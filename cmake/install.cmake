@@ -32,14 +32,14 @@ if(ATTND_WITH_CUDA)
   set(cuda_toolkit "CUDAToolkit ${CUDAToolkit_VERSION_MAJOR} EXACT")
 endif()
 attnd_component(runtime
-  HEADERS kernels/abi/dtype.h kernels/abi/page.h kernels/abi/timeline.h kernels/memory.h
+  HEADERS common/reason.h kernels/abi/dtype.h kernels/abi/page.h kernels/abi/timeline.h kernels/memory.h
           runtime/buffer.h runtime/config.h runtime/engine.h runtime/result.h runtime/step.h
   LINKS attnd_abi attnd_cpu attnd_cuda attnd_kernels
   NEEDS Threads hwy spdlog ${cuda_toolkit})
 
 if(ATTND_GRPC)
   attnd_component(client
-    HEADERS client/client.h client/errors.h client/tensor.h
+    HEADERS client/client.h client/errors.h client/tensor.h common/reason.h
     LINKS attnd_channel attnd_lane attnd_lane_link attnd_proto
     NEEDS Threads OpenSSL Protobuf gRPC)
   install(FILES ${PROJECT_BINARY_DIR}/include/attnd_proto/attnd/proto/attention.pb.h

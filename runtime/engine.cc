@@ -1,11 +1,11 @@
 #include "attnd/runtime/engine.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <mutex>
 #include <set>
 #include <thread>
 
+#include "attnd/common/sleep.h"
 #include "attnd/runtime/cache/names.h"
 #include "attnd/runtime/cache/shape_cache.h"
 #include "attnd/runtime/queue/batcher.h"
@@ -220,13 +220,10 @@ struct Engine::State {
 
   // The engine's own thread, which no step waits for.
   void watch(const std::stop_token& stop) {
-    std::mutex asleep;
-    std::condition_variable_any never;
-    std::unique_lock lock(asleep);
     while (!stop.stop_requested() && !batcher.failure()) {
       batcher.watch(kWatchInterval);
       close_expired();
-      never.wait_for(lock, stop, kWatchInterval, [] { return false; });
+      sleep_unless_stopped(stop, kWatchInterval);
     }
     if (batcher.failure() && config.on_failure) config.on_failure(*batcher.failure());
   }

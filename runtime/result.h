@@ -1,34 +1,14 @@
 // How the engine says no. A refusal is a value, and means that the call changed nothing.
 #pragma once
 
-#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <variant>
 
+#include "attnd/common/reason.h"
+
 namespace attnd {
-
-// The contract's reasons. Where several apply, a call gets the first.
-enum class Reason : uint8_t {
-  kMalformed,
-  kOverLimit,
-  kStaleHandle,
-  kNoSequence,
-  kSequenceExists,
-  kBadPosition,
-  kNoPages,
-  kNoSlots,
-  kDraining,
-  kUnauthenticated,  // only from a daemon, which checks it before all others
-};
-
-// As the contract spells it.
-constexpr const char* name_of(Reason reason) {
-  constexpr const char* kNames[] = {"malformed",    "over-limit", "stale-handle", "no-sequence", "sequence-exists",
-                                    "bad-position", "no-pages",   "no-slots",     "draining",    "unauthenticated"};
-  return kNames[static_cast<int>(reason)];
-}
 
 struct Refusal {
   Reason reason;

@@ -1,5 +1,7 @@
 #include "attnd/client/session/lease.h"
 
+#include "attnd/common/sleep.h"
+
 namespace attnd::client {
 namespace {
 
@@ -24,10 +26,7 @@ void Lease::keep(const std::stop_token& stop, std::chrono::milliseconds length) 
   v1::ReleaseResponse reply;
 
   const std::chrono::milliseconds interval = length / kRenewalsInLease;
-  std::mutex asleep;
-  std::condition_variable_any never;
-  std::unique_lock lock(asleep);
-  for (auto pause = interval; !never.wait_for(lock, stop, pause, [&] { return stop.stop_requested(); });) {
+  for (auto pause = interval; sleep_unless_stopped(stop, pause);) {
     try {
       pause = std::min(interval / kRenewalsInLease, kLongestRetry);
       connection_->call(nothing, reply, std::min(interval, connection_->timeout()));

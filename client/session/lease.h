@@ -1,7 +1,7 @@
 // Keeps a name open for as long as its client lives, whether that is idle or deep in one long call.
 #pragma once
 
-#include <condition_variable>
+#include <mutex>
 #include <thread>
 
 #include "attnd/client/channel/connection.h"

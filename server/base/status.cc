@@ -14,6 +14,7 @@ grpc::StatusCode code_of(Reason reason) {
     case Reason::kNoSlots: return grpc::RESOURCE_EXHAUSTED;
     case Reason::kDraining: return grpc::UNAVAILABLE;
     case Reason::kUnauthenticated: return grpc::UNAUTHENTICATED;
+    case Reason::kOther: break;
   }
   return grpc::UNKNOWN;
 }
