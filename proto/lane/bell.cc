@@ -1,6 +1,7 @@
 #include "attnd/proto/lane/bell.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -16,8 +17,11 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpin = 50us;
 constexpr auto kYield = 1ms;
 
+static uint32_t own_core() { return sched_getcpu() + 1; }
+
 // Both ends store and then load, in sequential consistency, so that at least one sees the other's store.
 void Bell::ring(uint64_t new_count, int socket) {
+  ringer_core.store(own_core(), std::memory_order_relaxed);
   count = new_count;
   if (listener_sleeps != 0) send(socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);  // a full socket wakes it just as well
 }
@@ -27,7 +31,8 @@ Heard Bell::listen(uint64_t seen, int socket, std::chrono::nanoseconds limit) {
     const auto waited = Clock::now() - start;
     if (waited >= limit) return Heard::kNothing;
     if (waited < kYield) {
-      if (waited > kSpin) std::this_thread::yield();
+      // Linux often wakes a thread on its waker's core, and may leave it there. Spinning then only keeps the other out.
+      if (waited > kSpin || ringer_core.load(std::memory_order_relaxed) == own_core()) std::this_thread::yield();
       continue;
     }
     const int64_t milliseconds = std::chrono::ceil<std::chrono::milliseconds>(limit - waited).count();

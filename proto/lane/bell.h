@@ -17,6 +17,7 @@ struct Bell {
   Heard listen(uint64_t seen, int socket, std::chrono::nanoseconds limit);
 
   alignas(128) std::atomic<uint64_t> count;
+  std::atomic<uint32_t> ringer_core;  // plus one, where it last rang from
   alignas(128) std::atomic<uint32_t> listener_sleeps;
 };
 
