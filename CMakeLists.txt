@@ -44,7 +44,7 @@ if(ATTND_TESTS)
   endif()
 endif()
 if(ATTND_PROGRAMS)
-  add_subdirectory(demo) # after enable_testing, as it has tests of its own
+  add_subdirectory(examples/demo) # after enable_testing, as it has tests of its own
 endif()
 
 include(cmake/install.cmake)

@@ -54,5 +54,6 @@ write_basic_package_version_file(package-files/attnd-config-version.cmake COMPAT
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package-files/ DESTINATION ${package_folder})
 
 install(FILES LICENSE TYPE DOC COMPONENT data)
-install(FILES deploy/alerts.yml deploy/attnd.service deploy/dashboard.json proto/attention.proto
+install(FILES deploy/monitoring/alerts.yml deploy/monitoring/dashboard.json deploy/systemd/attnd.service
+              proto/attention.proto
   DESTINATION ${CMAKE_INSTALL_DATADIR}/attnd COMPONENT data)

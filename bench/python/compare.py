@@ -102,7 +102,7 @@ def compare(bin_dir: Path, cases: list[Case], save: Callable[[Case], None]) -> N
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument(
-        "--bin", type=Path, default=Path(__file__).parents[1] / "build/bin", help="attnd-bench's folder"
+        "--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="attnd-bench's folder"
     )
     parser.add_argument("--json", type=Path, default=os.devnull, metavar="FILE", help="write a line of JSON a case")
     options, arguments = parser.parse_known_args()

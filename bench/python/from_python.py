@@ -239,7 +239,7 @@ def generate(device: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, default=Path(__file__).parents[1] / "build/bin", help="where attnd is")
+    parser.add_argument("--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="where attnd is")
     parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", choices=["calls", "beside", "drop-in", "generate"])
     arguments = parser.parse_args()

@@ -20,7 +20,7 @@ import grpc
 import numpy as np
 from daemon_process import Daemon
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "proto"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "proto"))
 WIRE: Any = grpc.protos("attention.proto")  # compiled now, by grpcio-tools
 SERVICE = WIRE.DESCRIPTOR.services_by_name["AttentionService"]
 

@@ -1,4 +1,4 @@
-# From the top of the repository: docker build --file deploy/Dockerfile --tag attnd .
+# From the top of the repository: docker build --file deploy/docker/Dockerfile --tag attnd .
 FROM debian:12-slim AS build
 COPY --from=nvidia/cuda:13.0.0-devel-ubuntu24.04 /usr/local/cuda/ /usr/local/cuda/
 WORKDIR /src
@@ -7,7 +7,7 @@ RUN tools/setup build notices
 COPY . ./
 RUN cmake -G Ninja -S . -B build -DATTND_TESTS=OFF -DCMAKE_CUDA_COMPILER=/usr/local/cuda/bin/nvcc \
     && cmake --build build --parallel "$(nproc)" --target attnd attnctl \
-    && python3 packaging/notices.py build build/bin/attnd build/bin/attnctl >NOTICES \
+    && python3 deploy/packages/notices.py build build/bin/attnd build/bin/attnctl >NOTICES \
     && strip build/bin/attnd build/bin/attnctl
 
 # The CUDA runtime is linked in, and the driver comes from the host.

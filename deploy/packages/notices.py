@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 # Debian's source packages of the C and C++ runtimes, which the packages take from the machine that runs them.
 SYSTEM = re.compile(r"(glibc|gcc-\d+|linux|libxcrypt)=.*")
 PREFACE = """\

@@ -204,7 +204,7 @@ void decode_long_context(const client::Session& session, const Fixture& fixture,
 
 int main(int argc, char** argv) try {
   if (argc != 3) {
-    fmt::print(stderr, "usage: attnd-demo ADDRESS FIXTURE\ndemo/run starts a daemon and calls this.\n");
+    fmt::print(stderr, "usage: attnd-demo ADDRESS FIXTURE\nexamples/demo/run starts a daemon and calls this.\n");
     return 2;
   }
   const attnd::Fixture fixture(argv[2]);

@@ -1,4 +1,4 @@
-// Written by tools/model_families.py, from transformers 5.27.1.
+// Written by tools/models/model_families.py, from transformers 5.27.1.
 // Each row has model types, and the defaults that they share.
 R"json([
 [["EvollaModel", "csm", "emu3_text_model", "ergo", "evolla", "exaone", "glm4_moe", "glm4v_moe_text", "glm_ocr_text",

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "bench/charts.py"
+SCRIPT = Path(__file__).parents[2] / "bench/python/charts.py"
 
 
 def draw(tmp_path, text):

@@ -134,8 +134,8 @@ def main() -> None:
         textwrap.fill(json.dumps(names), 118, subsequent_indent="  ", break_on_hyphens=False) + f", {each}"
         for each, names in alike.items()
     )
-    (Path(__file__).parents[1] / "server/config/model_families.inc").write_text(
-        f"// Written by tools/model_families.py, from transformers {transformers.__version__}.\n"
+    (Path(__file__).parents[2] / "server/config/model_families.inc").write_text(
+        f"// Written by tools/models/model_families.py, from transformers {transformers.__version__}.\n"
         "// Each row has model types, and the defaults that they share.\n"
         'R"json([\n' + ",\n".join(f"[{row}]" for row in rows) + '\n])json"\n'
     )

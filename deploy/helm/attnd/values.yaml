@@ -2,7 +2,7 @@
 replicas: 1
 
 image:
-  # Required: where you pushed the image of deploy/Dockerfile.
+  # Required: where you pushed the image of deploy/docker/Dockerfile.
   repository: ""
   # The chart's appVersion, if empty.
   tag: ""

@@ -1,5 +1,5 @@
 # For `promtool test rules`: each alert fires when it should, and none on the instance "good".
-rule_files: [../../deploy/alerts.yml]
+rule_files: [../../../deploy/monitoring/alerts.yml]
 tests:
   - interval: 1m
     input_series:

@@ -204,7 +204,7 @@ def test_each_pod_has_one_gpu_and_the_address_that_the_notes_give(release):
         assert f"--metrics-listen=[::]:{pod['metadata']['annotations']['prometheus.io/port']}" in container["args"]
         assert container["securityContext"]["readOnlyRootFilesystem"]
         user = "USER {runAsUser}:{runAsGroup}\n".format(**spec["securityContext"])
-        assert user in (ROOT / "deploy/Dockerfile").read_text()
+        assert user in (ROOT / "deploy/docker/Dockerfile").read_text()
 
 
 def test_values_reach_the_pods(release):
@@ -248,7 +248,7 @@ def test_the_pod_monitor_finds_the_pods(cluster, release):
     spec, labels = monitor["spec"], pod["metadata"]["labels"]
     assert monitor["metadata"]["labels"]["release"] == "prometheus"
     assert spec["selector"]["matchLabels"].items() <= labels.items()
-    assert f'job="{labels[spec["jobLabel"]]}"' in (ROOT / "deploy/alerts.yml").read_text()
+    assert f'job="{labels[spec["jobLabel"]]}"' in (ROOT / "deploy/monitoring/alerts.yml").read_text()
     assert spec["podMetricsEndpoints"][0]["port"] == pod["spec"]["containers"][0]["livenessProbe"]["httpGet"]["port"]
 
 

@@ -54,12 +54,12 @@ def test_promtool_accepts_the_metrics(metrics):
 
 
 def test_each_alert_fires_when_it_should():
-    run("promtool", "check", "rules", ROOT / "deploy/alerts.yml")
+    run("promtool", "check", "rules", ROOT / "deploy/monitoring/alerts.yml")
     run("promtool", "test", "rules", ROOT / "tests/python/deploy/alerts_test.yml")
 
 
 def test_promtool_accepts_the_dashboards_queries(tmp_path):
-    panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
+    panels = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
     queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
     rules = [{"record": f"query{i}", "expr": query} for i, query in enumerate(queries)]
     (file := tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
@@ -71,5 +71,5 @@ def test_the_dashboard_the_alerts_and_the_docs_have_the_daemons_names(metrics):
         return set(re.findall(r"\battnd_[a-z_]+", (ROOT / path).read_text()))
 
     samples = set(re.findall(r"^attnd_\w+", metrics, re.MULTILINE))
-    assert set() < names_in("deploy/dashboard.json") | names_in("deploy/alerts.yml") <= samples
+    assert set() < names_in("deploy/monitoring/dashboard.json") | names_in("deploy/monitoring/alerts.yml") <= samples
     assert names_in("docs/operations.md") == set(re.findall(r"^# TYPE (attnd_\w+)", metrics, re.MULTILINE))

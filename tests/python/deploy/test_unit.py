@@ -1,4 +1,4 @@
-"""deploy/attnd.service, and what the daemon tells systemd."""
+"""deploy/systemd/attnd.service, and what the daemon tells systemd."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from support import BIN, ROOT, Daemon
 
 import attnd
 
-UNIT = ROOT / "deploy/attnd.service"
-SHIPPED_FLAGS = re.search('^ATTND_FLAGS="(.*)"', (ROOT / "packaging/debian/attnd.default").read_text(), re.MULTILINE)[1]
+UNIT = ROOT / "deploy/systemd/attnd.service"
+SHIPPED_FLAGS = re.search('^ATTND_FLAGS="(.*)"', (ROOT / "deploy/debian/attnd.default").read_text(), re.MULTILINE)[1]
 H100 = "pci:v000010DEd00002330sv000010DEsd000016C1bc03sc02i00"
 NVIDIA_BRIDGE = "pci:v000010DEd000022B2sv00000000sd00000000bc06sc04i00"
 OTHER_DISPLAY = "pci:v00001A03d00002000sv00001A03sd00002000bc03sc00i00"

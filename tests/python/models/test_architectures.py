@@ -1,4 +1,4 @@
-"""A sample of tools/sweep_models.py: one architecture for each way of building attention."""
+"""A sample of tools/models/sweep_models.py: one architecture for each way of building attention."""
 
 import pytest
 from sweep_models import judge

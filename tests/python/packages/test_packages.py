@@ -26,7 +26,7 @@ def run(*command, **variables):
 @pytest.fixture(scope="module")
 def packages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packages")
-    run(ROOT / "packaging/build", folder, ATTND_BUILD_DIR=str(BIN.parent))
+    run(ROOT / "deploy/packages/build", folder, ATTND_BUILD_DIR=str(BIN.parent))
     [tarball], [deb], [wheel] = (folder.glob(f"*.{suffix}") for suffix in ("tar.gz", "deb", "whl"))
     run("tar", "--extract", "--file", tarball, "--one-top-level=tarball", "--strip-components=1", "-C", folder)
     run("dpkg-deb", "--raw-extract", deb, folder / "deb")
@@ -84,7 +84,7 @@ def test_the_man_pages_have_every_flag_and_command(prefix):
 
 def test_the_deb_has_the_unit_and_its_settings(packages):
     [unit] = packages.deb.glob("**/systemd/system/attnd.service")
-    assert unit.read_text() == (ROOT / "deploy/attnd.service").read_text()
+    assert unit.read_text() == (ROOT / "deploy/systemd/attnd.service").read_text()
     assert (packages.deb / "DEBIAN/conffiles").read_text() == "/etc/default/attnd\n"
 
 

@@ -2,7 +2,7 @@
 {{- define "attnd.checks" }}
 {{- $authenticates := or .Values.token.secretName .Values.tls.clientCaSecretName }}
 {{- if not .Values.image.repository }}
-  {{- fail "set image.repository to where you pushed the image of deploy/Dockerfile" }}
+  {{- fail "set image.repository to where you pushed the image of deploy/docker/Dockerfile" }}
 {{- end }}
 {{- if not (or $authenticates .Values.allowUnauthenticated) }}
   {{- fail "say who is let in: set token.secretName, tls.clientCaSecretName or allowUnauthenticated=true" }}

@@ -5,7 +5,7 @@ metadata:
   {{- $labels := dict "labels" (.Values.metrics.podMonitor.labels | default dict) }}
   {{- mergeOverwrite (include "attnd.metadata" . | fromYaml) $labels | toYaml | nindent 2 }}
 spec:
-  # The job is then "attnd", as deploy/alerts.yml expects.
+  # The job is then "attnd", as deploy/monitoring/alerts.yml expects.
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels: {{- include "attnd.selector" . | nindent 6 }}
