@@ -195,7 +195,7 @@ void add_limit_flags(Group group, Limits& limits) {
   group.limit("--max-tokens", limits.tokens, "Tokens a step");
   group.limit("--max-q-heads", limits.q_heads, "Query heads");
   group.limit("--max-context", limits.context, "Tokens a sequence");
-  group.limit("--max-sequences", limits.sequences, "SequenceTable, of all names");
+  group.limit("--max-sequences", limits.sequences, "Sequences, of all names");
   group.limit("--max-names", limits.names, "Open names");
   group.limit("--max-table-entries", limits.table_entries, "Entries in all page tables", kLargestExact);
   group.number("--max-message-bytes", limits.message_bytes, "A request or its reply, up to 1GiB (default 256MiB)", 4096,
