@@ -175,7 +175,16 @@ Reply Session::step(Step& step) const {
   return call<Reply>(step);
 }
 
-Reply Session::step(Step&& step) const { return call<Reply>(std::move(step)); }
+Reply Session::step(Step&& step, const std::function<void()>& meanwhile) const {
+  const Pending<Reply> pending = queue<Reply>(std::move(step), true);
+  try {
+    if (meanwhile) meanwhile();
+  } catch (...) {
+    state_->calls->abandon(*pending.call_);
+    throw;
+  }
+  return std::move(pending.wait());
+}
 
 Pending<Reply> Session::submit(Step step) const { return queue<Reply>(std::move(step), false); }
 

@@ -9,6 +9,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -141,8 +142,8 @@ class Session {
 
   // Sets the step's handle, and waits for its reply.
   Reply step(Step& step) const;
-  // The same with no copy of the step.
-  Reply step(Step&& step) const;
+  // The same with no copy of the step. It calls `meanwhile` before it waits; if that throws, the step still runs.
+  Reply step(Step&& step, const std::function<void()>& meanwhile = {}) const;
   // The same without waiting. An `at_end` row is refused if it follows a failed append whose error was not yet thrown.
   Pending<Reply> submit(Step step) const;
   // Null ends the reservation.

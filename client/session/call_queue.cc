@@ -65,10 +65,15 @@ bool CallQueue::wait(Call& call, Clock::time_point deadline) {
   try {
     return Interruptible::wait(deadline, wait_until);
   } catch (...) {
-    const Lock held = lock();
-    report(call);
+    abandon(call);
     throw;
   }
+}
+
+void CallQueue::abandon(Call& call) {
+  const Lock held = lock();
+  report(call);
+  if (waiters_ == 0 && has_work()) start_background();
 }
 
 void CallQueue::throw_if_failed(Call& call) {

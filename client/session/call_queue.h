@@ -27,6 +27,8 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   void add(const CallPtr& call, bool will_wait);
   // Whether the call is answered by then. If the wait is interrupted, later steps no longer count on the call.
   bool wait(Call& call, Clock::time_point deadline);
+  // For a caller that was interrupted before it could wait.
+  void abandon(Call& call);
   // For a call that is answered.
   void throw_if_failed(Call& call);
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from attnd._calls import (
     RawDescription,
-    RawOutputs,
     RawSequence,
     Read,
     Step,
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 class Backend(Protocol):
     """Takes plain arguments. It orders the calls, and Ctrl-C cannot stop one halfway, so `Cache` needs no lock."""
 
-    def step(self, step: Step, /) -> RawOutputs: ...
+    def step(self, step: Step, /) -> Outputs: ...
     def submit(self, step: Step, /) -> Work: ...
     def read(self, read: Read, /) -> tuple[Any, Any]: ...
     def reserve(self, step: Step | None, /) -> None: ...
@@ -67,7 +66,7 @@ class Cache:
         k and v are [tokens, kv_heads, head_dim], with the rows' tokens packed in order. Results are of the same kind.
         """
         step = make_step(rows, q, k, v, self._takes_cuda, **options)
-        return self._submit(step).result() if self._takes_cuda else step.outputs(self._backend.step(step))
+        return self._submit(step).result() if self._takes_cuda else self._backend.step(step)
 
     def submit(
         self,

@@ -1,6 +1,7 @@
 from typing import Any, TypeAlias
 
 from attnd._calls import RawDescription, RawOutputs, RawSequence, Read, Step
+from attnd._types import Outputs
 
 _Path: TypeAlias = str | None
 
@@ -15,7 +16,7 @@ class Work(Pending):
     stray_row: int | None
 
 class _Calls:
-    def step(self, step: Step, /) -> RawOutputs: ...
+    def step(self, step: Step, /) -> Outputs: ...
     def read(self, read: Read, /) -> tuple[Any, Any]: ...
     def reserve(self, step: Step | None, /) -> None: ...
     def fork(self, source: int, targets: list[int], length: int | None, /) -> None: ...

@@ -106,7 +106,9 @@ class EngineCache {
       : engine_(without_gil([config = config_of(settings)] { return std::make_shared<Engine>(config); })),
         handle_(engine_->open("python").value().handle) {}
 
-  nb::object step(nb::handle from) { return submit(from, std::nullopt, std::nullopt, nb::none())->result(); }
+  nb::object step(nb::handle from) {
+    return from.attr("outputs")(submit(from, std::nullopt, std::nullopt, nb::none())->result());
+  }
 
   std::shared_ptr<Work> submit(nb::handle from, const std::optional<nb::list>& destinations,
                                std::optional<uintptr_t> stream, nb::object late_positions) {

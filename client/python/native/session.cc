@@ -1,10 +1,12 @@
 // The C++ client, for Python.
+#include <grpcpp/support/status_code_enum.h>
 #include <nanobind/stl/map.h>
 
 #include "attnd/client/client.h"
 #include "attnd/client/copy.h"
 #include "attnd/client/python/native/step.h"
 #include "attnd/common/fork_guard.h"
+#include "attnd/runtime/validate.h"
 
 namespace attnd::python {
 namespace {
@@ -80,6 +82,59 @@ nb::object to_bytes(const v1::Tensor& tensor) {
 nb::tuple to_tuple(const client::Reply& reply) {
   return nb::make_tuple(to_bytes(reply.out()), to_bytes(reply.k_rd()), to_bytes(reply.v_rd()), to_bytes(reply.lse()),
                         reply.free_pages());
+}
+
+// A step's `attnd.Outputs`, made before its reply comes. They take Python half as long to make as a small step takes.
+class EarlyOutputs {
+ public:
+  // Of a step whose tensors are on the host.
+  EarlyOutputs(nb::handle step, const Outputs& shapes) {
+    const std::array tensors = {&shapes.out, &shapes.k_rd, &shapes.v_rd, &shapes.lse};
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      buffers_[i] = *tensors[i] ? nb::object(nb::bytearray(nullptr, bytes_of(*tensors[i]))) : nb::none();
+    }
+    outputs_ = step.attr("outputs")(nb::make_tuple(buffers_[0], buffers_[1], buffers_[2], buffers_[3], 0));
+  }
+
+  nb::object filled_from(const client::Reply& reply) const {
+    const std::array tensors = {&reply.out(), &reply.k_rd(), &reply.v_rd(), &reply.lse()};
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const std::span<std::byte> to = buffers_[i].is_none() ? std::span<std::byte>() : bytes_in(buffers_[i]);
+      if (to.size() != tensors[i]->data().size()) {
+        throw client::OutcomeUnknown(grpc::INTERNAL, "the reply's tensors do not have the step's shapes", "");
+      }
+      std::ranges::copy(std::as_bytes(std::span(tensors[i]->data())), to.begin());
+    }
+    outputs_.attr("free_pages") = reply.free_pages();
+    return outputs_;
+  }
+
+ private:
+  std::array<nb::object, 4> buffers_;
+  nb::object outputs_;
+};
+
+// Returns its `attnd.Outputs`. A small step is sent under the GIL, which is then given up only once.
+nb::object run_step(const Session& session, nb::handle from) {
+  constexpr uint64_t kSmallBytes = 64 << 10;
+  const ParsedStep parsed(from);
+  const Step& step = parsed.step;
+  const nb::object device = from.attr("device");
+  const bool is_on_host = device.is_none() || nb::cast<std::string>(device.attr("type")) == "cpu";
+  const auto is_small = [](const auto& tensor) {
+    return !tensor || (bytes_of(tensor) > 0 && bytes_of(tensor) <= kSmallBytes);
+  };
+  if (!is_on_host || !is_small(step.q) || !is_small(step.k) || !is_small(step.v)) {
+    return from.attr("outputs")(to_tuple(without_gil([&] { return session.step(to_request(step)); })));
+  }
+  std::optional<EarlyOutputs> outputs;
+  std::optional<WithoutGil> released;
+  const client::Reply reply = session.step(to_request(step), [&] {
+    outputs.emplace(from, outputs_of(step));
+    released.emplace();
+  });
+  released.reset();
+  return outputs->filled_from(reply);
 }
 
 nb::tuple to_tuple(const v1::DescribeResponse& daemon) {
@@ -234,11 +289,7 @@ void define_session(nb::module_& module) {
 
   nb::class_<Session>(module, "Session")
       .def_prop_ro("resumed", &Session::resumed)
-      .def("step",
-           [](const Session& session, nb::handle from) {
-             const ParsedStep parsed(from);
-             return to_tuple(without_gil([&] { return session.step(to_request(parsed.step)); }));
-           })
+      .def("step", run_step)
       .def("submit",
            [](const Session& session, nb::handle from) {
              const ParsedStep parsed(from);

@@ -17,6 +17,7 @@ from attnd._cluster.steps import Flight, Steps
 from attnd._cluster.worker import Outcome, Worker
 from attnd._errors import AttndError, BadPosition, Malformed, SequenceExists, StaleHandle
 from attnd._tensors import copy_as_array
+from attnd._types import Outputs
 
 _T = TypeVar("_T")
 
@@ -72,11 +73,11 @@ class Coordinator:
     def queue(self, call: Callable[[], _T], outcome: Outcome[_T] | None = None) -> Outcome[_T]:
         return self._worker.start(call, outcome)
 
-    def step(self, step: Step) -> RawOutputs:
+    def step(self, step: Step) -> Outputs:
         flight, work = self._prepare(step)
         try:
             self.queue(partial(self._start_step, flight))
-            return flight.outcome.result()
+            return step.outputs(flight.outcome.result())
         except BaseException:
             work.disown()
             raise
