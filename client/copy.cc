@@ -147,16 +147,22 @@ uint64_t Copy::catch_up(const std::vector<Session>& sources, const std::vector<v
       if (refused.reason() != Reason::kNoSlots || attempt == kCopyAttempts) throw;
     }
     readers_in_use_ = 1;
-    while (!writes_.empty()) try {
-        finish_writes(0);
-      } catch (const Refused&) {  // NOLINT(bugprone-empty-catch): the next attempt sees what has landed
-      }
+    settle_writes();
     drop_invalid();
-    if (std::ranges::any_of(copied_, [&](const auto& each) {
-          return before.contains(each.first) && before.at(each.first) != each.second;
-        }))
-      attempt = 0;
+    const auto has_moved = [&](const auto& now) {
+      return before.contains(now.first) && before.at(now.first) != now.second;
+    };
+    if (std::ranges::any_of(copied_, has_moved)) attempt = 0;
     std::this_thread::sleep_for(kPause);
+  }
+}
+
+void Copy::settle_writes() {
+  while (!writes_.empty()) {
+    try {
+      finish_writes(0);
+    } catch (const Refused&) {  // NOLINT(bugprone-empty-catch): the next attempt sees what has landed
+    }
   }
 }
 

@@ -57,6 +57,7 @@ class Copy {
   static bool has_arrived(const Chunk& chunk, bool in_use);
   void write(const Chunk& chunk);
   void finish_writes(size_t left);
+  void settle_writes();
 
   std::vector<Session> staged_;
   std::vector<std::vector<Session>> readers_;  // several of each source
