@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "attnd/client/attnctl/progress.h"
-#include "attnd/client/attnctl/scratch.h"
+#include "attnd/client/attnctl/temporary_session.h"
 
 namespace attnd::attnctl {
 namespace {
@@ -95,7 +95,7 @@ class Worker {
 
   const LoadOptions& options_;
   Shared& shared_;
-  Scratch scratch_;
+  TemporarySession scratch_;
   std::mt19937 random_;
   std::vector<float> latencies_;
 };

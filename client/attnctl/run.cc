@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "attnd/client/attnctl/scratch.h"
+#include "attnd/client/attnctl/temporary_session.h"
 #include "attnd/client/safetensors.h"
 
 namespace attnd::attnctl {
@@ -62,15 +62,15 @@ Report run(const Daemon& daemon, const RunOptions& options) {
   const uint32_t tokens = input.tensors.at("k").shape(0);
   const uint32_t first_query = tokens - q.shape(0);  // the tokens before it are only appended
 
-  const Scratch scratch(daemon);
-  const uint32_t chunk = scratch.tokens_a_step(options.chunk, q.shape(1));
+  const TemporarySession temporary(daemon);
+  const uint32_t chunk = temporary.tokens_a_step(options.chunk, q.shape(1));
   Safetensors results;
   uint64_t steps = 0;
   for (uint32_t position = 0, count = 0; position < tokens; position += count, ++steps) {
     throw_if_interrupted();
     const bool attends = position >= first_query;
     count = std::min(chunk, (attends ? tokens : first_query) - position);
-    client::Step step = scratch.new_step(options.layer, options.k_scale, options.v_scale);
+    client::Step step = temporary.new_step(options.layer, options.k_scale, options.v_scale);
     client::add_row(step, 0, position, count);
     *step.mutable_k() = client::slice(input.tensors.at("k"), position, count);
     *step.mutable_v() = client::slice(input.tensors.at("v"), position, count);
@@ -79,7 +79,7 @@ Report run(const Daemon& daemon, const RunOptions& options) {
       *step.mutable_options() = attention_options(options, input);
       step.set_return_lse(true);
     }
-    const client::Reply reply = scratch.session().step(step);
+    const client::Reply reply = temporary.session().step(step);
     append(results, "k_rd", reply.k_rd());
     append(results, "v_rd", reply.v_rd());
     if (attends) {

@@ -8,7 +8,7 @@
 #include <set>
 #include <span>
 
-#include "attnd/client/attnctl/scratch.h"
+#include "attnd/client/attnctl/temporary_session.h"
 
 namespace attnd::attnctl {
 namespace {
@@ -110,7 +110,7 @@ class Smoke {
     throw WrongResult(fmt::format("step {}: {}", steps_, cause));
   }
 
-  Scratch scratch_;
+  TemporarySession scratch_;
   std::set<uint32_t> layers_;
   std::map<std::pair<uint64_t, uint32_t>, History> held_;  // by sequence and layer
   std::mt19937 random_{1};

@@ -1,4 +1,4 @@
-#include "attnd/client/attnctl/scratch.h"
+#include "attnd/client/attnctl/temporary_session.h"
 
 #include <fmt/core.h>
 
@@ -32,9 +32,9 @@ void throw_if_interrupted() {
   if (caught_signal != 0) throw Interrupted(caught_signal);
 }
 
-Scratch::Scratch(const Daemon& daemon) : session_(daemon.connect().open(unique_name(), kLease)) {}
+TemporarySession::TemporarySession(const Daemon& daemon) : session_(daemon.connect().open(unique_name(), kLease)) {}
 
-Scratch::~Scratch() {
+TemporarySession::~TemporarySession() {
   // After one failure the rest are left to their leases, or each of load's clients would wait out the timeout in turn.
   static std::atomic<bool> unanswered = false;
   try {
@@ -45,7 +45,7 @@ Scratch::~Scratch() {
   }
 }
 
-client::Step Scratch::new_step(uint32_t layer, float k_scale, float v_scale) const {
+client::Step TemporarySession::new_step(uint32_t layer, float k_scale, float v_scale) const {
   client::Step step;
   step.set_layer(layer);
   if (cache().dtype() == v1::DTYPE_FP8_E4M3) {
@@ -55,14 +55,14 @@ client::Step Scratch::new_step(uint32_t layer, float k_scale, float v_scale) con
   return step;
 }
 
-uint32_t Scratch::tokens_a_step(uint32_t wanted, uint32_t q_heads) const {
+uint32_t TemporarySession::tokens_a_step(uint32_t wanted, uint32_t q_heads) const {
   const v1::Limits& limits = description().limits();
   const uint64_t token_bytes = (q_heads + uint64_t{2} * cache().kv_heads()) * (cache().head_dim() + 1) * sizeof(float);
   const uint64_t fitting = limits.message_bytes() / 2 / token_bytes;  // the other half is ample for the other fields
   return std::clamp<uint64_t>(fitting, 1, std::min(wanted, limits.tokens()));
 }
 
-uint32_t Scratch::q_heads(uint32_t group) const {
+uint32_t TemporarySession::q_heads(uint32_t group) const {
   return cache().kv_heads() * std::min(group, description().limits().q_heads() / cache().kv_heads());
 }
 

@@ -11,12 +11,12 @@
 namespace attnd::attnctl {
 
 // A session under a name of its own, closed when this goes. Its lease cleans up after a process that was killed.
-class Scratch {
+class TemporarySession {
  public:
-  explicit Scratch(const Daemon& daemon);
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch();
+  explicit TemporarySession(const Daemon& daemon);
+  TemporarySession(const TemporarySession&) = delete;
+  TemporarySession& operator=(const TemporarySession&) = delete;
+  ~TemporarySession();
 
   const v1::DescribeResponse& description() const { return session_.daemon(); }
   const v1::Cache& cache() const { return description().cache(); }

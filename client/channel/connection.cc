@@ -3,7 +3,7 @@
 #include <grpcpp/create_channel.h>
 
 #include "attnd/client/channel/rpc.h"
-#include "attnd/proto/channel/fork.h"
+#include "attnd/proto/channel/after_fork.h"
 #include "attnd/proto/channel/secrets.h"
 #include "attnd/proto/channel/start.h"
 

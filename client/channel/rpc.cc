@@ -7,7 +7,7 @@
 #include <deque>
 #include <list>
 
-#include "attnd/proto/channel/fork.h"
+#include "attnd/proto/channel/after_fork.h"
 #include "attnd/proto/channel/secrets.h"
 
 namespace attnd::client {

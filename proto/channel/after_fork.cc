@@ -1,4 +1,4 @@
-#include "attnd/proto/channel/fork.h"
+#include "attnd/proto/channel/after_fork.h"
 
 #include <fcntl.h>
 #include <grpc/fork.h>

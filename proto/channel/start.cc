@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "attnd/common/fork_guard.h"
-#include "attnd/proto/channel/fork.h"
+#include "attnd/proto/channel/after_fork.h"
 
 namespace attnd::channel {
 

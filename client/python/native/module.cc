@@ -4,7 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include "attnd/client/errors.h"
-#include "attnd/proto/channel/fork.h"
+#include "attnd/proto/channel/after_fork.h"
 #include "attnd/runtime/engine.h"
 
 namespace attnd::python {

@@ -3,8 +3,8 @@
 
 #include "attnd/kernels/abi/late_position.h"
 #include "attnd/kernels/cuda/attention/block/timeline.cuh"
-#include "attnd/kernels/cuda/resident/follower.cuh"
 #include "attnd/kernels/cuda/resident/prefetcher.cuh"
+#include "attnd/kernels/cuda/resident/relay_reader.cuh"
 #include "attnd/kernels/cuda/resident/watchdog.cuh"
 
 namespace attnd::cuda {
@@ -126,7 +126,7 @@ class Dispatcher {
 
   const Launch& launch_;
   TaskQueue& queue_;
-  Follower command_;
+  RelayReader command_;
   Prefetcher<V> prefetcher_;
   uint32_t first_item_word_;
   uint32_t first_item_offset_ = abi::kNone;

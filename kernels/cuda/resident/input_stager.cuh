@@ -2,12 +2,12 @@
 // stage, so that each byte crosses PCIe once, and does so while the blocks are still finding out what their items are.
 #pragma once
 
-#include "attnd/kernels/cuda/resident/follower.cuh"
+#include "attnd/kernels/cuda/resident/relay_reader.cuh"
 
 namespace attnd::cuda {
 
 // A word has the same stager in every command, so one that is late cannot overwrite a newer command's.
-ATTND_DEVICE void stage_inputs(const Launch& launch, const Follower& command) {
+ATTND_DEVICE void stage_inputs(const Launch& launch, const RelayReader& command) {
   const uint32_t tokens = ATTND_FIELD(command, step.staged_tokens);
   if (tokens == 0) return;
   const auto* q = static_cast<const uint64_t*>(ATTND_FIELD(command, step.q));
@@ -41,7 +41,7 @@ ATTND_DEVICE void stage_inputs(const Launch& launch, const Follower& command) {
 }
 
 ATTND_DEVICE void run_input_stager(const Launch& launch) {
-  for (Follower command(launch); command.await([] {}); command.move_on()) stage_inputs(launch, command);
+  for (RelayReader command(launch); command.await([] {}); command.move_on()) stage_inputs(launch, command);
 }
 
 }  // namespace attnd::cuda

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
     }
   } else if (group <= kConsumers) {
     grow_registers_to<V::kConsumerRegisters>();
-    run_consumer(launch, shared, Team{group - 1});
+    run_consumer(launch, shared, Consumer{group - 1});
   } else if constexpr (V::kWidens) {
     shrink_registers_to<V::kWidenerRegisters>();
     run_widener(shared);

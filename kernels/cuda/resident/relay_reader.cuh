@@ -7,15 +7,15 @@
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 #include "attnd/kernels/cuda/resident/launch.h"
 
-// A member of a Follower's abi::Command.
-#define ATTND_FIELD(follower, member) \
-  (follower).template field<decltype(abi::Command{}.member)>(offsetof(abi::Command, member))
+// A member of a RelayReader's abi::Command.
+#define ATTND_FIELD(reader, member) \
+  (reader).template field<decltype(abi::Command{}.member)>(offsetof(abi::Command, member))
 
 namespace attnd::cuda {
 
-class Follower {
+class RelayReader {
  public:
-  ATTND_DEVICE explicit Follower(const Launch& launch)
+  ATTND_DEVICE explicit RelayReader(const Launch& launch)
       : launch_(launch),
         number_(launch.is_single ? launch.single.number : load_relaxed_gpu(launch.relay->first_command)) {}
 

@@ -6,7 +6,7 @@
 
 namespace attnd::cuda {
 
-struct Team {
+struct Consumer {
   uint32_t number;
 
   ATTND_DEVICE void sync() const { sync_at(kFirstSync + number, kWarpgroupThreads); }

@@ -82,9 +82,9 @@ struct Products {
 };
 
 template <typename V, typename KeyReader, typename ValueReader>
-ATTND_DEVICE void attend(const Context& context, const Task& task, Team team, std::byte* query_tile, KeyReader& keys,
-                         ValueReader& values) {
-  Softmax<V> softmax(task, team);
+ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer consumer, std::byte* query_tile,
+                         KeyReader& keys, ValueReader& values) {
+  Softmax<V> softmax(task, consumer);
   const Owner owner = uniform(task.owner);
   const bool is_wide = owner == kBoth;
   const uint32_t releases = is_wide ? 1 : kConsumers;
@@ -101,9 +101,9 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Team team, st
 
   // The queries.
   float units[2];
-  QueryLoader<V>(context, task, Share(task, team), query_tile).load(units);
+  QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(units);
   softmax.scale_by(units);
-  team.sync();
+  consumer.sync();
   if (task.starts_command) mark<V>(context, abi::kQueriesIn);
 
   // The first tile's weights.
@@ -120,10 +120,10 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Team team, st
   // Each later tile is weighed while the one before it is summed.
   for (start += V::kTileTokens; start < end; start += V::kTileTokens) {
     const std::byte* key_tile = acquire(keys, start);
-    if (is_wide) team.await_turn();
+    if (is_wide) consumer.await_turn();
     products.start_scoring(query_tile, key_tile);
     products.start_summing(acquire(values, start - V::kTileTokens));
-    if (is_wide) team.pass_turn();
+    if (is_wide) consumer.pass_turn();
 
     products.template finish_scoring<1>();
     keys.release(releases);
@@ -139,11 +139,11 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Team team, st
   products.finish_summing();
   values.release(releases);
   mark<V>(context, abi::kStreamed);
-  team.sync();  // every warp's products have finished with the query tile
+  consumer.sync();  // every warp's products have finished with the query tile
   if (task.item.partial != abi::kNone) {
-    write_partials<V>(context, task, team, softmax, products.sums);
+    write_partials<V>(context, task, consumer, softmax, products.sums);
   } else {
-    write_outputs<V>(context, task, team, softmax, products.sums, query_tile);
+    write_outputs<V>(context, task, consumer, softmax, products.sums, query_tile);
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attnd/kernels/abi/query.h"
-#include "attnd/kernels/cuda/attention/block/team.cuh"
+#include "attnd/kernels/cuda/attention/block/consumer_sync.cuh"
 #include "attnd/kernels/cuda/attention/ops/inputs.cuh"
 #include "attnd/kernels/cuda/attention/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
@@ -23,8 +23,8 @@ struct Share {
   uint32_t first;
   uint32_t count;
 
-  ATTND_DEVICE Share(const Task& task, Team team)
-      : first(task.owner == kBoth ? team.number * abi::kNarrowQueries : 0),
+  ATTND_DEVICE Share(const Task& task, Consumer consumer)
+      : first(task.owner == kBoth ? consumer.number * abi::kNarrowQueries : 0),
         count(min(task.item.queries - first, abi::kNarrowQueries)) {}
 
   // How many of this warp's rows are not idle.

@@ -24,9 +24,9 @@ ATTND_DEVICE float conclude(const Context& context, const Task& task, Query quer
 // The merge polls these words while they are written, so the stores are atomic. A word that was kUnwritten would hang
 // it. Sums and products give only the NaN 0x7FFFFFFF, which must therefore not be negated here.
 template <typename V>
-ATTND_DEVICE void write_partials(const Context& context, const Task& task, Team team, const Softmax<V>& softmax,
+ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consumer consumer, const Softmax<V>& softmax,
                                  const float (&sums)[V::kDim / 2]) {
-  const Share share(task, team);
+  const Share share(task, consumer);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;
@@ -49,14 +49,14 @@ ATTND_DEVICE void write_partials(const Context& context, const Task& task, Team 
 // Writes a consumer's accumulators. They pass through its query tile, 8 rows a warp at a time, to become whole vectors:
 // as they lie in the registers, they would cross PCIe 16 bytes a packet.
 template <typename V>
-ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Team team, const Softmax<V>& softmax,
+ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consumer consumer, const Softmax<V>& softmax,
                                 const float (&sums)[V::kDim / 2], std::byte* query_tile) {
   constexpr uint32_t kRowBytes = V::kDim * sizeof(float);
   std::byte* rows = query_tile + warp() * 8 * kRowBytes;
   const auto at = [&](uint32_t row, uint32_t dim) {
     return rows + row * kRowBytes + (dim * sizeof(float) ^ row % 4 * 32);  // swizzled against bank conflicts
   };
-  const Share share(task, team);
+  const Share share(task, consumer);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;

@@ -36,8 +36,8 @@ class Softmax {
  public:
   static constexpr uint32_t kScores = V::kTileTokens / 2;  // a thread's share of a tile's
 
-  ATTND_DEVICE Softmax(const Task& task, Team team) : task_(task), team_(team) {
-    const Share share(task, team);
+  ATTND_DEVICE Softmax(const Task& task, Consumer consumer) : task_(task), consumer_(consumer) {
+    const Share share(task, consumer);
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
       // An idle row's scores are 0. A high top makes its weights 0 too, which costs the tensor cores less power.
@@ -153,7 +153,7 @@ class Softmax {
 
   template <uint32_t kHalves>
   ATTND_DEVICE void mask(float (&scores)[kScores], uint32_t start) const {
-    const Share share(task_, team_);
+    const Share share(task_, consumer_);
 #pragma unroll
     for (uint32_t half = 0; half < kHalves; ++half) {
       const uint32_t position = position_of(share.query_at(accumulator_row(half)));
@@ -182,7 +182,7 @@ class Softmax {
   }
 
   const Task& task_;
-  Team team_;
+  Consumer consumer_;
   // By row.
   Denominator denominator_[2];
   float factor_[2];  // from q . k, as the tensor cores have it, to a base-2 score

@@ -4,31 +4,33 @@
 #include "attnd/kernels/cuda/attention/ops/attend.cuh"
 #include "attnd/kernels/cuda/attention/ops/cache.cuh"
 #include "attnd/kernels/cuda/attention/ops/merge.cuh"
-#include "attnd/kernels/cuda/attention/ops/verbatim.cuh"
+#include "attnd/kernels/cuda/attention/ops/verbatim_append.cuh"
 
 namespace attnd::cuda {
 
 template <typename V>
-ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const Team team) {
+ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const Consumer consumer) {
   TileReader keys(shared.keys());
   TileReader values(shared.values());
-  if (team.number == 1) team.pass_turn();
+  if (consumer.number == 1) consumer.pass_turn();
 
   shared.queue.read([&](Task& task) {
     const Owner owner = uniform(task.owner);
-    const bool is_own = owner == team.number || owner == kBoth;
+    const bool is_own = owner == consumer.number || owner == kBoth;
     const auto op = static_cast<abi::Op>(uniform(static_cast<uint32_t>(task.item.op)));
 
     if (op == abi::Op::kAppend && is_own && is_verbatim<V>(context, task.step))
       return append_verbatim<V>(context, task);
-    const bool appends = op == abi::Op::kAppend ? is_own : task.item.appends && task.appender == team.number;
+    const bool appends = op == abi::Op::kAppend ? is_own : task.item.appends && task.appender == consumer.number;
     if (appends) {
       append<V>(context, task);
       if (task.item.appends) task.appended.arrive_as_warp();
     }
 
     switch (is_own ? op : abi::Op::kNothing) {
-      case abi::Op::kAttend: attend<V>(context, task, team, shared.query_tiles[team.number], keys, values); break;
+      case abi::Op::kAttend:
+        attend<V>(context, task, consumer, shared.query_tiles[consumer.number], keys, values);
+        break;
       case abi::Op::kMerge: merge<V>(context, task); break;
       case abi::Op::kCopyPage: copy_page(context, task); break;
       case abi::Op::kUpload: upload(context, task); break;
@@ -38,7 +40,7 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
     if (appends) show_global_to_async_proxy();
     if (appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead) read_back<V>(context, task);
   });
-  if (team.number == 0) team.await_turn();  // leaves no barrier half reached
+  if (consumer.number == 0) consumer.await_turn();  // leaves no barrier half reached
 }
 
 }  // namespace attnd::cuda
