@@ -27,36 +27,36 @@ struct Shared {
 class Worker {
  public:
   Worker(const Daemon& daemon, const LoadOptions& options, Shared& shared, uint32_t seed)
-      : options_(options), shared_(shared), scratch_(daemon), random_(seed) {}
+      : options_(options), shared_(shared), temporary_(daemon), random_(seed) {}
 
   // Appends each row's context, in every layer.
   void fill() {
-    const uint32_t chunk = scratch_.tokens_a_step(std::min(kFillTokens, options_.context), 0);
-    const v1::Tensor k = random_tensor(chunk, scratch_.cache().kv_heads());
-    const v1::Tensor v = random_tensor(chunk, scratch_.cache().kv_heads());
+    const uint32_t chunk = temporary_.tokens_a_step(std::min(kFillTokens, options_.context), 0);
+    const v1::Tensor k = random_tensor(chunk, temporary_.cache().kv_heads());
+    const v1::Tensor v = random_tensor(chunk, temporary_.cache().kv_heads());
     for (uint32_t position = 0; position < options_.context; position += chunk) {
       const uint32_t count = std::min(chunk, options_.context - position);
-      client::Step step = scratch_.new_step(0);
+      client::Step step = temporary_.new_step(0);
       *step.mutable_k() = client::slice(k, 0, count);
       *step.mutable_v() = client::slice(v, 0, count);
       step.set_skip_read_back(true);
       v1::Row& row = client::add_row(step, 0, position, count);
-      for (uint64_t i = 0; i < uint64_t{options_.rows} * scratch_.cache().layers() && !shared_.stop; ++i) {
+      for (uint64_t i = 0; i < uint64_t{options_.rows} * temporary_.cache().layers() && !shared_.stop; ++i) {
         row.set_sequence(i % options_.rows);
         step.set_layer(i / options_.rows);
-        scratch_.session().step(step);
+        temporary_.session().step(step);
       }
     }
   }
 
   void decode() {
     client::Step step = decode_step();
-    client::Stream stream = scratch_.session().stream();
+    client::Stream stream = temporary_.session().stream();
     std::deque<Clock::time_point> sent_at;
     for (uint64_t sent = 0;;) {
       const bool more = !shared_.stop && (options_.steps == 0 || sent < options_.steps);
       if (more && sent_at.size() < options_.depth) {
-        step.set_layer(sent++ % scratch_.cache().layers());
+        step.set_layer(sent++ % temporary_.cache().layers());
         sent_at.push_back(Clock::now());
         stream.send(step);
         continue;
@@ -74,28 +74,28 @@ class Worker {
   }
 
   const std::vector<float>& latencies() const { return latencies_; }  // in µs
-  uint32_t q_heads() const { return options_.q_heads > 0 ? options_.q_heads : scratch_.q_heads(4); }
+  uint32_t q_heads() const { return options_.q_heads > 0 ? options_.q_heads : temporary_.q_heads(4); }
 
  private:
   v1::Tensor random_tensor(uint32_t tokens, uint32_t heads) {
-    const uint32_t dim = scratch_.cache().head_dim();
-    const v1::DType dtype = scratch_.cache().dtype() == v1::DTYPE_F16 ? v1::DTYPE_F16 : v1::DTYPE_BF16;
+    const uint32_t dim = temporary_.cache().head_dim();
+    const v1::DType dtype = temporary_.cache().dtype() == v1::DTYPE_F16 ? v1::DTYPE_F16 : v1::DTYPE_BF16;
     return client::encode(exact_values(size_t{tokens} * heads * dim, random_), {tokens, heads, dim}, dtype);
   }
 
   client::Step decode_step() {
-    client::Step step = scratch_.new_step(0);
+    client::Step step = temporary_.new_step(0);
     for (uint32_t row = 0; row < options_.rows; ++row)
       client::add_row(step, row, options_.context - 1).set_rewind(true);
     *step.mutable_q() = random_tensor(options_.rows, q_heads());
-    *step.mutable_k() = random_tensor(options_.rows, scratch_.cache().kv_heads());
-    *step.mutable_v() = random_tensor(options_.rows, scratch_.cache().kv_heads());
+    *step.mutable_k() = random_tensor(options_.rows, temporary_.cache().kv_heads());
+    *step.mutable_v() = random_tensor(options_.rows, temporary_.cache().kv_heads());
     return step;
   }
 
   const LoadOptions& options_;
   Shared& shared_;
-  TemporarySession scratch_;
+  TemporarySession temporary_;
   std::mt19937 random_;
   std::vector<float> latencies_;
 };

@@ -48,7 +48,7 @@ double relative_error(std::span<const float> got, const std::vector<double>& wan
 
 class Smoke {
  public:
-  explicit Smoke(const Daemon& daemon) : scratch_(daemon), layers_{0, scratch_.cache().layers() - 1} {}
+  explicit Smoke(const Daemon& daemon) : temporary_(daemon), layers_{0, temporary_.cache().layers() - 1} {}
 
   // Adds `tokens` to each of the sequences, in the first layer and in the last.
   void advance(const std::vector<uint64_t>& sequences, uint32_t tokens) {
@@ -56,7 +56,7 @@ class Smoke {
   }
 
   void fork(uint64_t source, const std::vector<uint64_t>& targets) {
-    scratch_.session().fork(source, targets);
+    temporary_.session().fork(source, targets);
     for (const uint32_t layer : layers_) {
       for (const uint64_t target : targets) held_[{target, layer}] = held_[{source, layer}];
     }
@@ -64,7 +64,7 @@ class Smoke {
 
   Report report() const {
     return {{"ok", true},
-            {"backend", scratch_.description().backend()},
+            {"backend", temporary_.description().backend()},
             {"steps", steps_},
             {"max_relative_error", worst_},
             {"tolerance", kTolerance}};
@@ -73,9 +73,9 @@ class Smoke {
  private:
   void step(uint32_t layer, const std::vector<uint64_t>& sequences, uint32_t tokens) {
     throw_if_interrupted();
-    const uint32_t kv_heads = scratch_.cache().kv_heads();
-    const uint32_t q_heads = scratch_.q_heads(2);
-    const uint32_t dim = scratch_.cache().head_dim();
+    const uint32_t kv_heads = temporary_.cache().kv_heads();
+    const uint32_t q_heads = temporary_.q_heads(2);
+    const uint32_t dim = temporary_.cache().head_dim();
     const size_t q_size = size_t{q_heads} * dim;
     const size_t kv_size = size_t{kv_heads} * dim;
     const uint32_t total = sequences.size() * tokens;
@@ -83,12 +83,12 @@ class Smoke {
     const std::vector<float> k = exact_values(total * kv_size, random_);
     const std::vector<float> v = exact_values(total * kv_size, random_);
 
-    client::Step request = scratch_.new_step(layer);
+    client::Step request = temporary_.new_step(layer);
     for (const uint64_t id : sequences) client::add_row(request, id, held_[{id, layer}].k.size() / kv_size, tokens);
     *request.mutable_q() = client::encode(q, {total, q_heads, dim}, v1::DTYPE_F32);
     *request.mutable_k() = client::encode(k, {total, kv_heads, dim}, v1::DTYPE_F32);
     *request.mutable_v() = client::encode(v, {total, kv_heads, dim}, v1::DTYPE_F32);
-    const client::Reply reply = scratch_.session().step(request);
+    const client::Reply reply = temporary_.session().step(request);
     ++steps_;
 
     if (reply.out().data().size() != request.q().data().size()) fail("out has the wrong size");
@@ -110,7 +110,7 @@ class Smoke {
     throw WrongResult(fmt::format("step {}: {}", steps_, cause));
   }
 
-  TemporarySession scratch_;
+  TemporarySession temporary_;
   std::set<uint32_t> layers_;
   std::map<std::pair<uint64_t, uint32_t>, History> held_;  // by sequence and layer
   std::mt19937 random_{1};
