@@ -32,8 +32,8 @@ if(ATTND_WITH_CUDA)
   set(cuda_toolkit "CUDAToolkit ${CUDAToolkit_VERSION_MAJOR} EXACT")
 endif()
 attnd_component(runtime
-  HEADERS common/reason.h kernels/abi/dtype.h kernels/abi/page.h kernels/abi/timeline.h kernels/memory.h
-          runtime/buffer.h runtime/config.h runtime/engine.h runtime/result.h runtime/step.h
+  HEADERS common/fork_guard.h common/reason.h kernels/abi/dtype.h kernels/abi/page.h kernels/abi/timeline.h kernels/memory.h
+          runtime/buffer.h runtime/config.h runtime/engine.h runtime/launch/attention.h runtime/result.h runtime/step.h
   LINKS attnd_abi attnd_cpu attnd_cuda attnd_kernels
   NEEDS Threads hwy spdlog ${cuda_toolkit})
 

@@ -75,6 +75,8 @@ class Backend {
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
 };
 
+constexpr const char* kNoCudaBackend = "this build has no CUDA backend, as it was made without nvcc";
+
 std::unique_ptr<Backend> make_cpu_backend(const BackendConfig& config);
 std::unique_ptr<Backend> make_cuda_backend(const BackendConfig& config);
 

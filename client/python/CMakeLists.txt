@@ -6,7 +6,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/engine.cc native/module.cc native/session.cc native/step.cc)
+  native/engine.cc native/module.cc native/ops.cc native/session.cc native/step.cc)
 attnd_folder(_native)
 target_link_libraries(_native PRIVATE attnd_channel attnd_client attnd_runtime spdlog::spdlog)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL) # our CUDA runtime must not stand in for PyTorch's

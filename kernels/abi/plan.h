@@ -29,6 +29,10 @@ enum class Op : uint8_t {
   kCopyPage,
   // Copies bytes [begin, end) of the host's arena to the device's. Made by `upload_item`, and in no plan.
   kUpload,
+  // Stand in for kAttend, and give its queries zeros or NaN. They are for the padding and the bad rows of a caller's
+  // pool.
+  kZero,
+  kPoison,
 };
 
 // A token whose row shares an item with other rows.

@@ -134,7 +134,9 @@ void Workers::run_item(const Task& task, uint64_t number, Workspace& work) {
     case abi::Op::kRead: read(task, {item.begin, item.end}, {0, layout_.kv_heads}); break;
     case abi::Op::kCopyPage: copy_page(task); break;
     case abi::Op::kNothing:
-    case abi::Op::kUpload: break;
+    case abi::Op::kUpload:
+    case abi::Op::kZero:
+    case abi::Op::kPoison: break;
   }
 }
 

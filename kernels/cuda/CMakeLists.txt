@@ -6,11 +6,11 @@ endif()
 
 option(ATTND_PLAIN_BARRIERS "Build slower kernels that racecheck and synccheck can follow" OFF)
 
-add_library(attnd_cuda STATIC backend.cc)
+add_library(attnd_cuda STATIC backend.cc launched/launcher.cc)
 target_link_libraries(attnd_cuda PUBLIC attnd_abi PRIVATE CUDA::cudart_static)
 
-function(attnd_add_kernel kernel cache dim timeline)
-  add_library(${kernel} OBJECT resident/kernel.cu)
+function(attnd_add_kernel kernel folder cache dim timeline)
+  add_library(${kernel} OBJECT ${folder}/kernel.cu)
   target_link_libraries(${kernel} PRIVATE attnd_abi)
   target_compile_definitions(${kernel} PRIVATE ATTND_CACHE=k${cache} ATTND_DIM=${dim} ATTND_TIMELINE=${timeline}
                                                ATTND_PLAIN_BARRIERS=$<BOOL:${ATTND_PLAIN_BARRIERS}>)
@@ -22,7 +22,8 @@ endfunction()
 
 foreach(cache BF16 F16 FP8)
   foreach(dim 64 128 256)
-    attnd_add_kernel(attnd_kernel_${cache}_${dim} ${cache} ${dim} false)
+    attnd_add_kernel(attnd_resident_${cache}_${dim} resident ${cache} ${dim} false)
+    attnd_add_kernel(attnd_launched_${cache}_${dim} launched ${cache} ${dim} false)
   endforeach()
 endforeach()
-attnd_add_kernel(attnd_kernel_with_timeline BF16 128 true)
+attnd_add_kernel(attnd_resident_with_timeline resident BF16 128 true)

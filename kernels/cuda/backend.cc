@@ -12,20 +12,6 @@ namespace {
 
 constexpr int kNaNBytes = 0xFF;  // in every format
 
-cudaDeviceProp usable_gpu() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    throw std::runtime_error("there is no NVIDIA driver");
-  }
-  cudaDeviceProp gpu;
-  check(cudaGetDeviceProperties(&gpu, GpuScope::kGpu), "find a GPU");
-  if (gpu.major != 9 || gpu.minor != 0) {
-    throw std::runtime_error(std::string(gpu.name) + " has compute capability " + std::to_string(gpu.major) + "." +
-                             std::to_string(gpu.minor) + ", but the kernel needs 9.0 (Hopper)");
-  }
-  return gpu;
-}
-
 template <DType kCache>
 Kernel kernel_of_dim(uint32_t dim) {
   return dim == 64 ? kernel_for<kCache, 64>() : dim == 128 ? kernel_for<kCache, 128>() : kernel_for<kCache, 256>();

@@ -21,29 +21,53 @@ class GpuScope {
  public:
   static constexpr int kGpu = 0;
 
-  GpuScope() {
+  explicit GpuScope(int gpu = kGpu) : gpu_(gpu) {
     cudaThreadExchangeStreamCaptureMode(&mode_);
     cudaGetDevice(&callers_gpu_);
-    if (callers_gpu_ != kGpu) cudaSetDevice(kGpu);
+    if (callers_gpu_ != gpu_) cudaSetDevice(gpu_);
   }
   GpuScope(const GpuScope&) = delete;
   GpuScope& operator=(const GpuScope&) = delete;
   ~GpuScope() {
-    if (callers_gpu_ != kGpu) cudaSetDevice(callers_gpu_);
+    if (callers_gpu_ != gpu_) cudaSetDevice(callers_gpu_);
     cudaThreadExchangeStreamCaptureMode(&mode_);
   }
 
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-  int callers_gpu_ = kGpu;
+  int gpu_;
+  int callers_gpu_ = gpu_;
 };
+
+inline int current_gpu() {
+  int gpu = 0;
+  cudaGetDevice(&gpu);
+  return gpu;
+}
+
+// Throws, saying why, unless the kernels can run on it.
+inline cudaDeviceProp usable_gpu(int index = GpuScope::kGpu) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    throw std::runtime_error("there is no NVIDIA driver");
+  }
+  cudaDeviceProp gpu;
+  check(cudaGetDeviceProperties(&gpu, index), index == 0 ? "find a GPU" : "find GPU " + std::to_string(index));
+  if (gpu.major != 9 || gpu.minor != 0) {
+    throw std::runtime_error(std::string(gpu.name) + " has compute capability " + std::to_string(gpu.major) + "." +
+                             std::to_string(gpu.minor) + ", but the kernel needs 9.0 (Hopper)");
+  }
+  return gpu;
+}
 
 template <auto kRelease>
 struct Releaser {
   void operator()(auto* resource) const {
-    const GpuScope scope;
+    const GpuScope scope(gpu);
     kRelease(resource);
   }
+
+  int gpu = current_gpu();  // when the resource was made
 };
 
 using Stream = std::unique_ptr<CUstream_st, Releaser<cudaStreamDestroy>>;

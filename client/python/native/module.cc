@@ -49,5 +49,6 @@ NB_MODULE(_native, module) {
   nanobind::register_exception_translator(attnd::python::translate);
   module.attr("__version__") = attnd::version();
   attnd::python::define_engine(module);
+  attnd::python::define_ops(module);
   attnd::python::define_session(module);
 }

@@ -21,6 +21,7 @@ namespace nb = nanobind;
 using Ids = std::vector<uint64_t>;
 
 void define_engine(nb::module_& module);
+void define_ops(nb::module_& module);
 void define_session(nb::module_& module);
 
 // Raises the `Refused` of that reason.

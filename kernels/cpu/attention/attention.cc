@@ -24,7 +24,8 @@ void load_queries(const Task& task, Workspace& work) {
   Rope rope(task);
   for (uint32_t i = 0; i < task.item.queries; ++i) {
     const abi::Query query = locate(task, i);
-    load(task.step.input_dtype, task.step.q, size_t{query.index} * head_dim, {work.query(i), head_dim});
+    const DType dtype = task.step.input_dtype;
+    load(dtype, task.vector(&abi::Views::q, task.step.q, dtype, query.index), 0, {work.query(i), head_dim});
     rope.rotate(query.rope_offset, {work.query(i), head_dim});
     const uint32_t end = task.item.position + (task.item.first_query + i) / task.step.group + 1;
     work.visible[i] = {window != 0 && end > window ? end - window : 0, end};
@@ -40,8 +41,8 @@ void write_output(const Task& task, uint32_t query_of_item, Softmax softmax, std
   if (factor != 1) {
     for (float& value : mean) value = saturate(value * factor);
   }
-  store(step.output_dtype, step.out, query.index * mean.size(), mean);
-  if (step.lse != nullptr) step.lse[query.index] = softmax.log_denominator();
+  store(step.output_dtype, task.vector(&abi::Views::out, step.out, step.output_dtype, query.index), 0, mean);
+  if (step.lse != nullptr) task.lse(query.index) = softmax.log_denominator();
 }
 
 }  // namespace
@@ -68,6 +69,25 @@ void attend(const Task& task, float* partials, Workspace& work) {
       partial[0] = work.softmaxes[i].max;
       partial[1] = work.softmaxes[i].sum;
       std::copy_n(work.mean(i), head_dim, partial + 2);
+    }
+  }
+}
+
+void fill_output(const Task& task, uint32_t index, float value) {
+  const std::vector<float> values(task.layout.head_dim, value);
+  store(task.step.output_dtype, task.views->out.at(index), 0, values);
+  if (task.step.lse != nullptr) task.lse(index) = value;
+}
+
+void fill(const Task& task, float* partials) {
+  const abi::Item& item = task.item;
+  const float value = item.op == abi::Op::kZero ? 0 : std::numeric_limits<float>::quiet_NaN();
+  const size_t floats = partial_floats(task.layout.head_dim);
+  for (uint32_t i = 0; i < item.queries; ++i) {
+    if (item.partial == abi::kNone) {
+      fill_output(task, locate(task, i).index, value);
+    } else {
+      std::fill_n(partials + (item.partial + i) * floats, floats, value);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The two operations that produce attention: over positions, and over the pieces of a row that was cut.
+// The operations that produce attention: over positions, and over the pieces of a row that was cut.
 #pragma once
 
 #include "attnd/kernels/cpu/attention/task.h"
@@ -12,5 +12,9 @@ constexpr size_t partial_floats(uint32_t head_dim) { return 2 + head_dim; }
 // `partials` is the scratch of the command's ring slot. The caller sees to the flags.
 void attend(const Task& task, float* partials, Workspace& work);
 void merge(const Task& task, const float* partials);
+
+// On views: a kZero or kPoison item, and one vector of out with its LSE.
+void fill(const Task& task, float* partials);
+void fill_output(const Task& task, uint32_t index, float value);
 
 }  // namespace attnd::cpu

@@ -12,22 +12,20 @@ namespace {
 
 constexpr uint32_t kRunBytes = 16;  // what the pool keeps contiguous
 
-// One key or value, in its slot and in the step's tensors.
+// One key or value.
 struct Vector {
   uint32_t position;
+  uint32_t head;
   abi::Side side;
-  std::byte* in_page;  // what `slot_offset` counts from
-  size_t in_tensor;    // the index of its first element
-  double scale;
+  size_t index;  // in the step's tensors
 };
 
 void for_each_vector(const Task& task, Range positions, Range heads, auto visit) {
   for (uint32_t position = positions.begin; position < positions.end; ++position) {
     const size_t token = task.item.token + (position - task.item.position);
     for (uint32_t head = heads.begin; head < heads.end; ++head) {
-      const size_t element = (token * task.layout.kv_heads + head) * task.layout.head_dim;
-      visit(Vector{position, abi::kKey, task.side(position, head, abi::kKey), element, task.step.k_scale});
-      visit(Vector{position, abi::kValue, task.side(position, head, abi::kValue), element, task.step.v_scale});
+      for (const abi::Side side : {abi::kKey, abi::kValue})
+        visit(Vector{position, head, side, token * task.layout.kv_heads + head});
     }
   }
 }
@@ -50,14 +48,20 @@ void append(const Task& task, Range positions, Range heads) {
   Staging staging(layout);
   for_each_vector(task, positions, heads, [&](const Vector& vector) {
     const bool is_key = vector.side == abi::kKey;
-    load(task.step.input_dtype, is_key ? task.step.k : task.step.v, vector.in_tensor, staging.values);
+    const DType dtype = task.step.input_dtype;
+    const void* from = is_key ? task.vector(&abi::Views::k, task.step.k, dtype, vector.index)
+                              : task.vector(&abi::Views::v, task.step.v, dtype, vector.index);
+    load(dtype, from, 0, staging.values);
     if (is_key) rope.rotate(vector.position - task.item.position, staging.values);
-    if (vector.scale != 1) {
-      for (float& value : staging.values) value = saturate(value / vector.scale);
+    if (const double scale = task.scale(vector.head, vector.side); scale != 1) {
+      for (float& value : staging.values) value = saturate(value / scale);
     }
+    if (task.views != nullptr)
+      return store(layout.dtype, task.in_view(vector.position, vector.head, vector.side), 0, staging.values);
     store(layout.dtype, staging.stored.data(), 0, staging.values);
+    std::byte* in_page = task.side(vector.position, vector.head, vector.side);
     for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kRunBytes) {
-      std::memcpy(vector.in_page + layout.slot_offset(vector.position, byte), staging.run(byte), kRunBytes);
+      std::memcpy(in_page + layout.slot_offset(vector.position, byte), staging.run(byte), kRunBytes);
     }
   });
   if (task.step.k_rd != nullptr) read(task, positions, heads);
@@ -67,15 +71,16 @@ void read(const Task& task, Range positions, Range heads) {
   const abi::PoolLayout& layout = task.layout;
   Staging staging(layout);
   for_each_vector(task, positions, heads, [&](const Vector& vector) {
+    const std::byte* in_page = task.side(vector.position, vector.head, vector.side);
     for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kRunBytes) {
-      std::memcpy(staging.run(byte), vector.in_page + layout.slot_offset(vector.position, byte), kRunBytes);
+      std::memcpy(staging.run(byte), in_page + layout.slot_offset(vector.position, byte), kRunBytes);
     }
     load(layout.dtype, staging.stored.data(), 0, staging.values);
-    if (vector.scale != 1) {
-      for (float& value : staging.values) value = saturate(value * vector.scale);
+    if (const double scale = task.scale(vector.head, vector.side); scale != 1) {
+      for (float& value : staging.values) value = saturate(value * scale);
     }
     void* tensor = vector.side == abi::kKey ? task.step.k_rd : task.step.v_rd;
-    store(task.step.output_dtype, tensor, vector.in_tensor, staging.values);
+    store(task.step.output_dtype, tensor, vector.index * layout.head_dim, staging.values);
   });
 }
 

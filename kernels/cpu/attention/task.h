@@ -5,9 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 
 #include "attnd/kernels/abi/command.h"
 #include "attnd/kernels/abi/pool.h"
+#include "attnd/kernels/abi/views.h"
 
 namespace attnd::cpu {
 
@@ -30,6 +32,32 @@ struct Task {
   std::byte* pool;
   const uint32_t* plan;    // as 32-bit words
   const float* constants;  // the step's
+  // For a caller's pool and tensors, which take the place of `pool` and of the step's pointers.
+  const abi::Views* views = nullptr;
+  const uint32_t* table = nullptr;  // the row's
+
+  // One key or value of a caller's pool. Its table was checked when it was planned, but may have changed since.
+  std::byte* in_view(uint32_t position, uint32_t head, abi::Side side) const {
+    const uint32_t page = std::min(table[position >> layout.page_shift], views->pages - 1);
+    return views->cache[side].at(page, position & (layout.page_size() - 1), head);
+  }
+
+  // Vector number `index` of a tensor: of `dense`, which has that dtype, or of the view that takes its place.
+  template <typename Void>
+  Void* vector(abi::TensorView abi::Views::*view, Void* dense, DType dtype, size_t index) const {
+    if (views != nullptr) return (views->*view).at(index);
+    using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+    return static_cast<Byte*>(dense) + index * layout.head_dim * size_of(dtype);
+  }
+
+  float& lse(uint32_t index) const {
+    return views != nullptr ? *reinterpret_cast<float*>(views->lse.at(index)) : step.lse[index];
+  }
+
+  float scale(uint32_t head, abi::Side side) const {
+    if (views != nullptr) return views->scales[side].of(head);
+    return side == abi::kKey ? step.k_scale : step.v_scale;
+  }
 
   // Where one head's keys or values start, in the page that holds the row's `position`.
   std::byte* side(uint32_t position, uint32_t head, abi::Side side) const {

@@ -31,6 +31,10 @@ class Vectors {
  public:
   Vectors(const Task& task, Range positions, abi::Side side)
       : pool_(task.pool), column_bytes_(task.layout.slot_offset(0, kColumnBytes)) {
+    if (task.views != nullptr) {
+      copy_from_view(task, positions, side);
+      return;
+    }
     for (uint32_t position = positions.begin; position < positions.end; ++position) {
       const size_t page = task.side(position, task.item.head, side) - pool_;
       starts_[position - positions.begin] = page + task.layout.slot_offset(position, 0);
@@ -56,6 +60,19 @@ class Vectors {
  private:
   static constexpr uint32_t kColumnBytes = 128;
 
+  // A caller's vectors have neither the padding nor the alignment that `load` needs.
+  void copy_from_view(const Task& task, Range positions, abi::Side side) {
+    const size_t stored = task.layout.head_dim * sizeof(Stored);
+    const size_t padded = task.layout.vector_bytes();
+    for (uint32_t token = 0; token < positions.end - positions.begin; ++token) {
+      std::byte* to = &copy_[starts_[token] = token * padded];
+      std::fill(std::copy_n(task.in_view(positions.begin + token, task.item.head, side), stored, to), to + padded,
+                std::byte{});
+    }
+    pool_ = copy_.data();
+    column_bytes_ = kColumnBytes;
+  }
+
   // `slot_offset`, with the token's part worked out once. In a plain layout the XOR is an addition.
   HWY_INLINE const Stored* at(size_t token, size_t dim) const {
     const size_t byte = dim * sizeof(Stored);
@@ -66,12 +83,14 @@ class Vectors {
   const std::byte* pool_;
   size_t column_bytes_;
   std::array<size_t, kTileTokens> starts_;
+  std::array<std::byte, sizeof(Stored) * kTileTokens * abi::kMaxHeadDim> copy_;
 };
 
 // Shuffled pages defeat the hardware's prefetcher. This asks for a token's share of its page, which under the swizzle
 // is parts of its neighbours' vectors as well as of its own.
 HWY_INLINE void prefetch(const Task& task, uint32_t position) {
   constexpr uint32_t kLineBytes = 64;
+  if (task.views != nullptr) return;
   const uint32_t bytes = task.layout.vector_bytes();
   const size_t slot = position & (task.layout.page_size() - 1);
   const std::byte* key = task.side(position, task.item.head, abi::kKey) + slot * bytes;

@@ -7,9 +7,15 @@
 #include "attnd/kernels/abi/command.h"
 #include "attnd/kernels/abi/pool.h"
 #include "attnd/kernels/abi/timeline.h"
+#include "attnd/kernels/abi/views.h"
 #include "attnd/kernels/cuda/ptx/tagged.h"
 
 namespace attnd::cuda {
+
+// A bulk copy moves a run of tokens: a page, or this many of a larger one. Pages under 8 tokens are gathered.
+constexpr uint32_t kLongestRunShift = 5;
+constexpr uint32_t kLongestRun = 1U << kLongestRunShift;
+constexpr uint32_t kShortestRun = 8;
 
 // A softmax's denominator is sum * 2^top. The two stay apart because top + log2(sum) forgets the sum once top is huge.
 struct alignas(8) Denominator {
@@ -53,5 +59,31 @@ struct Context {
   uint64_t* used_prefetches;  // counts the prefetched tiles that a command wanted
   uint64_t* timeline;         // by abi::Moment; null unless the kernel keeps one
 };
+
+// One instantiation, as the host launches it.
+struct Kernel {
+  const void* function;
+  uint32_t threads;
+  uint32_t shared_bytes;
+  uint32_t tile_tokens;
+};
+
+// A CUtensorMap. Its box is a run of one head's keys or values, and lands as that part of a tile.
+struct alignas(128) TensorMap {
+  std::byte opaque[128];
+};
+
+// For a caller's pool. The layout then gives only its sizes, and the arena holds one plan.
+struct ViewContext : Context {
+  abi::Views views;
+  bool has_maps;      // without them, tiles are gathered
+  TensorMap maps[2];  // by Side
+};
+
+template <typename V>
+constexpr const ViewContext& with_views(const Context& context) {
+  static_assert(V::kOnViews);
+  return static_cast<const ViewContext&>(context);
+}
 
 }  // namespace attnd::cuda

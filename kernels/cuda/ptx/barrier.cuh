@@ -60,6 +60,16 @@ class Barrier {
                  : "memory");
   }
 
+  // The same, but it gives up after a while that the hardware chooses.
+  ATTND_DEVICE bool try_wait(uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return ended != 0;
+  }
+
   ATTND_DEVICE bool has_ended(uint32_t parity) {
     uint32_t ended;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

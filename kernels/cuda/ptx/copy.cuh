@@ -24,6 +24,19 @@ ATTND_DEVICE void copy_bulk(void* to, const void* from, uint32_t bytes, Barrier&
       : "memory");
 }
 
+// The box of a tensor map that starts at those coordinates.
+ATTND_DEVICE void copy_box(void* to, const void* map, const uint32_t (&at)[5], Barrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
+      :
+      : "r"(shared_address(to)), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
+ATTND_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
 ATTND_DEVICE void prefetch_to_l2(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

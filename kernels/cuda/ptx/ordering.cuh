@@ -96,6 +96,26 @@ ATTND_DEVICE void raise_relaxed_gpu(uint64_t& word, uint64_t least) {
   asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(&word), "l"(least) : "memory");
 }
 
+ATTND_DEVICE void add_release_gpu(uint64_t& count, uint64_t more) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(&count), "l"(more) : "memory");
+}
+
+// These two return what the word held.
+ATTND_DEVICE uint64_t increment_relaxed_gpu(uint64_t& count) {
+  uint64_t old;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(&count) : "memory");
+  return old;
+}
+
+ATTND_DEVICE uint64_t exchange_relaxed_gpu(uint64_t& word, uint64_t value) {
+  uint64_t old;
+  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;" : "=l"(old) : "l"(&word), "l"(value) : "memory");
+  return old;
+}
+
+// Of two threads that each store, pass this and load, at least one sees the other's store.
+ATTND_DEVICE void fence_sc_gpu() { asm volatile("fence.sc.gpu;" ::: "memory"); }
+
 // Returns the new count.
 ATTND_DEVICE uint64_t increment_acq_rel_gpu(uint64_t& count) {
   uint64_t old;

@@ -28,9 +28,7 @@ class Dispatcher {
     }
     prefetcher_.stop();
     prefetcher_.await_landing();
-    Task& task = queue_.claim(tasks_);
-    if (lane() == 0) task.ends_launch = true;
-    task.posted.arrive_as_warp();
+    queue_.end_launch(tasks_);
   }
 
  private:
@@ -68,7 +66,7 @@ class Dispatcher {
     __syncwarp();
 
     const uint32_t next = item.next;
-    const Owner owner = choose_owner(item);
+    const Owner owner = owners_.choose(item);
     const uint32_t tiles = item.op == abi::Op::kAttend ? tiles_of<V>(item) : 0;
     if (lane() == 0) {
       task.command = command_.number();
@@ -98,16 +96,6 @@ class Dispatcher {
                       abi::stray(command_.number(), item.token));
   }
 
-  // The consumers take turns, so that one loads its queries and writes its results while the other streams. A merge
-  // waits for other blocks, so after a narrow item it leaves the consumer whose turn is next free for the next command.
-  ATTND_DEVICE Owner choose_owner(const abi::Item& item) {
-    if (item.op == abi::Op::kAttend) after_wide_ = item.queries > abi::kNarrowQueries;
-    if (item.op == abi::Op::kAttend && after_wide_) return kBoth;
-    const bool stays = item.op == abi::Op::kNothing || (item.op == abi::Op::kMerge && !after_wide_);
-    if (!stays) last_owner_ ^= 1;
-    return last_owner_;
-  }
-
   ATTND_DEVICE bool is_upload() const { return ATTND_FIELD(command_, upload_bytes) != abi::kNone; }
 
   template <typename T>
@@ -133,8 +121,7 @@ class Dispatcher {
   uint32_t tasks_ = 0;
   uint32_t tiles_ = 0;
   uint32_t guessed_tiles_ = 0;  // of those to come
-  Owner last_owner_ = 1;
-  bool after_wide_ = false;
+  OwnerChooser owners_;
   bool block_was_idle_;  // when the command came
 };
 

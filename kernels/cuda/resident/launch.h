@@ -42,14 +42,7 @@ struct Launch : Context {
   } single;
 };
 
-struct Kernel {
-  const void* function;  // takes a Launch
-  uint32_t threads;
-  uint32_t shared_bytes;
-  uint32_t tile_tokens;
-};
-
-// Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
+// It takes a Launch. Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
 template <DType kCache, uint32_t kDim, bool kKeepsTimeline = false>
 Kernel kernel_for();
 

@@ -11,11 +11,6 @@
 
 namespace attnd::cuda {
 
-// A bulk copy moves a run of tokens: a page, or this many of a larger one. Pages under 8 tokens are gathered.
-constexpr uint32_t kLongestRunShift = 5;
-constexpr uint32_t kLongestRun = 1U << kLongestRunShift;
-constexpr uint32_t kShortestRun = 8;
-
 ATTND_DEVICE uint32_t run_shift(const Context& context) { return min(context.layout.page_shift, kLongestRunShift); }
 ATTND_DEVICE uint32_t run_tokens(const Context& context) { return 1U << run_shift(context); }
 

@@ -18,13 +18,19 @@ constexpr uint32_t kTileCycle = 12;
 struct Task {
   abi::Item item;
   abi::StepArgs step;
-  uint64_t command;
+  union {
+    uint64_t command;
+    const uint32_t* table;  // on views: the row's
+  };
   uint32_t plan;
   Owner owner;
   uint8_t appender;       // the consumer that writes an attend item's new tokens
   uint8_t tiles_before;   // that the block's earlier tasks load, modulo kTileCycle
   uint8_t parity;         // of the barriers' phases
-  uint8_t guessed_tiles;  // how many of its first tiles the prefetcher may have fetched
+  union {
+    uint8_t guessed_tiles;  // how many of its first tiles the prefetcher may have fetched
+    bool is_dry_run;        // on views: it is run only to fetch its code, and loads neither queries nor tiles
+  };
   uint8_t prefetch_parity;
   bool starts_command;
   bool ends_command;
@@ -39,19 +45,50 @@ struct Task {
     return __ldcg(reinterpret_cast<const uint32_t*>(context.arena + plan) + index);
   }
 
-  ATTND_DEVICE uint32_t page(const Context& context, uint32_t entry) const { return word(context, item.table + entry); }
+  template <typename V>
+  ATTND_DEVICE bool loads_tiles() const {
+    return item.op == abi::Op::kAttend && !(V::kOnViews && is_dry_run);
+  }
+
+  // A caller's table was checked when it was planned, but may have changed since.
+  template <typename V>
+  ATTND_DEVICE uint32_t page(const Context& context, uint32_t entry) const {
+    if constexpr (V::kOnViews) return min(__ldcg(table + entry), with_views<V>(context).views.pages - 1);
+    return word(context, item.table + entry);
+  }
 
   // The rotary frequencies, then the sinks.
   ATTND_DEVICE float constant(const Context& context, uint32_t index) const {
     return __ldcg(reinterpret_cast<const float*>(context.arena + step.constants) + index);
   }
 
-  ATTND_DEVICE uint32_t slot() const { return command % abi::kCommandSlots; }
+  template <typename V>
+  ATTND_DEVICE uint32_t slot() const {
+    return V::kOnViews ? 0 : command % abi::kCommandSlots;
+  }
 
   // From one of the plan's partial results to its index in scratch.
+  template <typename V>
   ATTND_DEVICE uint32_t in_scratch(const Context& context, uint32_t partial) const {
-    return slot() * context.geometry.partials() + partial;
+    return slot<V>() * context.geometry.partials() + partial;
   }
+};
+
+// The consumers take turns, so that one loads its queries and writes its results while the other streams. A merge
+// waits for other blocks, so after a narrow item it leaves the consumer whose turn is next free for the next command.
+class OwnerChooser {
+ public:
+  ATTND_DEVICE Owner choose(const abi::Item& item) {
+    if (item.op == abi::Op::kAttend) after_wide_ = item.queries > abi::kNarrowQueries;
+    if (item.op == abi::Op::kAttend && after_wide_) return kBoth;
+    const bool stays = item.op == abi::Op::kNothing || (item.op == abi::Op::kMerge && !after_wide_);
+    if (!stays) last_owner_ ^= 1;
+    return last_owner_;
+  }
+
+ private:
+  Owner last_owner_ = 1;
+  bool after_wide_ = false;
 };
 
 class TaskQueue {
@@ -73,9 +110,19 @@ class TaskQueue {
     return task;
   }
 
+  // For one of a launch's first tasks, before any role has started.
+  ATTND_DEVICE Task& first(uint32_t count) { return tasks_[count]; }
+
   // For the dispatcher: whether every task before number `count` is done.
   ATTND_DEVICE bool is_done_before(uint32_t count) {
     return count == 0 || tasks_[(count - 1) % kDepth].done.has_ended(parity_of(count - 1));
+  }
+
+  // For the dispatcher, after its last task.
+  ATTND_DEVICE void end_launch(uint32_t count) {
+    Task& task = claim(count);
+    if (lane() == 0) task.ends_launch = true;
+    task.posted.arrive_as_warp();
   }
 
   // For the retirer: visits each task as it is posted, until the launch ends.

@@ -38,7 +38,7 @@ class Throttle {
   ATTND_DEVICE bool count_tile(const Context& context, const Task& task) {
     const bool is_late = uniform(ticket_) >= max(tiles_ / kLap, 1U) * gridDim.x - gridDim.x / 2;
     // The compiler would make an atomicAdd wait for its result here.
-    if (++tiles_ % kLap == 0 && lane() == 0) ticket_ = atomicInc(&context.tickets[task.slot()].count, INT32_MAX);
+    if (++tiles_ % kLap == 0 && lane() == 0) ticket_ = atomicInc(&context.tickets[task.slot<V>()].count, INT32_MAX);
     return is_late;
   }
 

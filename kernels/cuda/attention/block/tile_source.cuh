@@ -12,24 +12,42 @@ struct Range {
   uint32_t end;
 };
 
+struct KeyAndValue {
+  const std::byte* key;
+  const std::byte* value;
+};
+
+// Whether whole runs of tokens can be copied in bulk. Otherwise every tile is gathered.
+template <typename V>
+ATTND_DEVICE bool copies_runs(const Context& context) {
+  if constexpr (V::kOnViews) return with_views<V>(context).has_maps;
+  return run_tokens(context) >= kShortestRun;
+}
+
 template <typename V>
 class TileSource {
  public:
   static constexpr uint32_t kTile = V::kTileTokens;
 
   ATTND_DEVICE TileSource(const Context& context, const Task& task, uint32_t (&pages)[kTile])
-      : context_(context),
-        pages_(pages),
-        table_(reinterpret_cast<const uint32_t*>(context.arena + task.plan)),
-        first_entry_(task.item.table),
-        held_{task.item.begin, task.item.end},
-        head_(context.pool + context.layout.side_offset(task.step.layer, 0, task.item.head, abi::kKey)) {}
+      : context_(context), pages_(pages), held_{task.item.begin, task.item.end} {
+    if constexpr (V::kOnViews) {
+      table_ = task.table;
+      first_entry_ = 0;
+      head_number_ = task.item.head;
+    } else {
+      table_ = reinterpret_cast<const uint32_t*>(context.arena + task.plan);
+      first_entry_ = task.item.table;
+      head_ = context.pool + context.layout.side_offset(task.step.layer, 0, task.item.head, abi::kKey);
+    }
+  }
 
   // Calls `visit` with each tile in hand.
   template <typename Visit>
   ATTND_DEVICE void for_each_tile(Visit visit) {
     start_ = held_.begin / kTile * kTile;
     for (Pages next = fetch_pages(start_); start_ < held_.end; start_ += kTile) {
+      if constexpr (V::kOnViews) keep_in_cache(next);
       page_ = next.ids[0];
       __syncwarp();
 #pragma unroll
@@ -50,16 +68,30 @@ class TileSource {
     return head_ + page_offset(page_) + ((start_ + own_token()) & (context_.layout.page_size() - 1)) * kVectorBytes;
   }
 
+  // Copies this lane's run to its place in the tile.
+  ATTND_DEVICE void copy_run(abi::Side side, std::byte* tile, Barrier& landed, uint64_t policy) const {
+    std::byte* to = tile + own_token() * kVectorBytes;
+    if constexpr (V::kOnViews) {
+      const ViewContext& context = with_views<V>(context_);
+      const uint32_t element =
+          head_number_ * static_cast<uint32_t>(context.views.cache[side].head_stride / size_of(V::kCache));
+      const uint32_t slot = (start_ + own_token()) & (context.layout.page_size() - 1);
+      copy_box(to, &context.maps[side], {element, 0, 0, slot / 8, page_}, landed, policy);
+    } else {
+      copy_bulk(to, own_keys() + side * context_.layout.side_bytes(), run_tokens(context_) * kVectorBytes, landed,
+                policy);
+    }
+  }
+
   // Tokens that are not the item's become zeros: their slots may hold NaN, which a weight of 0 would not cancel.
   ATTND_DEVICE void gather(Range range, std::byte* keys, std::byte* values) const {
 #pragma unroll 2
     for (uint32_t position = range.begin + lane() / kChunks; position < range.end; position += kLanes / kChunks) {
       const uint32_t to = offset_in_tile(position - start_);
-      const std::byte* from = head_ + page_offset(pages_[(position - start_) >> run_shift(context_)]) +
-                              context_.layout.slot_offset(position, chunk_byte());
-      const bool real = position >= held_.begin && position < held_.end;
-      copy_chunk(keys + to, from, real);
-      copy_chunk(values + to, from + context_.layout.side_bytes(), real);
+      const KeyAndValue from = chunk_at(pages_[(position - start_) >> run_shift(context_)], position);
+      const bool real = position >= held_.begin && position < held_.end && is_stored();
+      copy_chunk(keys + to, from.key, real);
+      copy_chunk(values + to, from.value, real);
     }
   }
 
@@ -69,7 +101,7 @@ class TileSource {
     const abi::PoolLayout& layout = context_.layout;
 #pragma unroll 1
     for (uint32_t row = lane() / kChunks; row < 8; row += kLanes / kChunks) {
-      const std::byte* in_page = head_ + (row & (layout.page_size() - 1)) * kVectorBytes + chunk_byte();
+      const KeyAndValue in_page = chunk_in_small_page(row);
       const uint32_t first_to = offset_in_tile(row);
 #pragma unroll
       for (uint32_t first = 0; first < kTile / 8; first += kBatch) {
@@ -79,9 +111,9 @@ class TileSource {
 #pragma unroll
         for (uint32_t i = 0; i < kBatch; ++i) {
           const uint32_t to = first_to + 8 * (first + i) * kVectorBytes;
-          const std::byte* from = in_page + page_offset(pages[i]);
-          copy_chunk(keys + to, from, true);
-          copy_chunk(values + to, from + layout.side_bytes(), true);
+          const KeyAndValue from = in_page_number(in_page, pages[i]);
+          copy_chunk(keys + to, from.key, is_stored());
+          copy_chunk(values + to, from.value, is_stored());
         }
       }
     }
@@ -107,6 +139,45 @@ class TileSource {
     return uint64_t{page} * static_cast<uint32_t>(context_.layout.page_bytes());
   }
 
+  // A caller's vectors have no padding.
+  ATTND_DEVICE bool is_stored() const {
+    return !V::kOnViews || chunk_byte() < context_.layout.head_dim * size_of(V::kCache);
+  }
+
+  // This lane's chunk of the token at `position`.
+  ATTND_DEVICE KeyAndValue chunk_at(uint32_t page, uint32_t position) const {
+    if constexpr (V::kOnViews) {
+      const abi::CacheView(&cache)[2] = with_views<V>(context_).views.cache;
+      const uint32_t slot = position & (context_.layout.page_size() - 1);
+      return {cache[abi::kKey].at(page, slot, head_number_) + chunk_byte(),
+              cache[abi::kValue].at(page, slot, head_number_) + chunk_byte()};
+    }
+    const std::byte* key = head_ + page_offset(page) + context_.layout.slot_offset(position, chunk_byte());
+    return {key, key + context_.layout.side_bytes()};
+  }
+
+  // The same in two steps, for pages under 8 tokens: first as if it were in page 0.
+  ATTND_DEVICE KeyAndValue chunk_in_small_page(uint32_t position) const {
+    if constexpr (V::kOnViews) return chunk_at(0, position);
+    return {head_ + (position & (context_.layout.page_size() - 1)) * kVectorBytes + chunk_byte()};
+  }
+
+  ATTND_DEVICE KeyAndValue in_page_number(KeyAndValue first, uint32_t page) const {
+    if constexpr (V::kOnViews) {
+      const abi::CacheView(&cache)[2] = with_views<V>(context_).views.cache;
+      return {first.key + uint64_t{page} * cache[abi::kKey].page_stride,
+              first.value + uint64_t{page} * cache[abi::kValue].page_stride};
+    }
+    const std::byte* key = first.key + page_offset(page);
+    return {key, key + context_.layout.side_bytes()};
+  }
+
+  // As Task::page does. It is apart from the load, which would otherwise be waited for at once.
+  ATTND_DEVICE void keep_in_cache(Pages& pages) const {
+#pragma unroll
+    for (uint32_t& id : pages.ids) id = min(id, with_views<V>(context_).views.pages - 1);
+  }
+
   // The page of each run of the tile at `start`, as far as they are the item's.
   ATTND_DEVICE Pages fetch_pages(uint32_t start) const {
     const uint32_t shift = run_shift(context_);
@@ -128,6 +199,7 @@ class TileSource {
   uint32_t first_entry_;
   Range held_;
   const std::byte* head_;  // the task's keys in page 0
+  uint32_t head_number_;   // in its place, on views
   uint32_t start_;
   uint32_t page_;  // of this lane's run
 };

@@ -9,11 +9,14 @@ namespace attnd::cuda {
 
 constexpr uint32_t kConsumers = 2;  // warpgroups
 
-template <DType kCacheType, uint32_t kPaddedDim, bool kWithTimeline>
+template <DType kCacheType, uint32_t kPaddedDim, bool kWithTimeline, bool kWithViews = false>
 struct Variant {
   static constexpr DType kCache = kCacheType;
   static constexpr uint32_t kDim = kPaddedDim;
   static constexpr bool kKeepsTimeline = kWithTimeline;
+  // The pool, the tables and the tensors are a caller's, and the context is a ViewContext. Such a step has no rotation,
+  // no read-back and no staged inputs.
+  static constexpr bool kOnViews = kWithViews;
 
   // FP8 tiles are widened to f16 before the tensor cores see them, by a warpgroup of their own.
   static constexpr bool kWidens = kCache == DType::kFP8;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/shared.cuh"
+#include "attnd/kernels/cuda/attention/block/tile_source.cuh"
 #include "attnd/kernels/cuda/attention/ops/results.cuh"
 #include "attnd/kernels/cuda/ptx/wgmma.cuh"
 
@@ -92,16 +93,22 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   uint32_t start = uniform(task.item.begin) / V::kTileTokens * V::kTileTokens;
   keys.seek(task);
   values.seek(task);
-  const auto acquire = [&](auto& ring, uint32_t tile_start) {
+  const bool is_dry_run = V::kOnViews && uniform(task.is_dry_run);
+  const auto release = [&](auto& ring) {
+    if (!is_dry_run) ring.release(releases);
+  };
+  const auto acquire = [&](auto& ring, uint32_t tile_start) -> const std::byte* {
+    if (is_dry_run) return query_tile;
     const std::byte* tile = ring.acquire(owner);
-    const bool maybe_gathered = softmax.is_edge(tile_start) || !context.layout.swizzled();
+    const bool maybe_gathered =
+        softmax.is_edge(tile_start) || (V::kOnViews ? !copies_runs<V>(context) : !context.layout.swizzled());
     if (!V::kWidens && maybe_gathered) show_shared_to_async_proxy();
     return tile;
   };
 
   // The queries.
-  float units[2];
-  QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(units);
+  float units[2] = {1, 1};
+  if (!is_dry_run) QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(units);
   softmax.scale_by(units);
   consumer.sync();
   if (task.starts_command) mark<V>(context, abi::kQueriesIn);
@@ -113,7 +120,7 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   if (task.starts_command) mark<V>(context, abi::kFirstKeysIn);
   products.start_scoring(query_tile, first_keys);
   products.template finish_scoring<0>();
-  keys.release(releases);
+  release(keys);
   softmax.weigh(products.scores, start, decay);
   products.round_weights();
 
@@ -126,10 +133,10 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
     if (is_wide) consumer.pass_turn();
 
     products.template finish_scoring<1>();
-    keys.release(releases);
+    release(keys);
     softmax.weigh(products.scores, start, decay);
     products.finish_summing();
-    values.release(releases);
+    release(values);
     products.round_weights();
     products.decay_sums(decay);
   }
@@ -137,7 +144,7 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   // The last tile's sum.
   products.start_summing(acquire(values, start - V::kTileTokens));
   products.finish_summing();
-  values.release(releases);
+  release(values);
   mark<V>(context, abi::kStreamed);
   consumer.sync();  // every warp's products have finished with the query tile
   if (task.item.partial != abi::kNone) {

@@ -32,7 +32,7 @@ class Entries {
       const uint32_t entry = first + min(lane(), size_ - 1);
       position_ = first_position_ + entry / heads_;
       head_ = first_head_ + entry % heads_;
-      page_ = task_.page(context_, position_ >> layout.page_shift);
+      page_ = task_.page<V>(context_, position_ >> layout.page_shift);
       visit();
     }
   }
@@ -45,20 +45,44 @@ class Entries {
     return from_lane((task_.item.token + position_ - task_.item.position) * context_.layout.kv_heads + head_, i);
   }
 
-  // Calls `visit` with the number of each of the lane's quads, and where the pool has it for the key.
+  ATTND_DEVICE float scale(uint32_t i, abi::Side side) const {
+    if constexpr (V::kOnViews) return with_views<V>(context_).views.scales[side].of(from_lane(head_, i));
+    return side == abi::kKey ? task_.step.k_scale : task_.step.v_scale;
+  }
+
+  // Calls `visit` with the number of each of the lane's quads, and where the pool has it for the key and the value.
   template <typename Visit>
   ATTND_DEVICE void for_each_quad(uint32_t i, Visit visit) const {
     const abi::PoolLayout& layout = context_.layout;
-    std::byte* keys = context_.pool + from_lane(layout.side_offset(task_.step.layer, page_, head_, abi::kKey), i);
-    const uint32_t position = from_lane(position_, i);
-#pragma unroll
-    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
-      const uint32_t dim = Vector<V::kDim>::dim(4 * quad);
-      if (dim < V::kDim) visit(quad, keys + layout.slot_offset(position, dim * size_of(V::kCache)));
+    if constexpr (V::kOnViews) {
+      const auto vector = [&](abi::Side side) {
+        const std::byte* own =
+            with_views<V>(context_).views.cache[side].at(page_, position_ & (layout.page_size() - 1), head_);
+        return reinterpret_cast<std::byte*>(from_lane(reinterpret_cast<uintptr_t>(own), i));
+      };
+      std::byte* key = vector(abi::kKey);
+      std::byte* value = vector(abi::kValue);
+      for_each_dim(layout.head_dim, [&](uint32_t quad, uint32_t byte) { visit(quad, key + byte, value + byte); });
+    } else {
+      std::byte* keys = context_.pool + from_lane(layout.side_offset(task_.step.layer, page_, head_, abi::kKey), i);
+      const uint32_t position = from_lane(position_, i);
+      for_each_dim(V::kDim, [&](uint32_t quad, uint32_t byte) {
+        std::byte* key = keys + layout.slot_offset(position, byte);
+        visit(quad, key, key + layout.side_bytes());
+      });
     }
   }
 
  private:
+  template <typename Visit>
+  static ATTND_DEVICE void for_each_dim(uint32_t dims, Visit visit) {
+#pragma unroll
+    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
+      const uint32_t dim = Vector<V::kDim>::dim(4 * quad);
+      if (dim < dims) visit(quad, dim * size_of(V::kCache));
+    }
+  }
+
   const Context& context_;
   const Task& task_;
   uint32_t first_position_;
@@ -91,12 +115,12 @@ ATTND_DEVICE Vector<V::kDim> from_cache(const typename Entries<V>::Stored& store
   return vector;
 }
 
-// Writes the padding too, as zeros.
+// In attnd's own pool it writes the padding too, as zeros.
 template <typename V>
 ATTND_DEVICE void append(const Context& context, const Task& task) {
   constexpr uint32_t kBatch = Entries<V>::kBatch;
   const abi::StepArgs& step = task.step;
-  const Inputs<V::kDim> inputs(context, task);
+  const Inputs<V> inputs(context, task);
   Entries<V> entries(context, task);
   entries.for_each_batch([&] {
     const void* from[2 * kBatch];  // keys, then values
@@ -108,18 +132,18 @@ ATTND_DEVICE void append(const Context& context, const Task& task) {
     }
     Vector<V::kDim> vectors[2 * kBatch];
     inputs.read(from, vectors);
-    if (step.rope_pairs != 0) {
+    if (!V::kOnViews && step.rope_pairs != 0) {
       rotate_all<V::kDim, kBatch>(context, task, vectors, [&](uint32_t i) { return entries.token(i); });
     }
 
 #pragma unroll
     for (uint32_t i = 0; i < kBatch; ++i) {
       if (!entries.has(i)) break;
-      const auto key = to_cache<V>(vectors[i], step.k_scale);
-      const auto value = to_cache<V>(vectors[kBatch + i], step.v_scale);
-      entries.for_each_quad(i, [&](uint32_t quad, std::byte* to) {
-        store_quad<V::kCache>(to, key.quads[quad]);
-        store_quad<V::kCache>(to + context.layout.side_bytes(), value.quads[quad]);
+      const auto key = to_cache<V>(vectors[i], entries.scale(i, abi::kKey));
+      const auto value = to_cache<V>(vectors[kBatch + i], entries.scale(i, abi::kValue));
+      entries.for_each_quad(i, [&](uint32_t quad, std::byte* to_key, std::byte* to_value) {
+        store_quad<V::kCache>(to_key, key.quads[quad]);
+        store_quad<V::kCache>(to_value, value.quads[quad]);
       });
     }
   });
@@ -136,12 +160,12 @@ ATTND_DEVICE void read_back(const Context& context, const Task& task) {
     typename Entries<V>::Stored values[kBatch];
 #pragma unroll
     for (uint32_t i = 0; i < kBatch; ++i) {
-      entries.for_each_quad(i, [&](uint32_t quad, const std::byte* from) {
-        keys[i].quads[quad] = load_quad<V::kCache>(from);
-        values[i].quads[quad] = load_quad<V::kCache>(from + context.layout.side_bytes());
+      entries.for_each_quad(i, [&](uint32_t quad, const std::byte* key, const std::byte* value) {
+        keys[i].quads[quad] = load_quad<V::kCache>(key);
+        values[i].quads[quad] = load_quad<V::kCache>(value);
       });
     }
-    with_format(step.output_dtype, [&]<DType kType>(Format<kType>) {
+    with_format<V>(step.output_dtype, [&]<DType kType>(Format<kType>) {
 #pragma unroll
       for (uint32_t i = 0; i < kBatch; ++i) {
         if (!entries.has(i)) break;
@@ -170,9 +194,10 @@ ATTND_DEVICE void copy_bytes(std::byte* to, const std::byte* from, uint64_t byte
   }
 }
 
+template <typename V>
 ATTND_DEVICE void copy_page(const Context& context, const Task& task) {
-  const uint32_t from = task.page(context, 0);
-  const uint32_t to = task.page(context, 1);
+  const uint32_t from = task.page<V>(context, 0);
+  const uint32_t to = task.page<V>(context, 1);
   for (uint32_t layer = task.item.begin; layer < task.item.end; ++layer) {
     const auto page = [&](uint32_t id) { return context.pool + context.layout.side_offset(layer, id, 0, abi::kKey); };
     copy_bytes(page(to), page(from), context.layout.page_bytes());

@@ -103,12 +103,14 @@ ATTND_DEVICE void store_quad(std::byte* to, Quad quad) {
 template <DType kType>
 using Format = std::integral_constant<DType, kType>;
 
-// Calls `use` with a tensor's dtype as a constant.
-template <typename Use>
+// Calls `use` with a tensor's dtype as a constant. On views it has 16 bits, and is the cache's unless that is FP8.
+template <typename V, typename Use>
 ATTND_DEVICE void with_format(DType dtype, Use use) {
-  if (dtype == DType::kBF16) {
+  if constexpr (V::kOnViews && !V::kWidens) {
+    use(Format<V::kCache>{});
+  } else if (dtype == DType::kBF16) {
     use(Format<DType::kBF16>{});
-  } else if (dtype == DType::kF16) {
+  } else if (V::kOnViews || dtype == DType::kF16) {
     use(Format<DType::kF16>{});
   } else {
     use(Format<DType::kF32>{});

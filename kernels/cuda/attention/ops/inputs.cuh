@@ -7,28 +7,30 @@
 
 namespace attnd::cuda {
 
-template <uint32_t kDim>
+template <typename V>
 class Inputs {
  public:
+  static constexpr uint32_t kDim = V::kDim;
   using Stored = typename Vector<kDim>::Stored;
 
   ATTND_DEVICE Inputs(const Context& context, const Task& task)
-      : step_(task.step),
-        stage_(context.scratch.stages[task.slot()]),
+      : context_(context),
+        step_(task.step),
+        stage_(context.scratch.stages[task.slot<V>()]),
         tag_(task.command + 1),
         dims_(context.layout.head_dim) {}
 
-  ATTND_DEVICE bool are_staged() const { return step_.staged_tokens != 0; }
+  ATTND_DEVICE bool are_staged() const { return !V::kOnViews && step_.staged_tokens != 0; }
 
   // Where vector number `index` is.
-  ATTND_DEVICE const void* q(uint32_t index) const { return find(step_.q, stage_.q, index); }
-  ATTND_DEVICE const void* k(uint32_t index) const { return find(step_.k, stage_.k, index); }
-  ATTND_DEVICE const void* v(uint32_t index) const { return find(step_.v, stage_.v, index); }
+  ATTND_DEVICE const void* q(uint32_t index) const { return find(&abi::Views::q, step_.q, stage_.q, index); }
+  ATTND_DEVICE const void* k(uint32_t index) const { return find(&abi::Views::k, step_.k, stage_.k, index); }
+  ATTND_DEVICE const void* v(uint32_t index) const { return find(&abi::Views::v, step_.v, stage_.v, index); }
 
   // Both read all of theirs at once. Null ones are zeros.
   template <uint32_t kCount>
   ATTND_DEVICE void read(const void* const (&from)[kCount], Vector<kDim> (&vectors)[kCount]) const {
-    with_format(step_.input_dtype, [&]<DType kType>(Format<kType>) {
+    with_format<V>(step_.input_dtype, [&]<DType kType>(Format<kType>) {
       Stored stored[kCount];
       if (are_staged()) {
         await_staged<kType>(from, stored);
@@ -77,11 +79,14 @@ class Inputs {
   }
 
  private:
-  ATTND_DEVICE const void* find(const void* tensor, const Tagged* staged, uint32_t index) const {
+  ATTND_DEVICE const void* find(abi::TensorView abi::Views::*view, const void* tensor, const Tagged* staged,
+                                uint32_t index) const {
+    if constexpr (V::kOnViews) return (with_views<V>(context_).views.*view).at(index);
     const auto* first = static_cast<const std::byte*>(are_staged() ? staged : tensor);
     return first + size_t{index} * (dims_ * size_of(step_.input_dtype) * (are_staged() ? 2 : 1));  // with the tags
   }
 
+  const Context& context_;
   const abi::StepArgs& step_;
   const Stage& stage_;
   uint64_t tag_;

@@ -37,14 +37,14 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task) {
     }
 
     mark<V>(context, abi::kMerged);
-    with_format(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
+    with_format<V>(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
 #pragma unroll
       for (uint32_t q = 0; q < kQueries; ++q) {
         if (first_query + q * kWarps >= item.queries) break;
-        const float factor = conclude(context, task, queries[q], totals[q], lane() == 0);
+        const float factor = conclude<V>(context, task, queries[q], totals[q], lane() == 0);
 #pragma unroll
         for (float& x : sums[q].x) x *= factor;
-        sums[q].template write<kType>(task.step.out, queries[q].index, context.layout.head_dim);
+        write_out<V, kType>(context, task, queries[q].index, sums[q]);
       }
     });
   }

@@ -17,7 +17,7 @@ class Pieces {
   // Those from `first` on. Past the item's queries or pieces, they are empty.
   ATTND_DEVICE void select(const Context& context, const Task& task, uint32_t query, uint32_t first) {
     const abi::Item& item = task.item;
-    const uint32_t index = task.in_scratch(context, item.partial) + first * item.stride + query;
+    const uint32_t index = task.in_scratch<V>(context, item.partial) + first * item.stride + query;
     count_ = query < item.queries ? min(item.pieces - first, kPieces) : 0;
     denominator_ = {__float_as_uint(kEmptyDenominator.top), 0};
     stride_ = item.stride * (V::kDim / 4);
@@ -89,7 +89,7 @@ template <typename V>
 ATTND_DEVICE void erase_pieces(const Context& context, const Task& task) {
   const abi::Item item = task.item;
   for (uint32_t query = warp(); query < item.queries; query += kWarps) {
-    const uint32_t index = task.in_scratch(context, item.partial) + query;
+    const uint32_t index = task.in_scratch<V>(context, item.partial) + query;
     for (uint32_t p = lane(); p < item.pieces; p += kLanes) {
       reinterpret_cast<uint2*>(context.scratch.denominators)[index + p * item.stride] = {kUnwritten, kUnwritten};
     }

@@ -125,7 +125,7 @@ class QueryLoader {
       find_rows(first, from);
       Vector<V::kDim> rows[kBatch];
       inputs_.read(from, rows);
-      if (step.rope_pairs != 0) {
+      if (!V::kOnViews && step.rope_pairs != 0) {
         rotate_all<V::kDim, kBatch>(context_, task_, rows,
                                     [&](uint32_t i) { return from_lane(rope_offset_, first + i); });
       }
@@ -164,7 +164,7 @@ class QueryLoader {
 
   const Context& context_;
   const Task& task_;
-  Inputs<V::kDim> inputs_;
+  Inputs<V> inputs_;
   uint32_t rows_;
   std::byte* tile_;
   // Lane i has these for row i.

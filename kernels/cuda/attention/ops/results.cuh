@@ -7,17 +7,40 @@
 
 namespace attnd::cuda {
 
+template <typename V>
+ATTND_DEVICE float sink_of(const Context& context, const Task& task, Query query) {
+  if constexpr (V::kOnViews) return with_views<V>(context).views.sinks[query.head];
+  return task.constant(context, task.step.rope_pairs + query.head);
+}
+
+template <typename V>
+ATTND_DEVICE float& lse_of(const Context& context, const Task& task, Query query) {
+  if constexpr (V::kOnViews) return *reinterpret_cast<float*>(with_views<V>(context).views.lse.at(query.index));
+  return task.step.lse[query.index];
+}
+
+template <typename V, DType kType>
+ATTND_DEVICE void write_out(const Context& context, const Task& task, uint32_t index, const Vector<V::kDim>& vector) {
+  if constexpr (V::kOnViews) {
+    void* to = static_cast<std::byte*>(task.step.out) + with_views<V>(context).views.out.offset(index);
+    vector.template write<kType>(to, 0, context.layout.head_dim);
+  } else {
+    vector.template write<kType>(task.step.out, index, context.layout.head_dim);
+  }
+}
+
 // Adds the query's sink, has the `speaker` write its LSE, and returns what its sum of values must be multiplied by.
+template <typename V>
 ATTND_DEVICE float conclude(const Context& context, const Task& task, Query query, Denominator total, bool speaker) {
   const abi::StepArgs& step = task.step;
   float decay = 1;
   if (step.has_sinks) {
-    const float sink = without_overflow(task.constant(context, step.rope_pairs + query.head) * kLog2E, true);
+    const float sink = without_overflow(sink_of<V>(context, task, query) * kLog2E, true);
     const float top = fmaxf(total.top, sink);
     decay = fast_exp2(total.top - top);
     total = {top, __fmaf_rn(total.sum, decay, fast_exp2(sink - top))};
   }
-  if (step.lse != nullptr && speaker) step.lse[query.index] = (total.top + __log2f(total.sum)) * float{M_LN2};
+  if (step.lse != nullptr && speaker) lse_of<V>(context, task, query) = (total.top + __log2f(total.sum)) * float{M_LN2};
   return __fdividef(decay, total.sum) * step.v_scale;
 }
 
@@ -32,7 +55,7 @@ ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consu
     if (share.in_warp() <= 8 * half) break;
     const Denominator total = softmax.total(half);
     if (accumulator_row(half) < share.in_warp()) {
-      const uint32_t index = task.in_scratch(context, task.item.partial + share.query_at(accumulator_row(half)));
+      const uint32_t index = task.in_scratch<V>(context, task.item.partial + share.query_at(accumulator_row(half)));
       auto* denominator = reinterpret_cast<float2*>(context.scratch.denominators + index);
       if (lane() % 4 == 0) store_relaxed_gpu(*denominator, {total.top, total.sum});
       const float factor = total.sum == 0 ? 0 : __fdividef(1, total.sum);
@@ -62,14 +85,14 @@ ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consum
     if (share.in_warp() <= 8 * half) break;
     const uint32_t count = min(share.in_warp() - 8 * half, 8U);
     const Query query = locate(context, task, share.query_at(accumulator_row(half)));
-    const float factor = conclude(context, task, query, softmax.total(half), lane() % 4 == 0 && lane() / 4 < count);
+    const float factor = conclude<V>(context, task, query, softmax.total(half), lane() % 4 == 0 && lane() / 4 < count);
 
 #pragma unroll
     for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) {
       *reinterpret_cast<float2*>(at(lane() / 4, i / 4 * 8 + lane() % 4 * 2)) = {sums[i] * factor, sums[i + 1] * factor};
     }
     __syncwarp();
-    with_format(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
+    with_format<V>(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
 #pragma unroll 4
       for (uint32_t row = 0; row < count; ++row) {
         typename Vector<V::kDim>::Stored stored;
@@ -78,7 +101,7 @@ ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consum
           stored.quads[quad] = *reinterpret_cast<const Quad*>(at(row, Vector<V::kDim>::dim(4 * quad) % V::kDim));
         }
         const auto vector = Vector<V::kDim>::template decoded<DType::kF32>(stored);
-        vector.template write<kType>(task.step.out, from_lane(query.index, 4 * row), context.layout.head_dim);
+        write_out<V, kType>(context, task, from_lane(query.index, 4 * row), vector);
       }
     });
     __syncwarp();

@@ -39,18 +39,32 @@ ATTND_DEVICE void append_verbatim(const Context& context, const Task& task) {
     uint32_t pages[kBatch] = {};
     uint4* slots[kBatch] = {};
     for_each_entry([&](uint32_t i, uint32_t entry, size_t index) {
-      keys[i] = __ldcg(static_cast<const uint4*>(step.k) + index);
-      values[i] = __ldcg(static_cast<const uint4*>(step.v) + index);
-      pages[i] = task.page(context, (item.begin + entry / layout.kv_heads) >> layout.page_shift);
+      if constexpr (V::kOnViews) {
+        const abi::Views& views = with_views<V>(context).views;
+        keys[i] = __ldcg(reinterpret_cast<const uint4*>(views.k.at(index / kChunks)) + chunk);
+        values[i] = __ldcg(reinterpret_cast<const uint4*>(views.v.at(index / kChunks)) + chunk);
+      } else {
+        keys[i] = __ldcg(static_cast<const uint4*>(step.k) + index);
+        values[i] = __ldcg(static_cast<const uint4*>(step.v) + index);
+      }
+      pages[i] = task.page<V>(context, (item.begin + entry / layout.kv_heads) >> layout.page_shift);
     });
     for_each_entry([&](uint32_t i, uint32_t entry, size_t) {
-      slots[i] = reinterpret_cast<uint4*>(
-          context.pool + layout.side_offset(step.layer, pages[i], entry % layout.kv_heads, abi::kKey) +
-          layout.slot_offset(item.begin + entry / layout.kv_heads, chunk * kChunkBytes));
-      slots[i][0] = keys[i];
-      slots[i][side_chunks] = values[i];
+      const uint32_t position = item.begin + entry / layout.kv_heads;
+      const uint32_t head = entry % layout.kv_heads;
+      if constexpr (V::kOnViews) {
+        const abi::CacheView(&cache)[2] = with_views<V>(context).views.cache;
+        const uint32_t slot = position & (layout.page_size() - 1);
+        reinterpret_cast<uint4*>(cache[abi::kKey].at(pages[i], slot, head))[chunk] = keys[i];
+        reinterpret_cast<uint4*>(cache[abi::kValue].at(pages[i], slot, head))[chunk] = values[i];
+      } else {
+        slots[i] = reinterpret_cast<uint4*>(context.pool + layout.side_offset(step.layer, pages[i], head, abi::kKey) +
+                                            layout.slot_offset(position, chunk * kChunkBytes));
+        slots[i][0] = keys[i];
+        slots[i][side_chunks] = values[i];
+      }
     });
-    if (step.k_rd == nullptr) continue;
+    if (V::kOnViews || step.k_rd == nullptr) continue;
     for_each_entry([&](uint32_t i, uint32_t, size_t) {
       keys[i] = __ldcg(slots[i]);
       values[i] = __ldcg(slots[i] + side_chunks);

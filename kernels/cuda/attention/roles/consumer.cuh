@@ -3,6 +3,7 @@
 
 #include "attnd/kernels/cuda/attention/ops/attend.cuh"
 #include "attnd/kernels/cuda/attention/ops/cache.cuh"
+#include "attnd/kernels/cuda/attention/ops/fill.cuh"
 #include "attnd/kernels/cuda/attention/ops/merge.cuh"
 #include "attnd/kernels/cuda/attention/ops/verbatim_append.cuh"
 
@@ -32,13 +33,22 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
         attend<V>(context, task, consumer, shared.query_tiles[consumer.number], keys, values);
         break;
       case abi::Op::kMerge: merge<V>(context, task); break;
-      case abi::Op::kCopyPage: copy_page(context, task); break;
-      case abi::Op::kUpload: upload(context, task); break;
+      case abi::Op::kCopyPage:
+        if constexpr (!V::kOnViews) copy_page<V>(context, task);
+        break;
+      case abi::Op::kUpload:
+        if constexpr (!V::kOnViews) upload(context, task);
+        break;
+      case abi::Op::kZero:
+      case abi::Op::kPoison:
+        if constexpr (V::kOnViews) fill<V>(context, task);
+        break;
       default: break;
     }
 
     if (appends) show_global_to_async_proxy();
-    if (appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead) read_back<V>(context, task);
+    const bool reads = appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead;
+    if (!V::kOnViews && reads) read_back<V>(context, task);
   });
   if (consumer.number == 0) consumer.await_turn();  // leaves no barrier half reached
 }

@@ -16,7 +16,7 @@ class Loader {
 
   ATTND_DEVICE void run() {
     shared_.queue.read([&](Task& task) {
-      if (task.item.op == abi::Op::kAttend) load_tiles(task);
+      if (task.loads_tiles<V>()) load_tiles(task);
       if (task.ends_command) throttle_.end_command();
     });
   }
@@ -29,17 +29,17 @@ class Loader {
     const abi::Item& item = task.item;
     TileSource<V> source(context_, task, shared_.pages);
     const uint32_t old_end = item.appends ? min(max(item.position, item.begin), item.end) : item.end;
-    const bool is_gathered = run_tokens(context_) < kShortestRun;
+    const bool is_gathered = !copies_runs<V>(context_);
     owner_ = task.owner;
     uint32_t tile = 0;
     const uint32_t guessed_tiles = task.guessed_tiles;
-    shared_.prefetched.landed.wait(task.prefetch_parity);
+    if (!V::kOnViews) shared_.prefetched.landed.wait(task.prefetch_parity);
 
     source.for_each_tile([&] {
       const uint32_t start = source.start();
       if (is_gathered || source.held().begin != start || start + kTile > old_end) {
         assemble_tile(task, source, old_end);
-      } else if (tile < guessed_tiles && was_guessed(source, task.tiles_before + tile)) {
+      } else if (!V::kOnViews && tile < guessed_tiles && was_guessed(source, task.tiles_before + tile)) {
         const TileToFill keys = keys_.acquire(reader());
         keys.full.arrive_as_warp();
         throttle_.follow(keys);
@@ -72,16 +72,16 @@ class Loader {
     const Range fresh = {min(max(old_end, held.begin), held.end), held.end};
     const uint32_t run = run_tokens(context_);
     Range bulk = {(held.begin + run - 1) & -run, fresh.begin & -run};
-    if (run < kShortestRun || bulk.end < bulk.begin) bulk = {start, start};
+    if (!copies_runs<V>(context_) || bulk.end < bulk.begin) bulk = {start, start};
 
     const TileToFill keys = keys_.acquire(reader());
     const TileToFill values = values_.acquire(reader());
-    if (owner_ != kBoth && run >= kShortestRun) throttle_.admit(context_, task);
+    if (owner_ != kBoth && copies_runs<V>(context_)) throttle_.admit(context_, task);
     throttle_.follow(keys);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, keys, abi::kKey);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, values, abi::kValue);
 
-    const bool is_whole = fresh.begin - held.begin == kTile;
+    const bool is_whole = fresh.begin - held.begin == kTile && (!V::kOnViews || run < kShortestRun);
     if (is_whole) source.gather_all(keys.bytes, values.bytes);
     constexpr uint32_t kParts = 4;
 #pragma unroll 1
@@ -103,8 +103,7 @@ class Loader {
   ATTND_DEVICE void copy_runs(const TileSource<V>& source, Range tokens, const TileToFill& tile, abi::Side side) const {
     const uint32_t token = source.own_token();
     if (token < tokens.begin || token >= tokens.end) return;
-    copy_bulk(tile.bytes + token * kVectorBytes, source.own_keys() + side * context_.layout.side_bytes(),
-              run_tokens(context_) * kVectorBytes, tile.full, l2_policy(/*read_once=*/owner_ != kBoth));
+    source.copy_run(side, tile.bytes, tile.full, l2_policy(/*read_once=*/owner_ != kBoth));
   }
 
   // Whether the prefetcher has put the tile in hand, which is that one of the cycle, in its slot.

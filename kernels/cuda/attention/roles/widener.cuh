@@ -40,7 +40,7 @@ ATTND_DEVICE void run_widener(Shared<V>& shared) {
   TileReader narrow(shared.fp8(side));
   TileWriter wide(side == abi::kKey ? shared.keys() : shared.values());
   shared.queue.read([&](Task& task) {
-    if (task.item.op != abi::Op::kAttend) return;
+    if (!task.loads_tiles<V>()) return;
     for (uint32_t left = tiles_of<V>(task.item); left > 0; --left) {
       const std::byte* from = narrow.acquire(kBoth);
       const TileToFill to = wide.acquire(task.owner);

@@ -1,0 +1,216 @@
+#!/usr/bin/env python3
+"""Times attnd.ops on a GPU beside cuDNN, in CUDA graphs: inside a decoder layer, on shared prompts, and on extends."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+from attnd.ops import Attention
+
+Q_HEADS, KV_HEADS, HEAD_DIM, PAGE = 32, 8, 128, 16
+HIDDEN, INNER = 4096, 14336
+GROUP = Q_HEADS // KV_HEADS
+CALLS = 8  # in a graph
+BYTES_BETWEEN_USES = 400e6
+
+Attend = Callable[[int, Tensor], Tensor]  # of a call's number, and its q, k and v side by side
+
+
+def normal(deviation: float, *size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.bfloat16, device="cuda").normal_(0, deviation)
+
+
+def microseconds(*runs: Callable[[], object], samples: int = 41, rest: float = 0) -> list[float]:
+    """The median time of each on the GPU. Each becomes a graph, and the graphs take turns."""
+    graphs = []
+    for run in runs:
+        run()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            run()
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(samples):
+        for graph, own in zip(graphs, times, strict=True):
+            time.sleep(rest)
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(200_000)  # so that the graph is queued before the clock starts
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            own.append(1e3 * start.elapsed_time(end))
+    return [statistics.median(own) for own in times]
+
+
+class Case:
+    """Each of `prompts` has `samples` rows, which then have `own` tokens, the last `new` of them new."""
+
+    def __init__(self, prompts: int, samples: int, prompt: int, own: int, new: int = 1, fp8: bool = False) -> None:
+        self.rows, self.samples, self.prompt, self.length, self.new = (
+            prompts * samples,
+            samples,
+            prompt,
+            prompt + own,
+            new,
+        )
+        shared, pages = prompts * prompt // PAGE, (prompts * prompt + self.rows * own) // PAGE
+        ids = torch.randperm(pages, dtype=torch.int32, device="cuda")
+        first = ids[:shared].view(prompts, prompt // PAGE).repeat_interleave(samples, 0)
+        self.table = torch.cat([first, ids[shared:].view(self.rows, -1)], 1)
+        self.lengths = torch.full([self.rows], self.length, dtype=torch.int32, device="cuda")
+        self.starts = torch.arange(self.rows + 1, dtype=torch.int32, device="cuda") * new
+        pool = normal(0.5, 2, pages, PAGE, KV_HEADS, HEAD_DIM).to(torch.float8_e4m3fn if fp8 else torch.bfloat16)
+        self.copies = min(CALLS, 1 + int(-(-BYTES_BETWEEN_USES // pool.nbytes)))
+        self.pools = [pool.clone() for _ in range(self.copies)]
+        self.attention = Attention(q_heads=Q_HEADS, kv_heads=KV_HEADS, head_dim=HEAD_DIM, page_size=PAGE)
+        self.plan()
+
+        tokens = self.rows * new
+        self.qkv = torch.cat([normal(3, tokens, Q_HEADS, HEAD_DIM), normal(0.5, tokens, 2 * KV_HEADS, HEAD_DIM)], 1)
+        got = self.attnd(0, self.qkv)
+        self.attention.check()
+        self.check(got)
+
+    def plan(self) -> None:
+        self.attention.plan(self.table, self.lengths, self.starts if self.new > 1 else None)
+
+    def dense(self, rows: slice | list[int], first: int = 0, end: int | None = None) -> Tensor:
+        """[K or V, row, head, position, dim]"""
+        pages = self.table[rows, first // PAGE : (end or self.length) // PAGE]
+        held = self.pools[0].view(torch.uint8)[:, pages].view(self.pools[0].dtype).bfloat16()
+        return held.flatten(2, 3).transpose(2, 3).contiguous()
+
+    def check(self, out: Tensor) -> None:
+        """Holds the last token of the first and last rows against float64."""
+        tokens = [self.new - 1, len(out) - 1]
+        k, v = self.dense([0, -1]).double()
+        q, new_k, _ = self.qkv[tokens].double().split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
+        want = (q.view(2, KV_HEADS, GROUP, HEAD_DIM) @ k.mT / HEAD_DIM**0.5).softmax(-1) @ v
+        error = float((out[tokens].double().view_as(want) - want).norm() / want.norm())
+        if not error < 0.01 or not torch.allclose(k[:, :, -1], new_k, rtol=0.07, atol=0.002):
+            raise SystemExit(f"an append is lost, or an output has a relative error of {error:.2g}")
+
+    def attnd(self, call: int, qkv: Tensor) -> Tensor:
+        q, k, v = qkv.split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
+        keys, values = self.pools[call % self.copies]
+        return self.attention.run(q, k, v, (keys, values))
+
+    def cudnn(self) -> Attend:
+        """On contiguous K and V. An extend has no mask, and as many keys as its average token sees."""
+        first = self.dense(slice(None))
+        caches = [first] + [first.clone() for _ in range(1, self.copies if first.nbytes < 1 << 30 else 1)]
+        seen = self.length - self.new // 2
+
+        def attend(call: int, qkv: Tensor) -> Tensor:
+            cache, by_row = caches[call % len(caches)], qkv.view(self.rows, self.new, -1, HEAD_DIM).transpose(1, 2)
+            cache[:, :, :, -self.new :] = by_row[:, Q_HEADS:].unflatten(1, (2, -1)).transpose(0, 1)
+            k, v = cache[:, :, :, :seen]
+            return (
+                scaled_dot_product_attention(by_row[:, :Q_HEADS], k, v, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+            )
+
+        if self.new == 1:
+            self.check(attend(0, self.qkv))
+        return attend
+
+    def repeat(self, attend: Attend, calls: int = CALLS) -> None:
+        for call in range(calls):
+            attend(call, self.qkv)
+
+
+def in_a_layer() -> None:
+    """What attention adds to a layer of Llama-3.1-8B's shape, whose weights alone are eight times the L2."""
+    sizes = [(HIDDEN + 2 * KV_HEADS * HEAD_DIM, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
+    to_qkv, from_heads, up, down = (normal(size[1] ** -0.5, *size) for size in sizes)
+
+    def layers(attend: Attend, x: Tensor) -> None:
+        for call in range(CALLS):
+            qkv = (rms_norm(x, [HIDDEN]) @ to_qkv.T).view(len(x), -1, HEAD_DIM)
+            x = x + attend(call, qkv).flatten(1) @ from_heads.T
+            gate, value = (rms_norm(x, [HIDDEN]) @ up.T).chunk(2, 1)
+            x = x + (silu(gate) * value) @ down.T
+
+    print("| Rows x context | cuDNN | attnd | x cuDNN |\n|---|---:|---:|---:|")
+    shapes = [(1, 1024), (1, 4096), (1, 16384), (8, 4096), (8, 16384), (32, 4096), (128, 1024)]
+    for rows, context, fp8 in [*((*shape, False) for shape in shapes), (32, 4096, True)]:
+        case, x = Case(rows, 1, 0, context, fp8=fp8), normal(1, rows, HIDDEN)
+        attends: list[Attend] = [
+            lambda _, qkv: qkv[:, :Q_HEADS],
+            case.cudnn() if not fp8 else Case(rows, 1, 0, context).cudnn(),
+            case.attnd,
+        ]
+        without, *both = microseconds(*(partial(layers, attend, x) for attend in attends))
+        report(f"{rows} x {context:,}{', FP8' * fp8}", *((each - without) / CALLS for each in both))
+
+
+def report(name: str, theirs: float, ours: float) -> None:
+    print(f"| {name} | {theirs:,.1f} | {ours:,.1f} | {ours / theirs:.3f} |", flush=True)
+
+
+def shared_prompts() -> None:
+    print("| Prompts x samples, prompt, own tokens | cuDNN | attnd | x cuDNN |\n|---|---:|---:|---:|")
+    for shape in (1, 16, 16384, 64), (8, 16, 4096, 512), (8, 8, 16384, 1024), (16, 16, 512, 2048), (1, 256, 4096, 256):
+        case = Case(*shape)
+        times = microseconds(partial(case.repeat, case.cudnn()), partial(case.repeat, case.attnd), samples=11)
+        report("{} x {}, {:,}, {:,}".format(*shape), *(each / CALLS for each in times))
+
+
+def extends() -> None:
+    """In bursts of two calls, since a GPU that multiplies for longer lowers its clock."""
+    print("| New tokens, after | cuDNN | attnd | x cuDNN |\n|---|---:|---:|---:|")
+    for new, old in (256, 16384), (1024, 16384), (2048, 14336), (8192, 8192), (1024, 131072):
+        case = Case(1, 1, 0, old + new, new)
+        runs = (partial(case.repeat, attend, 2) for attend in (case.cudnn(), case.attnd))
+        report(f"{new:,}, {old:,}", *(each / 2 for each in microseconds(*runs, samples=9, rest=0.02)))
+
+
+def host_microseconds(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(21):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(20):
+            call()
+        times.append(1e6 * (time.perf_counter() - start) / 20)
+    return statistics.median(times)
+
+
+def planning() -> None:
+    print("| Step | `plan` on the GPU | `plan` on the host | `run` on the host |\n|---|---:|---:|---:|")
+    for name, shape in {
+        "1 row of 4,096": (1, 1, 0, 4096),
+        "256 rows of 4,096": (256, 1, 0, 4096),
+        "The same, 16 to a prompt": (16, 16, 3840, 256),
+        "The same, all on one prompt": (1, 256, 3840, 256),
+    }.items():
+        case = Case(*shape)
+        [on_gpu] = microseconds(partial(case.repeat, lambda *_, case=case: case.plan()))  # type: ignore[arg-type]
+        q, k, v = case.qkv.split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
+        run = partial(case.attention.run, q, k, v, (case.pools[0][0], case.pools[0][1]), torch.empty_like(q))
+        print(f"| {name} | {on_gpu / CALLS:.1f} | {host_microseconds(case.plan):.1f} | {host_microseconds(run):.1f} |")
+
+
+def main() -> None:
+    parts = {"layer": in_a_layer, "shared": shared_prompts, "extend": extends, "plan": planning}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    if not torch.cuda.is_available():
+        raise SystemExit("in_model.py needs a GPU")
+    torch.manual_seed(0)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for name, part in parts.items():
+            if only in (None, name):
+                part()
+                print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+// What consumer 1 does while its block's first item and first tiles are on their way.
+//
+// A model's weights push the kernel's code out of every cache between two layers, and fetching it from DRAM behind K and V
+// takes about 6 µs. So each block first runs one of the paths that it will need, with results that go to spare scratch,
+// and then finds the other paths in L2.
+#pragma once
+
+#include "attnd/kernels/cuda/attention/block/task.cuh"
+#include "attnd/kernels/cuda/launched/launch.h"
+
+namespace attnd::cuda {
+
+enum class DryPath { kMaskedTile, kTwoTiles, kOutputs, kFewPieces, kManyPieces, kGather, kCount };
+
+ATTND_DEVICE DryPath dry_path() { return static_cast<DryPath>(blockIdx.x % static_cast<uint32_t>(DryPath::kCount)); }
+
+// That path is the loader's: it gathers a tile with no token in it.
+ATTND_DEVICE bool dry_run_loads_a_tile() { return dry_path() == DryPath::kGather; }
+
+// The first attends or, for the second to merge, writes a result.
+template <typename V>
+ATTND_DEVICE abi::Item dry_item(uint32_t count, uint32_t partial) {
+  const DryPath path = dry_path();
+  const bool merges = path == DryPath::kFewPieces || path == DryPath::kManyPieces;
+  const abi::Op first = merges ? abi::Op::kPoison : abi::Op::kAttend;
+  const abi::Op second = merges ? abi::Op::kMerge : abi::Op::kNothing;
+  return {.op = count == 0 ? first : second,
+          .position = 2 * V::kTileTokens,
+          .begin = path == DryPath::kGather,
+          .end = path == DryPath::kTwoTiles ? 2 * V::kTileTokens : 1,
+          .queries = 1,
+          .partial = path == DryPath::kOutputs ? abi::kNone : partial,
+          .pieces = path == DryPath::kFewPieces ? 2U : 8U};
+}
+
+// By every thread, while thread 0 sets up the barriers and before the roles start.
+template <typename V>
+ATTND_DEVICE void post_dry_runs(const ViewLaunch& launch, TaskQueue& queue) {
+  const uint32_t warp_in_block = uniform(thread_in_block() / kLanes);
+  if (warp_in_block == 0) {
+    for (uint32_t count = 0; count < kDryRuns; ++count) {
+      queue.first(count).appended.arrive_as_warp(kWarps);
+      queue.first(count).posted.arrive_as_warp();
+    }
+  } else if (warp_in_block <= kDryRuns && lane() == 0) {
+    const uint32_t partial = launch.planned_partials + blockIdx.x * kDryRunPartials;
+    Task& task = queue.first(warp_in_block - 1);
+    task.item = dry_item<V>(warp_in_block - 1, partial);
+    task.step = launch.step;
+    task.step.out = launch.scratch.means + size_t{partial + 1} * V::kDim;
+    task.step.lse = nullptr;
+    task.table = reinterpret_cast<const uint32_t*>(launch.arena);  // any word will do
+    task.owner = 1;
+    task.is_dry_run = !dry_run_loads_a_tile();
+    task.tiles_before = task.parity = 0;
+    task.starts_command = task.ends_command = task.ends_launch = false;
+  }
+}
+
+}  // namespace attnd::cuda

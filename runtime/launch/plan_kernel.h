@@ -1,0 +1,23 @@
+// The parallel planner as a kernel of one block.
+#pragma once
+
+#include "attnd/runtime/plan/parallel/limits.h"
+
+namespace attnd::ops {
+
+constexpr uint32_t kPlanThreads = 1024;
+constexpr uint32_t kPlanSharedBytes = 192 << 10;
+
+struct PlanLaunch {
+  parallel::Limits limits;
+  parallel::Tables tables;
+  std::byte* workspace;  // for more rows than shared memory has room for
+  std::byte* parts;      // likewise
+  abi::PlanHeader* plan;
+  abi::Fault* fault;
+};
+
+// It takes a PlanLaunch.
+const void* plan_kernel(bool workspace_is_shared);
+
+}  // namespace attnd::ops
