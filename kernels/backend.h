@@ -23,6 +23,7 @@ struct BackendConfig {
   uint32_t threads;                                    // CPU; 0 means one a core
   std::optional<std::chrono::nanoseconds> park_after;  // CUDA; none means never
   bool keeps_timeline;                                 // CUDA
+  int gpu;  // CUDA
 };
 
 // Failures are thrown as std::runtime_error, with one line that names the cause. The destructor stops the consumer.
@@ -80,7 +81,7 @@ constexpr const char* kNoCudaBackend = "this build has no CUDA backend, as it wa
 std::unique_ptr<Backend> make_cpu_backend(const BackendConfig& config);
 std::unique_ptr<Backend> make_cuda_backend(const BackendConfig& config);
 
-// The free memory of the GPU that the CUDA backend would use. Throws, saying why, if there is no usable one.
-uint64_t free_gpu_memory();
+// Throws, saying why, if the CUDA backend cannot use that GPU.
+uint64_t free_gpu_memory(int gpu);
 
 }  // namespace attnd

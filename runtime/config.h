@@ -62,6 +62,8 @@ struct EngineConfig {
   TestHooks test_hooks;
   // Called on the same thread, once a name's lease has run out and its sequences are released.
   std::function<void(const std::string& name, size_t sequences)> on_expiry;
+  // CUDA's number for the GPU, by default 0. With one given, the engine never falls back to the CPU.
+  std::optional<int> gpu;
 };
 
 struct Description {

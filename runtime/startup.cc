@@ -49,6 +49,7 @@ void check_settings(const EngineConfig& config) {
   require_range("the limit on table_entries", limits.table_entries, uint64_t{1} << 40);
   require_range("the limit on message_bytes", limits.message_bytes, uint64_t{1} << 40);
 
+  require(!config.gpu || config.backend != BackendChoice::kCpu, "gpu is given, but the backend is cpu");
   require(config.cpu_threads <= 1024, "cpu_threads is {}, but must be at most 1024", config.cpu_threads);
   require(!config.park_after || config.park_after->count() >= 0, "park_after must not be negative");
   require(config.park_after.value_or(0ns) <= kLongestWait, "park_after must be at most a day, or else none");
@@ -83,9 +84,10 @@ std::unique_ptr<Backend> start_backend(EngineConfig& config) try {
 
   uint64_t default_bytes = kDefaultCpuPoolBytes;
   std::string why;
+  if (config.gpu) config.backend = BackendChoice::kCuda;
   if (config.backend != BackendChoice::kCpu) {
     try {
-      default_bytes = free_gpu_memory() / 10 * 9;
+      default_bytes = free_gpu_memory(config.gpu.value_or(0)) / 10 * 9;
       if (config.backend == BackendChoice::kAuto) why = "there is a usable GPU";
       config.backend = BackendChoice::kCuda;
     } catch (const std::runtime_error& error) {
@@ -103,7 +105,8 @@ std::unique_ptr<Backend> start_backend(EngineConfig& config) try {
                                                                   .first_command = config.test_hooks.first_command,
                                                                   .threads = config.cpu_threads,
                                                                   .park_after = config.park_after,
-                                                                  .keeps_timeline = config.test_hooks.keeps_timeline});
+                                                                  .keeps_timeline = config.test_hooks.keeps_timeline,
+ .gpu = config.gpu.value_or(0)});
   if (!why.empty()) spdlog::info("chose the {} backend: {}", on_gpu ? "cuda" : "cpu", why);
   return backend;
 } catch (const std::runtime_error& error) {

@@ -5,7 +5,7 @@
 
 namespace attnd {
 
-uint64_t free_gpu_memory() { throw std::runtime_error(kNoCudaBackend); }
+uint64_t free_gpu_memory(int /*gpu*/) { throw std::runtime_error(kNoCudaBackend); }
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendConfig& /*config*/) {
   throw std::runtime_error(kNoCudaBackend);

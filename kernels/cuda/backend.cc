@@ -44,9 +44,10 @@ Relay relay_before(uint64_t first, const abi::Ring& ring, uint32_t blocks) {
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendConfig& config)
-      : gpu_(usable_gpu()),
+      : gpu_(config.gpu),
+        properties_(usable_gpu(gpu_)),
         kernel_(kernel_of(config)),
-        geometry_{.blocks = static_cast<uint32_t>(gpu_.multiProcessorCount), .tile_tokens = kernel_.tile_tokens},
+        geometry_{.blocks = static_cast<uint32_t>(properties_.multiProcessorCount), .tile_tokens = kernel_.tile_tokens},
         means_(allocate_on_device<float>(partials() * abi::padded(config.layout.head_dim), "partial results")),
         pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
         launch_(make_launch(config)),
@@ -62,7 +63,7 @@ class CudaBackend final : public Backend {
     wait_until_gone();
   }
 
-  std::string device() const override { return gpu_.name; }
+  std::string device() const override { return properties_.name; }
   abi::Geometry geometry() const override { return geometry_; }
   abi::Ring& ring() override { return *ring_; }
   std::byte* arena() override { return host_arena_.get(); }
@@ -101,19 +102,19 @@ class CudaBackend final : public Backend {
   // With no GpuScope, since a default stream is that of the caller's current GPU.
   std::optional<std::string> check_stream(CudaStream stream) override {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    int gpu = GpuScope::kGpu;
+    int gpu = gpu_;
     cudaError_t error = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture);
     if (capture != cudaStreamCaptureStatusNone) return "is being captured, but a step cannot be part of a CUDA graph";
     if (error == cudaSuccess) error = cudaStreamGetDevice(static_cast<cudaStream_t>(stream), &gpu);
     if (error != cudaSuccess) return std::string("cannot be used: ") + cudaGetErrorString(cudaGetLastError());
-    if (gpu != GpuScope::kGpu) return "is on GPU " + std::to_string(gpu) + ", but the engine is on GPU 0";
-    return std::nullopt;
+    if (gpu == gpu_) return std::nullopt;
+    return "is on GPU " + std::to_string(gpu) + ", but the engine is on GPU " + std::to_string(gpu_);
   }
 
   // cudaStreamPerThread names another stream on the thread that may make the launch, so ours stands in for it.
   std::optional<CudaStream> follow(CudaStream stream) override {
     if (!is_resident() && stream != cudaStreamPerThread) return stream;
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     if (is_resident()) {
       check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the step's stream");
       return std::nullopt;
@@ -124,7 +125,7 @@ class CudaBackend final : public Backend {
 
   void precede(CudaStream stream) override {
     if (stream != cudaStreamPerThread) return;
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     order_streams(kernel_stream_.get(), cudaStreamPerThread);
   }
 
@@ -139,7 +140,7 @@ class CudaBackend final : public Backend {
 
   // Device buffers come from the stream-ordered allocator, which can free them while the kernel is resident.
   void* allocate(Memory memory, size_t bytes) override {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     if (memory != Memory::kDevice) return allocate_mapped<std::byte>(bytes).release();
     void* data = nullptr;
     const std::string doing = "allocate " + mebibytes(bytes) + " of GPU memory";
@@ -149,26 +150,26 @@ class CudaBackend final : public Backend {
   }
 
   void free(Memory memory, void* data) override {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     wait_if_aborted();
     memory == Memory::kDevice ? cudaFreeAsync(data, copy_stream_.get()) : cudaFreeHost(data);
   }
 
   // On every system that has a Hopper GPU, it sees registered memory at the host's address.
   void pin(std::span<std::byte> pages) override {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     check(cudaHostRegister(pages.data(), pages.size(), cudaHostRegisterMapped),
           "pin " + mebibytes(pages.size()) + " of host memory");
   }
 
   void unpin(std::span<std::byte> pages) override {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     wait_if_aborted();
     cudaHostUnregister(pages.data());
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, copy_stream_.get()), "copy a tensor");
     check(cudaStreamSynchronize(copy_stream_.get()), "copy a tensor");
   }
@@ -195,13 +196,13 @@ class CudaBackend final : public Backend {
   bool is_leaving() const { return is_resident() && abi::parks(*ring_) == launches_; }
 
   cudaError_t kernel_state() const {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     return cudaStreamQuery(kernel_stream_.get());
   }
 
   // A single launch may be in any stream.
   void wait_until_gone() {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     is_resident() ? cudaStreamSynchronize(kernel_stream_.get()) : cudaDeviceSynchronize();
   }
 
@@ -231,7 +232,7 @@ class CudaBackend final : public Backend {
 
   // Cooperative, as blocks wait for each other and so must all be resident. It queues behind a launch that is leaving.
   void launch(cudaStream_t stream) {
-    const GpuScope scope;
+    const GpuScope scope(gpu_);
     launch_.number = launches_ + 1;
     void* arguments[] = {&launch_};
     check(cudaLaunchCooperativeKernel(kernel_.function, geometry_.blocks, kernel_.threads, arguments,
@@ -240,7 +241,8 @@ class CudaBackend final : public Backend {
     ++launches_;
   }
 
-  const cudaDeviceProp gpu_;
+  const int gpu_;
+  const cudaDeviceProp properties_;
   const Kernel kernel_;
   const abi::Geometry geometry_;
   Stream kernel_stream_ = make_stream();
@@ -267,13 +269,13 @@ class CudaBackend final : public Backend {
 namespace attnd {
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendConfig& config) {
-  const cuda::GpuScope scope;
+  const cuda::GpuScope scope(config.gpu);
   return std::make_unique<cuda::CudaBackend>(config);
 }
 
-uint64_t free_gpu_memory() {
-  cuda::usable_gpu();
-  const cuda::GpuScope scope;
+uint64_t free_gpu_memory(int gpu) {
+  cuda::usable_gpu(gpu);
+  const cuda::GpuScope scope(gpu);
   size_t free = 0;
   size_t total = 0;
   cuda::check(cudaMemGetInfo(&free, &total), "use the GPU");

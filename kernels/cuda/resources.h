@@ -19,9 +19,7 @@ inline void check(cudaError_t error, const std::string& doing) {
 // GPU, and keeps them from invalidating a graph that some thread is capturing. Then it puts the thread back as it was.
 class GpuScope {
  public:
-  static constexpr int kGpu = 0;
-
-  explicit GpuScope(int gpu = kGpu) : gpu_(gpu) {
+  explicit GpuScope(int gpu) : gpu_(gpu) {
     cudaThreadExchangeStreamCaptureMode(&mode_);
     cudaGetDevice(&callers_gpu_);
     if (callers_gpu_ != gpu_) cudaSetDevice(gpu_);
@@ -46,7 +44,7 @@ inline int current_gpu() {
 }
 
 // Throws, saying why, unless the kernels can run on it.
-inline cudaDeviceProp usable_gpu(int index = GpuScope::kGpu) {
+inline cudaDeviceProp usable_gpu(int index) {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     throw std::runtime_error("there is no NVIDIA driver");

@@ -29,7 +29,7 @@ int main(int argc, char** argv) {
     return EXIT_FAILURE;
   }
   try {
-    if (backend == "cuda") attnd::free_gpu_memory();
+    if (backend == "cuda") attnd::free_gpu_memory(0);
   } catch (const std::runtime_error& error) {
     std::cout << "SKIPPED every test on cuda: " << error.what() << '\n';
     return ATTND_SKIPPED;

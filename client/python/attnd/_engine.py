@@ -36,6 +36,7 @@ class Engine(Cache):
         cache_size: int | None = None,
         scheduler_pages: int = 0,
         backend: str = "auto",
+        gpu: int | None = None,
         batch_invariant: bool = False,
         park_after: float = 0.0,
         look_ahead: bool = True,
@@ -62,6 +63,7 @@ class Engine(Cache):
 
         self._engine = _native.Engine(
             backend=_BACKENDS.index(backend),
+            gpu=given("gpu", gpu, 31),
             layers=whole("layers", layers),
             kv_heads=whole("kv_heads", kv_heads),
             head_dim=whole("head_dim", head_dim),
@@ -82,6 +84,7 @@ class Engine(Cache):
             max_table_entries=given("max_table_entries", max_table_entries, 64),
             max_message_bytes=given("max_message_bytes", max_message_bytes, 64),
         )
+        self._gpu = gpu or 0
         description = make_description(self._engine.describe())
         super().__init__(self._engine, description.cache, takes_cuda=description.backend == "cuda")
 
@@ -97,14 +100,16 @@ class Engine(Cache):
         if not self._takes_cuda or step.device is None or step.device.type != "cuda":
             return self._engine.submit(step, late_positions=late_positions), None
         torch = sys.modules["torch"]
-        if step.device.index != 0:
-            raise Malformed(f"the tensors are on {step.device}, but the engine is on cuda:0: set CUDA_VISIBLE_DEVICES")
+        if step.device.index != self._gpu:
+            raise Malformed(f"the tensors are on {step.device}, but the engine was made with gpu={self._gpu}")
         self._engine.check_usable()  # PyTorch would fail less clearly in a forked child
-        if torch.cuda.is_current_stream_capturing():
-            raise EngineError("a step cannot be captured in a CUDA graph: the host plans each one")
-        out, k_rd, v_rd, lse = destinations = [
-            result and torch.empty(result[1], dtype=torch_dtype(result[0]), device=step.device)
-            for result in step.results()
-        ]
-        work = self._engine.submit(step, destinations, torch.cuda.current_stream(0).cuda_stream, late_positions)
+        with torch.cuda.device(self._gpu):  # a default stream is that of the thread's current GPU
+            if torch.cuda.is_current_stream_capturing():
+                raise EngineError("a step cannot be captured in a CUDA graph, as the host plans each one: see attnd.ops")
+            out, k_rd, v_rd, lse = destinations = [
+                result and torch.empty(result[1], dtype=torch_dtype(result[0]), device=step.device)
+                for result in step.results()
+            ]
+            stream = torch.cuda.current_stream(self._gpu).cuda_stream
+            work = self._engine.submit(step, destinations, stream, late_positions)
         return work, Outputs(out, k_rd, v_rd, lse, work.free_pages)

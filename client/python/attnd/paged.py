@@ -120,6 +120,7 @@ def build_attn(weights: object, kv_cache: Any, cfg: Any, max_seq_len: int) -> Ha
         pages=len(k) * parts,
         scheduler_pages=len(k) * parts,
         backend="cuda" if k.is_cuda else "cpu",
+        gpu=k.device.index if k.is_cuda else None,
         max_rows=len(tables),
         max_tokens=max(len(tables), _COPY_TOKENS, page),
         max_q_heads=n_q,
@@ -137,7 +138,7 @@ def build_attn(weights: object, kv_cache: Any, cfg: Any, max_seq_len: int) -> Ha
     rows = [Row(row, 0, page_table=PageTable(pages)) for row, pages in enumerate(tables)]
     engine.append_attend(rows, k.new_zeros(len(rows), n_q, hd))
     if k.is_cuda:
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.current_stream(k.device).synchronize()
     return Handle(engine, [len(pages) * page_size for pages in tables], n_q, k.device)
 
 

@@ -19,6 +19,7 @@ EngineConfig config_of(const nb::kwargs& settings) {
                       .cache = {.dtype = static_cast<DType>(nb::cast<int>(settings["dtype"]))},
                       .park_after = from_seconds(nb::cast<double>(settings["park_after"])),
                       .look_ahead = nb::cast<bool>(settings["look_ahead"])};
+  set("gpu", config.gpu);
   set("layers", config.cache.layers);
   set("kv_heads", config.cache.kv_heads);
   set("head_dim", config.cache.head_dim);

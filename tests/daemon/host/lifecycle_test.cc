@@ -72,6 +72,11 @@ TEST_CASE("Without a GPU, cuda fails and auto says why it took the CPU") {
   CHECK_THAT(Daemon({"--backend", "auto"}, no_gpu).err(), ContainsSubstring("chose the cpu backend: "));
 }
 
+TEST_CASE("A daemon that is given a GPU takes that one or none") {
+  check_fails(try_to_start({"--gpu", "0", "--backend", "cpu"}), 1, "gpu is given, but the backend is cpu");
+  check_fails(try_to_start({"--gpu", "99", "--backend", "auto"}), 1, "attnd: ");
+}
+
 TEST_CASE("--help and --version answer without starting") {
   const Finished help = Process("attnd", {"--help"}).wait();
   CHECK(help.code == 0);

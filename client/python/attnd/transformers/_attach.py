@@ -102,6 +102,8 @@ def _start_engine(model: PreTrainedModel, decoder: Decoder, settings: dict[str, 
         "backend": "cuda" if on_gpu else "cpu",
         "kv_dtype": "bf16" if model.dtype == torch.bfloat16 else "f16",
     }
+    if on_gpu and settings.get("backend") != "cpu":
+        defaults["gpu"] = model.device.index
     if on_gpu and "pages" not in settings:
         defaults["cache_size"] = torch.cuda.mem_get_info(model.device)[0] // 2
     return Engine(**defaults | settings)
