@@ -52,7 +52,7 @@ struct Ring {
   // Written by the backend.
   Acknowledgement acknowledgements[kCommandSlots];
   alignas(128) uint64_t parks;        // how many launches of the kernel have decided to leave
-  uint64_t begun;                     // one more than the last command whose own launch has begun
+  uint64_t begun;                     // one more than the last command whose own launch has started all its blocks
   alignas(128) LookAhead look_ahead;  // as of when the ring last ran empty
 };
 

@@ -47,7 +47,7 @@ class CudaBackend final : public Backend {
       : gpu_(config.gpu),
         properties_(usable_gpu(gpu_)),
         kernel_(kernel_of(config)),
-        geometry_{.blocks = static_cast<uint32_t>(properties_.multiProcessorCount), .tile_tokens = kernel_.tile_tokens},
+        geometry_{.blocks = std::min<uint32_t>(properties_.multiProcessorCount, kMostBlocks), .tile_tokens = kernel_.tile_tokens},
         means_(allocate_on_device<float>(partials() * abi::padded(config.layout.head_dim), "partial results")),
         pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
         launch_(make_launch(config)),
@@ -76,6 +76,7 @@ class CudaBackend final : public Backend {
     }
     for (; launched_end_ < end && abi::control(*ring_) == abi::Control::kRun; ++launched_end_) {
       launch_.single = {launched_end_, abi::try_fetch(*ring_, launched_end_).value()};
+      launch_.single.command.step.staged_tokens = 0;  // or a block would wait for the others' stagers
       launch(static_cast<cudaStream_t>(stream.value_or(kernel_stream_.get())));
     }
     return launched_end_;
@@ -230,13 +231,13 @@ class CudaBackend final : public Backend {
     copy(relay_.get(), &relay, sizeof(relay));
   }
 
-  // Cooperative, as blocks wait for each other and so must all be resident. It queues behind a launch that is leaving.
+  // A resident kernel's blocks wait for each other, so it is cooperative. It queues behind a launch that is leaving.
   void launch(cudaStream_t stream) {
     const GpuScope scope(gpu_);
     launch_.number = launches_ + 1;
     void* arguments[] = {&launch_};
-    check(cudaLaunchCooperativeKernel(kernel_.function, geometry_.blocks, kernel_.threads, arguments,
-                                      kernel_.shared_bytes, stream),
+    const auto start = is_resident() ? cudaLaunchCooperativeKernel : cudaLaunchKernel;
+    check(start(kernel_.function, geometry_.blocks, kernel_.threads, arguments, kernel_.shared_bytes, stream),
           "launch the kernel");
     ++launches_;
   }

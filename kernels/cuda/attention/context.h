@@ -48,6 +48,14 @@ struct alignas(128) Tickets {
   uint32_t count;  // that the throttles have drawn in a command
 };
 
+constexpr uint32_t kMostBlocks = 160;
+
+// What a launch's MergeOffers have in common. It is all zeros between launches.
+struct OfferBoard {
+  alignas(128) uint64_t started;              // blocks
+  alignas(128) uint64_t offers[kMostBlocks];  // by block: one more than the first merge that it offers
+};
+
 struct Context {
   abi::PoolLayout layout;
   abi::Geometry geometry;

@@ -1,10 +1,10 @@
 // The launched kernel's dispatcher: a warp that turns the plan into the block's tasks.
 //
 // Other kernels may hold some SMs, so a block waits only for blocks that it knows to be running. Appends go to
-// whichever block asks for them. A merge may need any block's results, so it starts only once every block has.
+// whichever block asks for them, and merges as MergeOffers says.
 #pragma once
 
-#include "attnd/kernels/cuda/attention/block/task.cuh"
+#include "attnd/kernels/cuda/attention/block/merge_offers.cuh"
 #include "attnd/kernels/cuda/launched/deadline.cuh"
 #include "attnd/kernels/cuda/launched/dry_runs.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
@@ -18,23 +18,21 @@ class PlanDispatcher {
       : launch_(launch), plan_(*reinterpret_cast<const abi::PlanHeader*>(launch.arena)), queue_(queue) {}
 
   ATTND_DEVICE void run() {
-    Counters& counters = *launch_.counters;
+    const MergeOffers offers(launch_.counters->board);
     // These are all in flight together.
     const uint32_t first_item = item_word(blockIdx.x);
-    const uint32_t started_before = lane() == 0 ? increment_relaxed_gpu(counters.started) : 0;
     const bool is_void = plan_.tokens > launch_.views.tokens;
     const bool has_appends = plan_.appends != 0 && launch_.step.k != nullptr;
+    const bool started_last = offers.start();
 
-    const bool started_last = uniform(started_before) == gridDim.x - 1;
-    if (started_last && lane() == 0) {
-      store_relaxed_gpu(counters.started, 0);
-      counters.tickets.count = 0;
-    }
+    if (started_last && lane() == 0) launch_.counters->tickets.count = 0;
     if (!is_void) {
       if (has_appends) share_appends();
       for (uint32_t next = post(first_item); next != abi::kNone;) next = post(item_word(next));
-      if (blockIdx.x < plan_.merges && keeps_own_merges()) post_merges(blockIdx.x);
-      if (started_last && plan_.merges != 0) take_offered_merges();
+      if (blockIdx.x < plan_.merges && offers.keeps(blockIdx.x, queue_, tasks_)) post_merges(blockIdx.x);
+      if (started_last && plan_.merges != 0) {
+        for (uint32_t first = offers.take(); first != abi::kNone; first = offers.take()) post_merges(first);
+      }
       if (has_appends) leave_appends();
     }
     queue_.end_launch(tasks_);
@@ -63,35 +61,8 @@ class PlanDispatcher {
     counters.append_turns = counters.appended = counters.past_appends = 0;
   }
 
-  // This block has counted itself, so only the last to start can have brought the count back to 0.
-  ATTND_DEVICE bool have_all_started() const {
-    return uniform(lane() == 0 && load_relaxed_gpu(launch_.counters->started) == 0);
-  }
-
-  // If the block runs out of other work first, it offers them to the last block, and makes room for that one.
-  ATTND_DEVICE bool keeps_own_merges() const {
-    do {
-      if (have_all_started()) return true;
-    } while (!__all_sync(kAllLanes, queue_.is_done_before(tasks_)));
-    uint64_t& offer = launch_.counters->offers[blockIdx.x];
-    if (lane() == 0) store_relaxed_gpu(offer, 1);
-    fence_sc_gpu();
-    return have_all_started() && uniform(lane() == 0 && exchange_relaxed_gpu(offer, 0) != 0);
-  }
-
-  ATTND_DEVICE void take_offered_merges() {
-    __syncwarp();
-    fence_sc_gpu();
-    for (uint32_t first = 0; first < gridDim.x; first += kLanes) {
-      const bool is_taken = exchange_relaxed_gpu(launch_.counters->offers[first + lane()], 0) != 0;
-      for (uint32_t taken = __ballot_sync(kAllLanes, is_taken); taken != 0; taken &= taken - 1) {
-        post_merges(first + __ffs(taken) - 1);
-      }
-    }
-  }
-
-  ATTND_DEVICE void post_merges(uint32_t block) {
-    for (uint32_t merge = block; merge < plan_.merges; merge += gridDim.x) post(item_word(plan_.first_merge + merge));
+  ATTND_DEVICE void post_merges(uint32_t first) {
+    for (uint32_t merge = first; merge < plan_.merges; merge += gridDim.x) post(item_word(plan_.first_merge + merge));
   }
 
   // Takes this lane's word of an item, and returns the item's `next`.
@@ -142,7 +113,6 @@ class PlanDispatcher {
 
   static constexpr uint32_t kItemWords = sizeof(abi::Item) / sizeof(uint32_t);
   static constexpr uint32_t kStepWords = sizeof(abi::StepArgs) / sizeof(uint32_t);
-  static_assert(kMostBlocks % kLanes == 0);
 
   const ViewLaunch& launch_;
   const abi::PlanHeader& plan_;

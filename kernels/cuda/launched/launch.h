@@ -6,18 +6,16 @@
 
 namespace attnd::cuda {
 
-constexpr uint32_t kMostBlocks = 160;
 // The tasks that each block starts with, and the partial results that they use, after the plan's.
 constexpr uint32_t kDryRuns = 2;
 constexpr uint32_t kDryRunPartials = 2;
 
 // How a launch's blocks keep track of each other. They are zeros between launches, except for the throttles' tickets.
 struct Counters {
-  alignas(128) uint64_t started;  // blocks
+  OfferBoard board;
   alignas(128) uint64_t append_turns;
   alignas(128) uint64_t appended;             // items
   alignas(128) uint64_t past_appends;         // blocks
-  alignas(128) uint64_t offers[kMostBlocks];  // by block: 1 while its merges are for the last block to start
   Tickets tickets;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attnd/kernels/abi/late_position.h"
+#include "attnd/kernels/cuda/attention/block/merge_offers.cuh"
 #include "attnd/kernels/cuda/attention/block/timeline.cuh"
 #include "attnd/kernels/cuda/resident/prefetcher.cuh"
 #include "attnd/kernels/cuda/resident/relay_reader.cuh"
@@ -22,7 +23,11 @@ class Dispatcher {
       while (after != 0 && !launch_.is_single && !is_complete(*launch_.relay, command_.number() - after)) {
       }
       block_was_idle_ = queue_.is_done_before(tasks_);
-      for (uint32_t index = blockIdx.x; index != abi::kNone;) index = dispatch(index);
+      if (launch_.is_single && !is_upload()) merges_ = offers().start() ? Merges::kAnyOffered : Merges::kUndecided;
+      for (uint32_t index = blockIdx.x; index != abi::kNone;) {
+        index = dispatch(index);
+        if (index == abi::kNone && merges_ == Merges::kAnyOffered) index = take_offer();
+      }
       if (!is_upload()) guessed_tiles_ = 0;  // it may have written to them
       guess = ATTND_FIELD(command_, guess);
     }
@@ -32,6 +37,26 @@ class Dispatcher {
   }
 
  private:
+  // Which merges the block runs. In a resident launch, all blocks are running, so each has its own.
+  enum class Merges { kOwn, kUndecided, kAnyOffered };
+  // The index of an item that does nothing but end the command.
+  static constexpr uint32_t kClosingItem = abi::kNone - 1;
+
+  ATTND_DEVICE MergeOffers offers() const { return MergeOffers(launch_.relay->board); }
+
+  // For the block's first merge, which is not yet posted.
+  ATTND_DEVICE void keep_or_offer(abi::Item& item, uint32_t index) {
+    merges_ = Merges::kOwn;
+    if (!offers().keeps(index, queue_, tasks_ - 1) && lane() == 0) item.op = abi::Op::kNothing, item.next = abi::kNone;
+    __syncwarp();
+  }
+
+  ATTND_DEVICE uint32_t take_offer() {
+    if (const uint32_t first = offers().take(); first != abi::kNone) return first;
+    merges_ = Merges::kOwn;
+    return kClosingItem;
+  }
+
   ATTND_DEVICE void look_ahead(abi::Guess& guess) {
     if (guess.plan != abi::kNone && command_.finds_all_idle()) {
       prefetcher_.start(guess, tiles_);
@@ -45,13 +70,16 @@ class Dispatcher {
     Task& task = queue_.claim(tasks_++);
     abi::Item& item = task.item;
     const uint32_t plan = ATTND_FIELD(command_, plan);
-    if (const uint32_t bytes = ATTND_FIELD(command_, upload_bytes); bytes == abi::kNone) {
+    if (index == kClosingItem) {
+      if (lane() == 0) item = {};
+    } else if (const uint32_t bytes = ATTND_FIELD(command_, upload_bytes); bytes == abi::kNone) {
       put_word(item, item_word(plan + index * sizeof(abi::Item), /*is_first=*/index == blockIdx.x));
     } else {
       first_item_offset_ = abi::kNone;
       if (lane() == 0) item = abi::upload_item({.plan = plan, .upload_bytes = bytes}, blockIdx.x, gridDim.x);
     }
     __syncwarp();
+    if (merges_ == Merges::kUndecided && item.op == abi::Op::kMerge) keep_or_offer(item, index);
 
     static_assert(offsetof(abi::Command, step) == 0);
     if (item.step == 0) {
@@ -78,7 +106,7 @@ class Dispatcher {
       task.guessed_tiles = guessed_tiles_;
       task.prefetch_parity = prefetcher_.parity();
       task.starts_command = index == blockIdx.x;
-      task.ends_command = next == abi::kNone;
+      task.ends_command = next == abi::kNone && merges_ != Merges::kAnyOffered;
       task.ends_launch = false;
     }
     tiles_ = (tiles_ + tiles) % kTileCycle;
@@ -122,6 +150,7 @@ class Dispatcher {
   uint32_t tiles_ = 0;
   uint32_t guessed_tiles_ = 0;  // of those to come
   OwnerChooser owners_;
+  Merges merges_ = Merges::kOwn;
   bool block_was_idle_;  // when the command came
 };
 

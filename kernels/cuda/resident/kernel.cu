@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
       launch, [](Shared<V>&) {}, [&](Shared<V>& shared) { Dispatcher<V>(launch, shared).run(); },
       [&](Shared<V>& shared) { run_retirer<V>(launch, shared.queue); },
       [&](Shared<V>&) {
-        if (blockIdx.x != 0) return run_input_stager(launch);
-        launch.is_single ? run_watchdog(launch) : run_poller(launch);
+        if (launch.is_single) return run_watchdog(launch);
+        blockIdx.x == 0 ? run_poller(launch) : run_input_stager(launch);
       });
 }
 

@@ -21,6 +21,10 @@ struct Relay {
   uint64_t parks;
   uint64_t idle_before;  // the poller found the ring empty, with every command before this one complete
   alignas(128) abi::LookAhead look_ahead;
+
+  // For launches of one command.
+  OfferBoard board;
+  uint32_t watchdogs;  // that have started in this one
 };
 
 // A slot's count of arrivals once this command is complete.
@@ -34,7 +38,7 @@ struct Launch : Context {
   uint64_t park_after_ns;
   uint64_t number;  // from 1: `parks` reaches this when the launch leaves
 
-  // A kernel that parks at once is launched for each command, and reads no ring.
+  // A kernel that parks at once is launched for each command, and reads no ring. Its blocks need not all run at once.
   bool is_single;
   struct {
     uint64_t number;

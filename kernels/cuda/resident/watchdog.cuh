@@ -24,10 +24,11 @@ class AbortTimer {
   uint64_t trap_at_ = ~uint64_t{0};
 };
 
-// Takes the poller's place in a launch of one command. It seldom asks the host, since the launch cannot end meanwhile.
+// Takes the place of the poller and the stagers in a launch of one command. Only the last block to start keeps it, as
+// an earlier one would hold an SM that another needs. It seldom asks the host, since the launch cannot end meanwhile.
 ATTND_DEVICE void run_watchdog(const Launch& launch) {
   constexpr uint64_t kIntervalNs = 10'000'000;
-  if (lane() != 0) return;
+  if (lane() != 0 || atomicInc(&launch.relay->watchdogs, gridDim.x - 1) != gridDim.x - 1) return;
   store_relaxed_sys(launch.ring->begun, launch.single.number + 1);
   AbortTimer timer;
   for (uint64_t asked = nanoseconds(); !is_complete(*launch.relay, launch.single.number);) {

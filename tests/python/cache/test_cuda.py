@@ -99,6 +99,40 @@ def test_the_host_does_not_wait_for_a_step_or_for_pos():
     handle.check()
 
 
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_a_launched_step_ends_while_other_kernels_hold_some_sms(tokens, on_host):
+    data = draw(0, 12000)
+    _, k, v = on_gpu(data)
+    last = [tensor[-tokens:].cpu() if on_host else tensor[-tokens:] for tensor in on_gpu(data)]
+    rows = [Row(1, len(k) - tokens, tokens, rewind=True)]
+    with attnd.Engine(backend="cuda", **SHAPE | {"pages": 1000}) as engine:
+        engine.append_attend([Row(1, tokens=len(k))], k=k, v=v)
+        alone = engine.append_attend(rows, *last).out
+        torch.cuda._sleep(1)  # a kernel's first launch waits for the whole GPU
+        torch.cuda.synchronize()
+        mine, *others = (torch.cuda.Stream() for _ in range(5))
+        for other in others:
+            with torch.cuda.stream(other):
+                torch.cuda._sleep(4 * LONG_CYCLES)
+        with torch.cuda.stream(mine):
+            outs = [engine.append_attend(rows, *last).out for _ in range(20)]
+        mine.synchronize()
+        assert not any(other.query() for other in others)
+        assert all(torch.equal(out, alone) for out in outs)
+
+
+def test_the_last_gpu_can_be_chosen_and_one_past_it_is_refused():
+    gpus, data = torch.cuda.device_count(), draw(0, 9)
+    with attnd.Engine(gpu=gpus - 1, **SHAPE) as engine:
+        tensors = [tensor.to(f"cuda:{gpus - 1}") for tensor in on_gpu(data)]
+        assert_close(engine.append_attend([Row(1, tokens=9)], *tensors).out, attend(*data)[0])
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(attnd.EngineError, match=f"GPU {gpus}"):
+        attnd.Engine(gpu=gpus, **SHAPE)
+    torch.cuda.synchronize()
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_capture_in_a_graph_is_refused(engine):
     q, k, v = on_gpu(draw(0, 1))
