@@ -158,9 +158,10 @@ struct Engine::State {
     return first_of(validate_placed(read, config.cache, config.limits), keeper.check(name.sequences, read));
   }
 
-  void enqueue(Job& job, Handle handle, Name& name, Work work, std::span<const Row> rows) {
+  void enqueue(Job& job, Handle handle, Name& name, Work work, std::span<const Row> rows, bool writes_alone = true) {
     job.handle = handle;
-    job.shape = shapes.shape_of(work, rows, name.sequences);
+    job.shape = shapes.shape_of(work, rows, name.sequences, writes_alone);
+    if (writes_alone) job.handovers = keeper.handovers();
     name.last_job = batcher.add(job);
   }
 
@@ -169,7 +170,7 @@ struct Engine::State {
     job->copies = keeper.apply(name.sequences, step);
     job->outputs.free_pages = keeper.free_pages();
     const Work work{step.k.has_value(), job->args.group, job->args.window, step.late_positions.has_value()};
-    enqueue(*job, id.handle, name, work, step.rows);
+    enqueue(*job, id.handle, name, work, step.rows, keeper.writes_alone(name.sequences, step));
     name.lineage.changes += step.k.has_value();
     if (id.number != 0) {
       name.calls.record({id.number, {}, keeper.free_pages(), keeper.version(), given_positions(step.rows)});
@@ -291,6 +292,7 @@ Result<Opened> Engine::open(std::string_view name, std::chrono::milliseconds lea
     return refuse(Reason::kNoSlots, "name is new, but {} are open, which is the limit", s.names.size());
   }
   if (auto objection = s.check_not_draining()) return *objection;
+  s.keeper.hand_over();
   return s.names.open(name, lease, for_move);
 }
 

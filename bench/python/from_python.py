@@ -127,6 +127,30 @@ def calls(bin_dir: Path, backend: str) -> None:
                 print(f"| {name} | {time_route(cache, 1, device)} | {time_route(cache, 32, device)} |", flush=True)
 
 
+def host_time(device: str) -> None:
+    """Until a step is queued, on an idle GPU. Its first layer needs a new plan, and its second has the same."""
+    print("| Context | New plan | Same plan |\n|---|---|---|")
+    for context in 16384, 524288:
+        tokens, chunk = 200 if device == "cuda" else 3, 8192
+        with attnd.Engine(layers=2, pages=(context + tokens) // PAGE + 1, backend=device) as cache:
+            k, v = normal(0.5, 2, chunk, KV_HEADS, device=device)
+            for i in range(2 * context // chunk):
+                cache.append_attend([attnd.Row(0, tokens=chunk)], k=k, v=v, layer=i % 2, skip_read_back=True)
+            token = draw_token(1, device)
+            times: list[list[float]] = [[], []]
+            for i in range(2 * tokens):
+                start = time.perf_counter()
+                pending = cache.submit([0], *token, layer=i % 2)
+                times[i % 2].append(1e6 * (time.perf_counter() - start))
+                out = pending.result().out.cpu()
+            held = (
+                torch.cat([old.repeat(context // chunk, 1, 1), new.expand(tokens, -1, -1)]).transpose(0, 1)
+                for old, new in [(k, token[1]), (v, token[2])]
+            )
+            check(out, reference(token[0][0], *held).cpu())
+        print(f"| {context:,} | {statistics.median(times[0]):.0f} | {statistics.median(times[1]):.0f} |", flush=True)
+
+
 def beside_a_model(bin_dir: Path, device: str) -> None:
     """Each layer multiplies by 128 MiB of weights, and then attends to 1 x 16,384."""
     layers, context = 8, 16384
@@ -241,10 +265,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="where attnd is")
     parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", choices=["calls", "beside", "drop-in", "generate"])
+    parser.add_argument("--only", choices=["calls", "host", "beside", "drop-in", "generate"])
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    parts: dict[str, Callable[[str], None]] = {"calls": partial(calls, arguments.bin)}
+    parts: dict[str, Callable[[str], None]] = {"calls": partial(calls, arguments.bin), "host": host_time}
     parts["beside"] = partial(beside_a_model, arguments.bin)
     for name, part in (parts | {"drop-in": drop_in, "generate": generate}).items():
         if arguments.only in (None, name):

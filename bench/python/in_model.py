@@ -53,13 +53,8 @@ class Case:
     """Each of `prompts` has `samples` rows, which then have `own` tokens, the last `new` of them new."""
 
     def __init__(self, prompts: int, samples: int, prompt: int, own: int, new: int = 1, fp8: bool = False) -> None:
-        self.rows, self.samples, self.prompt, self.length, self.new = (
-            prompts * samples,
-            samples,
-            prompt,
-            prompt + own,
-            new,
-        )
+        self.prompts, self.samples, self.rows = prompts, samples, prompts * samples
+        self.prompt, self.length, self.new = prompt, prompt + own, new
         shared, pages = prompts * prompt // PAGE, (prompts * prompt + self.rows * own) // PAGE
         ids = torch.randperm(pages, dtype=torch.int32, device="cuda")
         first = ids[:shared].view(prompts, prompt // PAGE).repeat_interleave(samples, 0)
@@ -120,6 +115,27 @@ class Case:
             self.check(attend(0, self.qkv))
         return attend
 
+    def cascade(self) -> Attend:
+        """cuDNN on each prompt once, cuDNN on each row's own tokens, and a merge."""
+        both = self.dense(slice(0, None, self.samples), end=self.prompt), self.dense(slice(None), first=self.prompt)
+        caches = [[cache.clone() for cache in both] for _ in range(self.copies)]
+
+        def with_lse(q: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+            out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, cache[0], cache[1], None, True)[:2]
+            return out, lse.view(*q.shape[:3], 1)
+
+        def attend(call: int, qkv: Tensor) -> Tensor:
+            prompts, own = caches[call % self.copies]
+            q = qkv[:, :Q_HEADS]
+            own[:, :, :, -1] = qkv[:, Q_HEADS:].unflatten(1, (2, -1)).transpose(0, 1)
+            by_prompt = with_lse(q.unflatten(0, (self.prompts, -1)).transpose(1, 2), prompts)
+            first, first_lse = (each.transpose(1, 2).flatten(0, 1) for each in by_prompt)
+            rest, rest_lse = (each.flatten(1, 2) for each in with_lse(q.unflatten(1, (KV_HEADS, -1)), own))
+            return rest.lerp(first, (first_lse - rest_lse).sigmoid().bfloat16())
+
+        self.check(attend(0, self.qkv))
+        return attend
+
     def repeat(self, attend: Attend, calls: int = CALLS) -> None:
         for call in range(calls):
             attend(call, self.qkv)
@@ -150,16 +166,17 @@ def in_a_layer() -> None:
         report(f"{rows} x {context:,}{', FP8' * fp8}", *((each - without) / CALLS for each in both))
 
 
-def report(name: str, theirs: float, ours: float) -> None:
-    print(f"| {name} | {theirs:,.1f} | {ours:,.1f} | {ours / theirs:.3f} |", flush=True)
+def report(name: str, *times: float) -> None:
+    """cuDNN's is the first, and attnd's the last."""
+    print(f"| {name} |", *(f"{each:,.1f} |" for each in times), f"{times[-1] / times[0]:.3f} |", flush=True)
 
 
 def shared_prompts() -> None:
-    print("| Prompts x samples, prompt, own tokens | cuDNN | attnd | x cuDNN |\n|---|---:|---:|---:|")
+    print("| Prompts x samples, prompt, own tokens | cuDNN | Cascade | attnd | x cuDNN |\n|---|---:|---:|---:|---:|")
     for shape in (1, 16, 16384, 64), (8, 16, 4096, 512), (8, 8, 16384, 1024), (16, 16, 512, 2048), (1, 256, 4096, 256):
         case = Case(*shape)
-        times = microseconds(partial(case.repeat, case.cudnn()), partial(case.repeat, case.attnd), samples=11)
-        report("{} x {}, {:,}, {:,}".format(*shape), *(each / CALLS for each in times))
+        runs = (partial(case.repeat, attend) for attend in (case.cudnn(), case.cascade(), case.attnd))
+        report("{} x {}, {:,}, {:,}".format(*shape), *(each / CALLS for each in microseconds(*runs, samples=11)))
 
 
 def extends() -> None:

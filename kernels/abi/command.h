@@ -56,9 +56,18 @@ struct Guess {
   uint32_t layer = 0;
 };
 
+// Adds an entry to a page table that is already in the device's arena. No command has yet needed that word.
+struct alignas(8) Patch {
+  uint32_t offset;
+  uint32_t page;
+};
+
 struct alignas(16) Command {
   StepArgs step;                  // the items' step 0
-  uint32_t more_steps;            // arena offset of the StepArgs of steps 1 and up
+  union {
+    uint32_t more_steps;  // arena offset of the StepArgs of steps 1 and up
+    uint32_t patches;     // of an upload; they follow its bytes
+  };
   uint32_t plan;                  // arena offset of the plan, or of the bytes to upload
   uint32_t upload_bytes = kNone;  // unless kNone, the command is an upload and has no plan
   // If not 0, no block starts until the command this many before, and so every earlier one, is complete.
@@ -67,11 +76,15 @@ struct alignas(16) Command {
 };
 
 // A block's share of an upload.
-constexpr Item upload_item(const Command& command, uint32_t block, uint32_t blocks) {
-  const uint32_t share = (command.upload_bytes / kArenaAlignment + blocks - 1) / blocks * kArenaAlignment;
+constexpr Item upload_item(uint32_t offset, uint32_t bytes, uint32_t patches, uint32_t block, uint32_t blocks) {
+  const uint32_t share = (bytes / kArenaAlignment + blocks - 1) / blocks * kArenaAlignment;
+  const uint32_t patch_share = (patches + blocks - 1) / blocks;
+  const uint32_t first_patch = std::min(block * patch_share, patches);
   return {.op = Op::kUpload,
-          .begin = command.plan + std::min(block * share, command.upload_bytes),
-          .end = command.plan + std::min((block + 1) * share, command.upload_bytes)};
+          .table = offset + bytes + first_patch * uint32_t{sizeof(Patch)},
+          .begin = offset + std::min(block * share, bytes),
+          .end = offset + std::min((block + 1) * share, bytes),
+          .pieces = std::min(patch_share, patches - first_patch)};
 }
 
 }  // namespace attnd::abi

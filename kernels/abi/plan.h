@@ -1,4 +1,4 @@
-// A plan is the work list of one command: an array of items, then the tables of pages and members that they refer to.
+// A plan is the work list of one command: an array of items, then the members that they refer to.
 //
 // Block b starts at item b and follows `next`. A plan names no layer and no tensor, so a token's layers share one.
 #pragma once
@@ -27,7 +27,8 @@ enum class Op : uint8_t {
   kRead,
   // Copies the first page at `table` to the second, in layers [begin, end).
   kCopyPage,
-  // Copies bytes [begin, end) of the host's arena to the device's. Made by `upload_item`, and in no plan.
+  // Copies bytes [begin, end) of the host's arena to the device's, and applies the `pieces` patches that lie at offset
+  // `table` of the host's. Made by `upload_item`, and in no plan.
   kUpload,
   // Stand in for kAttend, and give its queries zeros or NaN. They are for the padding and the bad rows of a caller's
   // pool.
@@ -48,7 +49,7 @@ struct alignas(16) Item {
   uint32_t next = kNone;  // the block's next item
 
   // The row.
-  uint32_t table = 0;          // position p is in the page at the plan's 32-bit word table + p / page_size (mod 2^32)
+  uint32_t table = 0;          // position p is in the page at the plan's word table + p / page_size, an int32_t
   uint32_t position = 0;       // of its first token
   uint32_t rope_position = 0;  // likewise
   uint32_t token = 0;          // its first token's index in the step's tensors
@@ -70,6 +71,7 @@ struct alignas(16) Item {
   uint32_t pieces = 0;
   uint32_t stride = 0;
 
+  constexpr bool has_row() const { return op != Op::kNothing && op != Op::kCopyPage; }
   constexpr bool is_shared() const { return members != kNone; }
 };
 static_assert(sizeof(Item) == 64);

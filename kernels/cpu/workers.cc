@@ -62,12 +62,7 @@ bool Workers::aborted() const { return abi::control(ring_) == abi::Control::kAbo
 
 void Workers::work(uint32_t block) {
   for (uint64_t number = first_command_; const auto command = take(number); ++number) {
-    if (command->upload_bytes != abi::kNone) {
-      const abi::Item share = abi::upload_item(*command, block, geometry_.blocks);
-      std::memcpy(arena_.at(share.begin), host_arena_ + share.begin, share.end - share.begin);
-    } else {
-      run_plan(*command, number, block);
-    }
+    command->upload_bytes != abi::kNone ? upload(*command, block) : run_plan(*command, number, block);
     if (aborted()) return;
 
     // The chain of additions hands every block's writes to the last one, whose acknowledgement releases them.
@@ -93,6 +88,14 @@ std::optional<abi::Command> Workers::take(uint64_t number) {
     acknowledged_.wait([&] { return abi::is_complete(ring_, number - command->after) || aborted(); });
   }
   return aborted() ? std::nullopt : command;
+}
+
+void Workers::upload(const abi::Command& command, uint32_t block) {
+  const abi::Item share = abi::upload_item(command.plan, command.upload_bytes, command.patches, block, geometry_.blocks);
+  std::memcpy(arena_.at(share.begin), host_arena_ + share.begin, share.end - share.begin);
+  for (const abi::Patch patch : std::span(reinterpret_cast<const abi::Patch*>(host_arena_ + share.table), share.pieces)) {
+    *arena_.at<uint32_t>(patch.offset) = patch.page;
+  }
 }
 
 void Workers::run_plan(const abi::Command& command, uint64_t number, uint32_t block) {

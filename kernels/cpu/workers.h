@@ -36,6 +36,7 @@ class Workers {
 
   void work(uint32_t block);
   std::optional<abi::Command> take(uint64_t number);
+  void upload(const abi::Command& command, uint32_t block);
   void run_plan(const abi::Command& command, uint64_t number, uint32_t block);
   void run_item(const Task& task, uint64_t number, Workspace& work);
 

@@ -1,6 +1,7 @@
 #include "attnd/runtime/cache/sequence_table.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "attnd/common/random.h"
 #include "attnd/common/rounding.h"
@@ -64,6 +65,7 @@ SequenceKeeper::SequenceKeeper(const CacheConfig& cache, const Limits& limits)
     : cache_(cache),
       limits_(limits),
       pages_(cache.scheduler_pages, cache.pages - cache.scheduler_pages),
+      scheduler_holders_(cache.scheduler_pages),
       page_scales_(cache.layers, cache.scheduler_pages),
       next_lineage_(random_word()) {}
 
@@ -288,6 +290,17 @@ bool SequenceKeeper::is_intact(const SequenceTable& sequences, const Step& step,
   });
 }
 
+// One of the engine's pages is copied before a second holder writes to it.
+bool SequenceKeeper::writes_alone(const SequenceTable& sequences, const Step& step) const {
+  if (!step.k || cache_.scheduler_pages == 0) return true;
+  return !step.late_positions && std::ranges::all_of(claims_of(sequences, step), [&](const Claim& claim) {
+    const size_t first = claim.row.position / cache_.page_size;
+    const auto written = claim.sequence->table.entries().first(divide_up(end_of(claim.row), cache_.page_size));
+    const auto is_alone = [&](PageId page) { return scheduler_holders_[page] == 1; };
+    return !claim.in_scheduler_pages() || std::ranges::all_of(written.subspan(first), is_alone);
+  });
+}
+
 Sequence& SequenceKeeper::find_or_start(SequenceTable& sequences, const Row& row) {
   const auto [found, is_new] = sequences.try_emplace(row.sequence);
   Sequence& sequence = found->second;
@@ -309,38 +322,46 @@ void SequenceKeeper::set_length(Sequence& sequence, uint32_t layer, uint32_t len
 
 void SequenceKeeper::replace_entries(Sequence& sequence, const PageTable& update) {
   // A scheduler may send the same entries for every layer. They keep their version, and so their plan.
-  if (std::ranges::equal(std::span(sequence.table).subspan(update.keep), update.pages)) return;
-  truncate(sequence, update.keep);
-  sequence.table.insert(sequence.table.end(), update.pages.begin(), update.pages.end());
-  entries_ += update.pages.size();
+  const auto old = sequence.table.entries().subspan(update.keep);
+  const size_t same = std::ranges::mismatch(old, update.pages).in1 - old.begin();
+  truncate(sequence, update.keep + same);
+  const auto added = update.pages.subspan(same);
+  if (added.empty()) return;
+  for (const PageId page : added) handovers_ += scheduler_holders_[page]++ > 0;
+  sequence.table.write(sequence.table.size(), added);
+  entries_ += added.size();
   sequence.table_version = ++versions_;
 }
 
 void SequenceKeeper::truncate(Sequence& sequence, size_t entries) {
   if (entries >= sequence.table.size()) return;
-  if (!sequence.in_scheduler_pages()) {
-    for (const PageId page : std::span(sequence.table).subspan(entries)) pages_.let_go(page);
+  for (const PageId page : sequence.table.entries().subspan(entries)) {
+    sequence.in_scheduler_pages() ? static_cast<void>(--scheduler_holders_[page]) : pages_.let_go(page);
   }
+  ++handovers_;
   entries_ -= sequence.table.size() - entries;
-  sequence.table.resize(entries);
-  if (entries < sequence.table.capacity() / 2) sequence.table.shrink_to_fit();
+  sequence.table.truncate(entries);
   sequence.table_version = ++versions_;
 }
 
 void SequenceKeeper::make_writable(Sequence& sequence, const Row& row, std::vector<PageCopy>& copies) {
-  for (size_t i = row.position / cache_.page_size; i * cache_.page_size < end_of(row); ++i) {
-    if (i == sequence.table.size()) {
-      sequence.table.push_back(pages_.take());
-      ++entries_;
-    } else if (const PageId shared = sequence.table[i]; pages_.holders(shared) > 1) {
-      sequence.table[i] = pages_.take();
-      pages_.let_go(shared);
-      copies.push_back({shared, sequence.table[i]});
-    } else {
-      continue;
-    }
-    sequence.table_version = ++versions_;
+  const size_t first = row.position / cache_.page_size;
+  const size_t end = divide_up(end_of(row), cache_.page_size);
+  const auto held = sequence.table.entries().subspan(first, std::min(end, sequence.table.size()) - first);
+  const auto is_shared = [&](PageId page) { return pages_.holders(page) > 1; };
+  if (first + held.size() == end && std::ranges::none_of(held, is_shared)) return;
+
+  std::vector<PageId> pages(held.begin(), held.end());
+  for (PageId& page : pages) {
+    if (!is_shared(page)) continue;
+    const PageId shared = std::exchange(page, pages_.take());
+    pages_.let_go(shared);
+    ++handovers_;
+    copies.push_back({shared, page});
   }
+  for (; first + pages.size() < end; ++entries_) pages.push_back(pages_.take());
+  sequence.table.write(first, pages);
+  sequence.table_version = ++versions_;
 }
 
 // The other calls
@@ -432,11 +453,11 @@ void SequenceKeeper::fork(SequenceTable& sequences, SequenceId source, std::span
   child.is_orphan = false;
   std::ranges::fill(child.cut_at, ++versions_);
   if (length) {
-    child.table.resize(divide_up(*length, cache_.page_size));
+    child.table.truncate(divide_up(*length, cache_.page_size));
     std::ranges::fill(child.lengths, *length);
     child.table_version = ++versions_;
   }
-  for (const PageId page : child.table) pages_.share(page, targets.size());
+  for (const PageId page : child.table.entries()) pages_.share(page, targets.size());
   for (const SequenceId target : targets) {
     child.lineage = {next_lineage_++};
     sequences.emplace(target, child);
@@ -447,6 +468,7 @@ void SequenceKeeper::fork(SequenceTable& sequences, SequenceId source, std::span
 
 void SequenceKeeper::transfer(SequenceTable& from, SequenceId id, SequenceTable& to, const Lineage& lineage) {
   Sequence& sequence = to.insert(from.extract(id)).position->second;
+  ++handovers_;
   sequence.lineage = lineage;
   sequence.is_orphan = false;
   sequence.table_version = ++versions_;

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "attnd/runtime/cache/page_list.h"
 #include "attnd/runtime/cache/page_scales.h"
 #include "attnd/runtime/cache/pages.h"
 #include "attnd/runtime/config.h"
@@ -17,7 +18,7 @@
 namespace attnd {
 
 struct Sequence {
-  std::vector<PageId> table;
+  PageList table;
   std::vector<uint32_t> lengths;    // by layer; empty in the scheduler's pages
   uint64_t table_version = 0;       // two tables with the same version have the same entries
   std::vector<uint64_t> cut_at;     // by layer: the cache's version when it was started, or last lost tokens
@@ -68,6 +69,13 @@ class SequenceKeeper {
   uint64_t version() const { return versions_; }
   // Whether the step's rows still have the tokens and the tables that they had at that version.
   static bool is_intact(const SequenceTable& sequences, const Step& step, uint64_t version);
+
+  // While this count stays the same, no page passes from one client to another, and none gains a second.
+  uint64_t handovers() const { return handovers_; }
+  // For when a name has a new client.
+  void hand_over() { ++handovers_; }
+  // Whether each page that the step has appended to is in only one entry of any table.
+  bool writes_alone(const SequenceTable& sequences, const Step& step) const;
 
   Objection check(const SequenceTable& sequences, const Step& step, const Reservation& own = {}) const;
   // Returns the shared pages that must be copied before the step's appends.
@@ -121,11 +129,13 @@ class SequenceKeeper {
   CacheConfig cache_;
   Limits limits_;
   PageAllocator pages_;
+  std::vector<uint64_t> scheduler_holders_;  // by page of the scheduler's: the entries that have it
   PageScales page_scales_;
   uint64_t sequences_ = 0;
   uint64_t entries_ = 0;
   Room reserved_;  // by all names
   uint64_t versions_ = 0;
+  uint64_t handovers_ = 0;
   uint64_t next_lineage_;  // from a random start, so that no two daemons give the same
 };
 

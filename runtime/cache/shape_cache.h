@@ -16,8 +16,9 @@ class ShapeCache {
  public:
   explicit ShapeCache(const CacheConfig& cache) : page_size_(cache.page_size), written_(cache.scheduler_pages) {}
 
-  // The rows' sequences must exist, and their tables cover them.
-  std::shared_ptr<StepShape> shape_of(Work work, std::span<const Row> rows, const SequenceTable& sequences);
+  // The rows' sequences must exist, and their tables cover them. `writes_alone` is as the SequenceKeeper says.
+  std::shared_ptr<StepShape> shape_of(Work work, std::span<const Row> rows, const SequenceTable& sequences,
+                                      bool writes_alone);
 
  private:
   struct RowKey {
@@ -34,7 +35,7 @@ class ShapeCache {
     std::shared_ptr<StepShape> shape;
   };
 
-  std::shared_ptr<StepShape> make_shape(Work work);
+  std::shared_ptr<StepShape> make_shape(Work work, bool writes_alone);
   bool shares_a_written_page(const StepShape& shape);
 
   uint32_t page_size_;

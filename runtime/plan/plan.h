@@ -1,16 +1,27 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
-#include "attnd/kernels/abi/plan.h"
+#include "attnd/common/rounding.h"
+#include "attnd/kernels/abi/command.h"
+#include "attnd/runtime/plan/table_range.h"
 
 namespace attnd {
 
-// The host's form of one command's work list. In the arena, the tables follow the items.
+// The entries that the arena sets aside for a table, so that it can grow in place for a while.
+inline size_t room_for(const TableRange& table) {
+  const size_t entries = table.pages.size();
+  return round_up(entries + 1 + std::min<size_t>(entries / 8, 1024), abi::kArenaAlignment / sizeof(PageId));
+}
+
+// The host's form of one command's work list. In the arena, the words follow the items, and the tables lie elsewhere.
 struct Plan {
   std::vector<abi::Item> items;
-  std::vector<uint32_t> tables;
+  std::vector<uint32_t> words;     // members, and the pages to copy
+  std::vector<TableRange> tables;  // until it is in the arena, the `table` of an item with a row is an index into these
+  size_t table_room = 0;           // for them all
   uint64_t tiles = 0;     // a rough measure of the work, for the watchdog
   uint64_t attended = 0;  // positions of one K/V head each
   bool attends = false;
@@ -21,7 +32,9 @@ struct Plan {
   uint64_t arena_generation = 0;
   uint32_t arena_offset = 0;
 
-  size_t bytes() const { return items.size() * sizeof(abi::Item) + tables.size() * sizeof(uint32_t); }
+  size_t own_bytes() const { return items.size() * sizeof(abi::Item) + words.size() * sizeof(uint32_t); }
+  // The most that it adds to the arena.
+  size_t bytes() const { return own_bytes() + table_room * sizeof(PageId); }
 };
 
 }  // namespace attnd

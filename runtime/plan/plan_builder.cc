@@ -28,16 +28,21 @@ void PlanBuilder::start() {
   std::iota(last_items_.begin(), last_items_.end(), 0);
   merges_.clear();
   partials_ = 0;
-  last_pages_ = {};
 }
 
 Item PlanBuilder::in_row(Item item, const RowShape& row) {
-  if (last_pages_.data() != row.pages.data() || last_pages_.size() != row.pages.size()) {
-    last_pages_ = row.pages;
-    last_table_ = plan_.tables.size() - row.first_entry;
-    plan_.tables.insert(plan_.tables.end(), row.pages.begin(), row.pages.end());
+  const TableRange& table = row.table;
+  const TableRange* last = plan_.tables.empty() ? nullptr : &plan_.tables.back();
+  // Two ranges of one shape that meet become one, or each would take the other's place in the arena.
+  if (last != nullptr && last->id == table.id && last->first <= table.first && table.first <= last->end() &&
+      last->pages.data() + (table.first - last->first) == table.pages.data()) {
+    plan_.table_room -= room_for(*last);
+    plan_.tables.back().pages = {last->pages.data(), std::max(last->end(), table.end()) - last->first};
+  } else {
+    plan_.tables.push_back(table);
   }
-  item.table = last_table_;
+  plan_.table_room += room_for(plan_.tables.back());
+  item.table = plan_.tables.size() - 1;
   item.position = row.position;
   item.rope_position = row.rope_position;
   item.token = row.token;
@@ -46,15 +51,15 @@ Item PlanBuilder::in_row(Item item, const RowShape& row) {
 
 uint32_t PlanBuilder::table_for(PageCopy copy) {
   plan_.touches_every_layer = true;
-  plan_.tables.insert(plan_.tables.end(), {copy.from, copy.to});
-  return plan_.tables.size() - 2;
+  plan_.words.insert(plan_.words.end(), {copy.from, copy.to});
+  return plan_.words.size() - 2;
 }
 
 uint32_t PlanBuilder::table_for(std::span<const RowShape* const> rows) {
-  const uint32_t first = plan_.tables.size();
+  const uint32_t first = plan_.words.size();
   for (const RowShape* row : rows) {
     for (uint32_t i = 0; i < row->tokens; ++i)
-      plan_.tables.insert(plan_.tables.end(), {row->token + i, row->rope_position + i});
+      plan_.words.insert(plan_.words.end(), {row->token + i, row->rope_position + i});
   }
   return first;
 }
@@ -139,7 +144,7 @@ void PlanBuilder::finish() {
   add_merges();
   const uint32_t item_words = plan_.items.size() * sizeof(Item) / sizeof(uint32_t);
   for (Item& item : plan_.items) {
-    item.table += item_words;
+    if (item.op == Op::kCopyPage) item.table += item_words;
     if (item.is_shared()) item.members += item_words;
   }
   finished_.push_back(std::move(plan_));

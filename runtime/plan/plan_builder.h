@@ -14,7 +14,7 @@ class PlanBuilder {
  public:
   PlanBuilder(abi::Geometry geometry, std::vector<Plan>& finished);
 
-  // Puts the row's pages in the plan, unless they were the last to go in, and returns the item with the row's fields.
+  // Adds the row's table to the plan's, and returns the item with the row's fields.
   abi::Item in_row(abi::Item item, const RowShape& row);
   // Returns the `table` of an item that needs these two pages.
   uint32_t table_for(PageCopy copy);
@@ -46,8 +46,6 @@ class PlanBuilder {
   std::vector<uint32_t> last_items_;  // by block
   std::vector<abi::Item> merges_;     // one for each run of queries with as many pieces
   uint32_t partials_ = 0;
-  std::span<const PageId> last_pages_;
-  uint32_t last_table_ = 0;
 };
 
 }  // namespace attnd

@@ -2,10 +2,9 @@
 // It has no layer and no tensors, so a token's layers have the same one.
 #pragma once
 
-#include <span>
+#include <memory>
 #include <vector>
 
-#include "attnd/kernels/abi/page.h"
 #include "attnd/runtime/plan/plan.h"
 
 namespace attnd {
@@ -30,28 +29,25 @@ struct RowShape {
   uint32_t position = 0;
   uint32_t tokens = 0;
   uint32_t rope_position = 0;
-  uint32_t token = 0;             // the first one's index in the step's tensors
-  uint32_t first_entry = 0;       // the part of its table that the row touches starts here
-  std::span<const PageId> pages;  // and has these
+  uint32_t token = 0;  // the first one's index in the step's tensors
+  TableRange table;    // the entries that it touches
 
   // The row without the pages that its tokens cannot be in.
   RowShape new_tokens_only(const Work& work, uint32_t page_size) const {
-    const uint32_t entry = work.is_late ? first_entry : position / page_size;
-    return {position, tokens, rope_position, token, entry, pages.subspan(entry - first_entry)};
+    return work.is_late ? *this : within(position, position + tokens, page_size);
   }
 
   // The row with only the pages under positions [begin, end).
   RowShape within(uint32_t begin, uint32_t end, uint32_t page_size) const {
-    const uint32_t entry = begin / page_size;
-    return {position, tokens, rope_position,
-            token,    entry,  pages.subspan(entry - first_entry, (end - 1) / page_size + 1 - entry)};
+    return {position, tokens, rope_position, token, table.part(begin / page_size, (end - 1) / page_size + 1)};
   }
 };
 
 struct StepShape {
   Work work;
   std::vector<RowShape> rows;  // without the padding
-  std::vector<PageId> pages;   // what the rows' spans point into
+  std::vector<std::shared_ptr<const void>> holds;  // on the rows' tables
+  size_t held_entries = 0;
   // Each new token is read by one item alone, which can therefore append it. Otherwise appends get a command first.
   bool appends_inline = false;
   std::vector<Plan> plans;  // for the step by itself; made by the batcher when it first needs them

@@ -30,7 +30,7 @@ class Finder {
     }
     // Any order of the pages' bytes puts the rows with a common prefix next to each other.
     std::ranges::stable_sort(candidates_, {}, [this](const Candidate& candidate) {
-      const std::span<const PageId> pages = candidate.row->pages;
+      const std::span<const PageId> pages = candidate.row->table.pages;
       return std::pair(cut_alike(candidate),
                        std::string_view(reinterpret_cast<const char*>(pages.data()), pages.size_bytes()));
     });
@@ -70,12 +70,12 @@ class Finder {
 
   uint32_t shared_end(const Candidate& a, const Candidate& b) const {
     if (cut_alike(a) != cut_alike(b)) return 0;
-    const uint32_t pages = std::ranges::mismatch(a.row->pages, b.row->pages).in1 - a.row->pages.begin();
+    const uint32_t pages = std::ranges::mismatch(a.row->table.pages, b.row->table.pages).in1 - a.row->table.pages.begin();
     if (pages == 0) return 0;
     const uint32_t shorter = std::min(a.row->position, b.row->position);
     const uint32_t begin = a.split.begin();
     const uint32_t end = a.split.start_of(
-        a.split.piece_at(std::min((a.row->first_entry + pages) << config_.layout.page_shift, shorter)));
+        a.split.piece_at(std::min((a.row->table.first + pages) << config_.layout.page_shift, shorter)));
     return is_worth_sharing(begin, end) && end - begin >= (shorter - begin) / kLeastSharedPart ? end : 0;
   }
 
@@ -86,7 +86,7 @@ class Finder {
     for (size_t i = 0; i < rest.size(); ++i) {
       if (i > 0 && rest[i].shared_end == 0) return i;
       queries += rest[i].row->tokens * work_.group;
-      pages += rest[i].row->pages.size();
+      pages += rest[i].row->table.pages.size();
       if (i == 0 || (queries <= abi::kWideQueries && pages <= kMostPages)) continue;
       size_t size = i;
       for (size_t fewer = i; fewer > i / 2; --fewer) {

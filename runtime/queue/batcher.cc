@@ -19,7 +19,7 @@ constexpr std::chrono::seconds kLeaveInterval(1);
 // Decode steps gain from company. Others fill the backend by themselves, or need commands of their own first.
 bool is_mergeable(const Job& job) {
   const StepShape& shape = *job.shape;
-  if (!job.copies.empty() || job.stream || shape.work.is_late) return false;
+  if (!job.copies.empty() || job.stream || shape.work.is_late || !job.handovers) return false;
   return shape.work.group > 0 && (shape.appends_inline || !shape.work.appends);
 }
 
@@ -42,9 +42,7 @@ Batcher::Batcher(Backend& backend, BufferPool& buffers, const BatcherConfig& con
     : backend_(backend),
       buffers_(buffers),
       config_(config),
-      writer_(backend.ring(), backend.arena(), config.planner.layout.layers, config.test_hooks.first_command),
-      batch_touches_(config.planner.layout.pages),
-      batch_writes_(config.planner.layout.pages) {}
+      writer_(backend.ring(), backend.arena(), config.planner.layout.layers, config.test_hooks.first_command) {}
 
 Batcher::~Batcher() {
   if (!failed_) abi::set_control(backend_.ring(), abi::Control::kLeave);
@@ -224,36 +222,15 @@ void Batcher::finish_jobs() {
 void Batcher::take_jobs() {
   batch_.jobs = {queued_.front()};
   queued_.pop_front();
+  if (!is_mergeable(*batch_.jobs.front())) return;
   const auto can_join = [&](const Job& job) {
-    return is_mergeable(job) && std::ranges::find(batch_.jobs, job.handle, &Job::handle) == batch_.jobs.end();
+    return is_mergeable(job) && job.handovers == batch_.jobs.front()->handovers &&
+           std::ranges::find(batch_.jobs, job.handle, &Job::handle) == batch_.jobs.end();
   };
-  if (queued_.empty() || !is_mergeable(*batch_.jobs.front()) || !can_join(*queued_.front())) return;
-
-  batch_touches_.clear();
-  batch_writes_.clear();
-  try_merge(*batch_.jobs.front());
-  while (!queued_.empty() && batch_.jobs.size() < kMostMergedSteps && can_join(*queued_.front()) &&
-         try_merge(*queued_.front())) {
+  while (!queued_.empty() && batch_.jobs.size() < kMostMergedSteps && can_join(*queued_.front())) {
     batch_.jobs.push_back(queued_.front());
     queued_.pop_front();
   }
-}
-
-// Adds the job's pages to the batch's, unless one of the two writes a page that the other touches.
-bool Batcher::try_merge(const Job& job) {
-  const StepShape& shape = *job.shape;
-  std::vector<PageId> writes;
-  for (const RowShape& row : shape.rows) {
-    const auto pages = row.new_tokens_only(shape.work, config_.planner.layout.page_size()).pages;
-    if (shape.work.appends) writes.insert(writes.end(), pages.begin(), pages.end());
-  }
-  if (std::ranges::any_of(writes, [&](PageId page) { return batch_touches_.contains(page); }) ||
-      std::ranges::any_of(shape.pages, [&](PageId page) { return batch_writes_.contains(page); })) {
-    return false;
-  }
-  for (const PageId page : writes) batch_writes_.insert(page);
-  for (const PageId page : shape.pages) batch_touches_.insert(page);
-  return true;
 }
 
 void Batcher::plan_batch() {

@@ -12,7 +12,6 @@
 #include <string>
 
 #include "attnd/common/fork_guard.h"
-#include "attnd/runtime/cache/pages.h"
 #include "attnd/runtime/plan/planner.h"
 #include "attnd/runtime/queue/ring_writer.h"
 
@@ -71,7 +70,6 @@ class Batcher {
   void send_batch();
   void finish_jobs();
   void take_jobs();
-  bool try_merge(const Job& job);
   void plan_batch();
   void stop_taking_commands();
   void fail(const std::string& cause);
@@ -88,8 +86,6 @@ class Batcher {
   Batch batch_;
   std::deque<Job*> sent_;
   std::optional<CudaStream> stream_;  // of the commands in flight
-  PageSet batch_touches_;
-  PageSet batch_writes_;
 
   bool someone_polls_ = false;
   std::vector<Job*> sleepers_;

@@ -25,6 +25,8 @@ struct Job {
   Handle handle{};
   std::shared_ptr<StepShape> shape;
   std::vector<PageCopy> copies;
+  // Jobs with the same number and different handles write no page that another touches. None means that it may.
+  std::optional<uint64_t> handovers;
 
   // The batcher's, under its lock.
   uint64_t number = 0;  // from 1, in the order of acceptance

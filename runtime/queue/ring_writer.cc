@@ -26,7 +26,7 @@ void RingWriter::retire() {
 
 bool RingWriter::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahead) {
   if (!has_room()) return false;
-  size_t most_bytes = (arena_.holds(plan) ? 0 : plan.bytes()) + 2 * size_t{abi::kArenaAlignment};
+  size_t most_bytes = (arena_.holds(plan) ? 0 : plan.bytes()) + 3 * size_t{abi::kArenaAlignment};
   for (const Job* job : jobs) {
     most_bytes += sizeof(abi::StepArgs) + job->constants.size() * sizeof(float) + abi::kArenaAlignment;
   }
@@ -46,8 +46,9 @@ bool RingWriter::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahe
     args.constants = arena_.place(job->constants);
   }
   command.more_steps = arena_.place(std::as_bytes(std::span(more_steps)));
-  if (const Arena::Range unsent = arena_.take_unsent(); unsent.bytes > 0) {
-    publish({.plan = unsent.offset, .upload_bytes = unsent.bytes}, last_clearing_, 0);
+  // A patch cannot overtake the upload of its table, which the command after that one has made every block wait for.
+  if (const Arena::Upload unsent = arena_.take_unsent(); unsent.bytes > 0) {
+    publish({.patches = unsent.patches, .plan = unsent.offset, .upload_bytes = unsent.bytes}, last_clearing_, 0);
     last_for_all_ = next_;
   }
 
@@ -63,7 +64,7 @@ bool RingWriter::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahe
 void RingWriter::clear_arena() {
   arena_.clear();
   hints_.forget();
-  publish({.upload_bytes = 0}, 0, 0);
+  publish({.patches = 0, .upload_bytes = 0}, 0, 0);
   last_clearing_ = next_;
 }
 

@@ -20,8 +20,8 @@ void require(bool holds, const char* rule) {
 
 uint32_t word_at(const Plan& plan, uint32_t word) {
   const uint32_t index = word - static_cast<uint32_t>(plan.items.size() * sizeof(Item) / sizeof(uint32_t));
-  require(index < plan.tables.size(), "a table's entry lies among the plan's tables");
-  return plan.tables[index];
+  require(index < plan.words.size(), "a word lies among the plan's");
+  return plan.words[index];
 }
 
 // Each block's items, last first.
@@ -163,9 +163,9 @@ class Replay {
   void check_pages(const Item& item, const RowShape& row) const {
     require(item.begin < item.end && item.end <= row.position + row.tokens, "an item has positions, all of its row");
     const uint32_t shift = config_.layout.page_shift;
-    require(item.begin >> shift >= row.first_entry, "an item touches no page behind the window");
+    require(item.begin >> shift >= row.table.first, "an item touches no page behind the window");
     for (uint32_t entry = item.begin >> shift; entry <= (item.end - 1) >> shift; ++entry) {
-      require(page_at(*plan_, item, entry) == row.pages[entry - row.first_entry], "an item finds its row's pages");
+      require(page_at(*plan_, item, entry) == row.table.pages[entry - row.table.first], "an item finds its row's pages");
     }
   }
 
@@ -261,6 +261,12 @@ Derivations replay(std::span<const StepShape* const> steps, std::span<const Plan
   return replay.finish();
 }
 
-PageId page_at(const Plan& plan, const Item& item, uint32_t entry) { return word_at(plan, item.table + entry); }
+PageId page_at(const Plan& plan, const Item& item, uint32_t entry) {
+  if (!item.has_row()) return word_at(plan, item.table + entry);
+  require(item.table < plan.tables.size(), "an item's table is one of the plan's");
+  const TableRange& table = plan.tables[item.table];
+  require(entry >= table.first && entry < table.end(), "an item's table has its entries");
+  return table.pages[entry - table.first];
+}
 
 }  // namespace attnd::testing

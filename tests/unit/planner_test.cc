@@ -41,15 +41,15 @@ class Steps {
       row.sequence = sequences_.size();
       Sequence& sequence = sequences_[row.sequence];
       sequence.table_version = row.sequence;
-      sequence.table.resize(((row.position + row.tokens - 1) >> config_.layout.page_shift) + 1);
-      for (PageId& page : sequence.table) page = pages_taken_++ * 40503 % kPages;  // odd, so none repeats
+      std::vector<PageId> pages(((row.position + row.tokens - 1) >> config_.layout.page_shift) + 1);
+      for (PageId& page : pages) page = pages_taken_++ * 40503 % kPages;  // odd, so none repeats
+      sequence.table.write(0, pages);
       if (!ancestors.contains(i)) continue;
       const Row& ancestor = rows[ancestors.at(i).row];
       const uint32_t common = std::min({ancestors.at(i).tokens, ancestor.position, row.position});
-      std::copy_n(sequences_[ancestor.sequence].table.begin(), common >> config_.layout.page_shift,
-                  sequence.table.begin());
+      sequence.table.write(0, sequences_[ancestor.sequence].table.entries().first(common >> config_.layout.page_shift));
     }
-    steps_.push_back(owned_.emplace_back(shapes_.shape_of(work, rows, sequences_)).get());
+    steps_.push_back(owned_.emplace_back(shapes_.shape_of(work, rows, sequences_, false)).get());
   }
 
   std::vector<Plan> plan() const { return plan_steps(steps_, config_); }

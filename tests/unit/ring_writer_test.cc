@@ -42,7 +42,7 @@ struct Rig {
   RingWriter writer;
 };
 
-Plan plan_of(size_t pages) { return {.items = {{}}, .tables = std::vector<uint32_t>(pages)}; }
+Plan plan_of(size_t pages) { return {.items = {{}}, .words = std::vector<uint32_t>(pages)}; }
 
 TEST_CASE("A token's layers share one upload, and do not wait for each other", "[ring-writer]") {
   Rig rig;
@@ -130,7 +130,7 @@ TEST_CASE("A guess names the next layer, with the plan that its kind of layer ha
   CHECK(guess_after(full[1], 5) == std::pair(full[1].arena_offset, 0U));
   CHECK(guess_after(full[1], 0, false).first == abi::kNone);
 
-  Plan huge = plan_of((abi::kArenaBytes - 512) / sizeof(PageId));
+  Plan huge = plan_of((abi::kArenaBytes - 640) / sizeof(PageId));
   CHECK(guess_after(huge, 3) == std::pair(0U, 4U));  // the others have left the arena
 }
 

@@ -41,7 +41,7 @@ class Traffic {
     std::set<PageId> held;
     std::map<SequenceId, Layers> found;
     for (const auto& [id, sequence] : sequences_) {
-      held.insert(sequence.table.begin(), sequence.table.end());
+      held.insert(sequence.table.entries().begin(), sequence.table.entries().end());
       const uint32_t longest = std::ranges::max(sequence.lengths);
       REQUIRE(sequence.table.size() == (longest + cache_.page_size - 1) / cache_.page_size);
       Layers& layers = found[id] = Layers(kLayers);

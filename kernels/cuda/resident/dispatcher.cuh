@@ -76,7 +76,8 @@ class Dispatcher {
       put_word(item, item_word(plan + index * sizeof(abi::Item), /*is_first=*/index == blockIdx.x));
     } else {
       first_item_offset_ = abi::kNone;
-      if (lane() == 0) item = abi::upload_item({.plan = plan, .upload_bytes = bytes}, blockIdx.x, gridDim.x);
+      const uint32_t patches = ATTND_FIELD(command_, patches);
+      if (lane() == 0) item = abi::upload_item(plan, bytes, patches, blockIdx.x, gridDim.x);
     }
     __syncwarp();
     if (merges_ == Merges::kUndecided && item.op == abi::Op::kMerge) keep_or_offer(item, index);

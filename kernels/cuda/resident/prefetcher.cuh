@@ -65,7 +65,7 @@ class Prefetcher {
   // And of the memory's speed. Going no faster leaves no queue for a step that it did not expect to wait behind.
   static constexpr uint32_t kBytesANanosecond = 23;
 
-  ATTND_DEVICE uint32_t plan_word(uint32_t index) const {
+  ATTND_DEVICE uint32_t plan_word(int32_t index) const {
     return __ldcg(reinterpret_cast<const uint32_t*>(launch_.arena + guess_.plan) + index);
   }
 

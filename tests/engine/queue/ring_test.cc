@@ -111,6 +111,20 @@ TEST_CASE("A page passes between names whose steps wait together", "[ring][merge
   for (Scheduler& name : names) name.finish();
 }
 
+TEST_CASE("A name's new client sees the step that its last one left waiting", "[ring][merge]") {
+  Scheduler s;
+  s.fill(1, 3000);
+  {
+    const Hold hold(s.engine());
+    s.fill_ring();
+    s.submit({{1, 3000}});
+    s.reopen();
+    s.submit({{1, 3001}});
+  }
+  s.finish();
+  CHECK(s.engine().statistics().merged_steps == 0);
+}
+
 TEST_CASE("Names that share the scheduler's pages see each other's steps in order", "[ring][merge][scheduler-pages]") {
   Scheduler s({.scheduler_pages = 1});
   std::deque<Scheduler> names = more_names(s, 24);

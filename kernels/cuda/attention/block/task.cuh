@@ -41,7 +41,7 @@ struct Task {
   Barrier done;      // every reader has finished with it
   Barrier vacant;    // and so has the retirer
 
-  ATTND_DEVICE uint32_t word(const Context& context, uint32_t index) const {
+  ATTND_DEVICE uint32_t word(const Context& context, int32_t index) const {
     return __ldcg(reinterpret_cast<const uint32_t*>(context.arena + plan) + index);
   }
 

@@ -187,7 +187,7 @@ class TileSource {
       if (i * kLanes << shift >= kTile) break;
       const uint32_t position = start + ((i * kLanes + lane()) << shift);
       if (position < min(held_.end, start + kTile) && position + (1 << shift) > held_.begin) {
-        pages.ids[i] = __ldcg(table_ + (first_entry_ + (position >> context_.layout.page_shift)));
+        pages.ids[i] = __ldcg(table_ + static_cast<int32_t>(first_entry_ + (position >> context_.layout.page_shift)));
       }
     }
     return pages;

@@ -207,6 +207,11 @@ ATTND_DEVICE void copy_page(const Context& context, const Task& task) {
 
 ATTND_DEVICE void upload(const Context& context, const Task& task) {
   const abi::Item& item = task.item;
+  // The last threads take the patches, since a short copy leaves them idle.
+  for (uint32_t i = kWarpgroupThreads - 1 - thread_in_warpgroup(); i < item.pieces; i += kWarpgroupThreads) {
+    const auto [offset, page] = __ldcg(reinterpret_cast<const uint2*>(context.host_arena + item.table) + i);
+    *reinterpret_cast<uint32_t*>(context.arena + offset) = page;
+  }
   copy_bytes(context.arena + item.begin, context.host_arena + item.begin, item.end - item.begin);
 }
 
