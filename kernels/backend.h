@@ -23,7 +23,7 @@ struct BackendConfig {
   uint32_t threads;                                    // CPU; 0 means one a core
   std::optional<std::chrono::nanoseconds> park_after;  // CUDA; none means never
   bool keeps_timeline;                                 // CUDA
-  int gpu;  // CUDA
+  int gpu;                                             // CUDA
 };
 
 // Failures are thrown as std::runtime_error, with one line that names the cause. The destructor stops the consumer.

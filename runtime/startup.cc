@@ -106,7 +106,7 @@ std::unique_ptr<Backend> start_backend(EngineConfig& config) try {
                                                                   .threads = config.cpu_threads,
                                                                   .park_after = config.park_after,
                                                                   .keeps_timeline = config.test_hooks.keeps_timeline,
- .gpu = config.gpu.value_or(0)});
+                                                                  .gpu = config.gpu.value_or(0)});
   if (!why.empty()) spdlog::info("chose the {} backend: {}", on_gpu ? "cuda" : "cpu", why);
   return backend;
 } catch (const std::runtime_error& error) {

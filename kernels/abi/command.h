@@ -63,7 +63,7 @@ struct alignas(8) Patch {
 };
 
 struct alignas(16) Command {
-  StepArgs step;                  // the items' step 0
+  StepArgs step;  // the items' step 0
   union {
     uint32_t more_steps;  // arena offset of the StepArgs of steps 1 and up
     uint32_t patches;     // of an upload; they follow its bytes

@@ -91,9 +91,11 @@ std::optional<abi::Command> Workers::take(uint64_t number) {
 }
 
 void Workers::upload(const abi::Command& command, uint32_t block) {
-  const abi::Item share = abi::upload_item(command.plan, command.upload_bytes, command.patches, block, geometry_.blocks);
+  const abi::Item share =
+      abi::upload_item(command.plan, command.upload_bytes, command.patches, block, geometry_.blocks);
   std::memcpy(arena_.at(share.begin), host_arena_ + share.begin, share.end - share.begin);
-  for (const abi::Patch patch : std::span(reinterpret_cast<const abi::Patch*>(host_arena_ + share.table), share.pieces)) {
+  for (const abi::Patch patch :
+       std::span(reinterpret_cast<const abi::Patch*>(host_arena_ + share.table), share.pieces)) {
     *arena_.at<uint32_t>(patch.offset) = patch.page;
   }
 }

@@ -7,7 +7,8 @@ namespace attnd {
 constexpr size_t kRecentShapes = 64;
 constexpr size_t kRecentPages = 1 << 22;
 
-std::shared_ptr<StepShape> ShapeCache::shape_of(Work work, std::span<const Row> rows, const SequenceTable& sequences, bool writes_alone) {
+std::shared_ptr<StepShape> ShapeCache::shape_of(Work work, std::span<const Row> rows, const SequenceTable& sequences,
+                                                bool writes_alone) {
   key_.clear();
   sequences_.clear();
   for (const Row& row : rows) {
@@ -43,8 +44,8 @@ std::shared_ptr<StepShape> ShapeCache::make_shape(Work work, bool writes_alone) 
   }
 
   const auto is_narrow = [&](const RowShape& row) { return row.tokens * work.group <= abi::kNarrowQueries; };
-  shape->appends_inline =
-      work.appends && work.group > 0 && std::ranges::all_of(shape->rows, is_narrow) && (writes_alone || !shares_a_written_page(*shape));
+  shape->appends_inline = work.appends && work.group > 0 && std::ranges::all_of(shape->rows, is_narrow) &&
+                          (writes_alone || !shares_a_written_page(*shape));
   return shape;
 }
 

@@ -22,8 +22,8 @@ struct Plan {
   std::vector<uint32_t> words;     // members, and the pages to copy
   std::vector<TableRange> tables;  // until it is in the arena, the `table` of an item with a row is an index into these
   size_t table_room = 0;           // for them all
-  uint64_t tiles = 0;     // a rough measure of the work, for the watchdog
-  uint64_t attended = 0;  // positions of one K/V head each
+  uint64_t tiles = 0;              // a rough measure of the work, for the watchdog
+  uint64_t attended = 0;           // positions of one K/V head each
   bool attends = false;
   bool appends = false;
   bool touches_every_layer = false;

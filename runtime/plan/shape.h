@@ -45,7 +45,7 @@ struct RowShape {
 
 struct StepShape {
   Work work;
-  std::vector<RowShape> rows;  // without the padding
+  std::vector<RowShape> rows;                      // without the padding
   std::vector<std::shared_ptr<const void>> holds;  // on the rows' tables
   size_t held_entries = 0;
   // Each new token is read by one item alone, which can therefore append it. Otherwise appends get a command first.

@@ -70,7 +70,8 @@ class Finder {
 
   uint32_t shared_end(const Candidate& a, const Candidate& b) const {
     if (cut_alike(a) != cut_alike(b)) return 0;
-    const uint32_t pages = std::ranges::mismatch(a.row->table.pages, b.row->table.pages).in1 - a.row->table.pages.begin();
+    const uint32_t pages =
+        std::ranges::mismatch(a.row->table.pages, b.row->table.pages).in1 - a.row->table.pages.begin();
     if (pages == 0) return 0;
     const uint32_t shorter = std::min(a.row->position, b.row->position);
     const uint32_t begin = a.split.begin();

@@ -161,7 +161,8 @@ void add_backend_flags(Group group, EngineConfig& engine) {
   group.choice("--backend", engine.backend,
                {{"auto", BackendChoice::kAuto}, {"cuda", BackendChoice::kCuda}, {"cpu", BackendChoice::kCpu}},
                "auto (the default) takes a usable GPU, or else the CPU");
-  group.number("--gpu", engine.gpu, "Which GPU, as CUDA numbers them (default 0); implies --backend cuda", 0, INT32_MAX);
+  group.number("--gpu", engine.gpu, "Which GPU, as CUDA numbers them (default 0); implies --backend cuda", 0,
+               INT32_MAX);
   group.toggle("--batch-invariant", engine.batch_invariant, "A row's bits do not depend on the other rows");
   group.text("--park-after", "TIME|never", "Silence after which the kernel leaves the GPU (default 50ms)",
              [&](const std::string& value) {

@@ -22,7 +22,8 @@ TEST_CASE("After a failure, no memory is freed while a worker may still write to
   const Step step{.rows = {&row, 1},
                   .q = Tensor{DType::kF32, {1, 128, 256}, std::as_bytes(std::span(q)), Memory::kMapped},
                   .destinations = Destinations{.out = std::as_writable_bytes(std::span(out))}};
-  const SequenceTable sequences = {{0, {.table = std::vector<PageId>(kContext / 256)}}};
+  SequenceTable sequences;
+  sequences[0].table.write(0, std::vector<PageId>(kContext / 256));
 
   std::unique_ptr<Backend> backend = start_backend(config);
   {
@@ -30,7 +31,7 @@ TEST_CASE("After a failure, no memory is freed while a worker may still write to
     Batcher batcher(*backend, buffers,
                     {.planner = {backend->geometry(), layout_of(config.cache)}, .stall_timeout = 1ms});
     const std::unique_ptr<Job> job = make_job(step, config.cache, buffers);
-    job->shape = ShapeCache(config.cache).shape_of({.group = 128}, step.rows, sequences);
+    job->shape = ShapeCache(config.cache).shape_of({.group = 128}, step.rows, sequences, true);
     const Buffer staging = buffers.allocate(Memory::kMapped, 1);
     batcher.add(*job);
     std::this_thread::sleep_for(20ms);

@@ -165,7 +165,8 @@ class Replay {
     const uint32_t shift = config_.layout.page_shift;
     require(item.begin >> shift >= row.table.first, "an item touches no page behind the window");
     for (uint32_t entry = item.begin >> shift; entry <= (item.end - 1) >> shift; ++entry) {
-      require(page_at(*plan_, item, entry) == row.table.pages[entry - row.table.first], "an item finds its row's pages");
+      require(page_at(*plan_, item, entry) == row.table.pages[entry - row.table.first],
+              "an item finds its row's pages");
     }
   }
 

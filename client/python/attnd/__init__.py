@@ -1,7 +1,7 @@
 """Paged attention for LLM serving, from daemons (`connect`) or in this process (`Engine`).
 
-`attnd.paged` decodes on a copy of the caller's own pool, and `attnd.transformers` puts a model on a cache.
-Only those two import PyTorch.
+`attnd.ops` attends on the caller's own pool, `attnd.paged` decodes on a copy of one, and `attnd.transformers` puts a
+model on a cache. Only those three import PyTorch.
 """
 
 from attnd._cache import Cache

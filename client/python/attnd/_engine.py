@@ -105,7 +105,9 @@ class Engine(Cache):
         self._engine.check_usable()  # PyTorch would fail less clearly in a forked child
         with torch.cuda.device(self._gpu):  # a default stream is that of the thread's current GPU
             if torch.cuda.is_current_stream_capturing():
-                raise EngineError("a step cannot be captured in a CUDA graph, as the host plans each one: see attnd.ops")
+                raise EngineError(
+                    "a step cannot be captured in a CUDA graph, as the host plans each one: see attnd.ops"
+                )
             out, k_rd, v_rd, lse = destinations = [
                 result and torch.empty(result[1], dtype=torch_dtype(result[0]), device=step.device)
                 for result in step.results()

@@ -1,8 +1,8 @@
 // What consumer 1 does while its block's first item and first tiles are on their way.
 //
-// A model's weights push the kernel's code out of every cache between two layers, and fetching it from DRAM behind K and V
-// takes about 6 µs. So each block first runs one of the paths that it will need, with results that go to spare scratch,
-// and then finds the other paths in L2.
+// A model's weights push the kernel's code out of every cache between two layers, and fetching it from DRAM behind K
+// and V takes about 6 µs. So each block first runs one of the paths that it will need, with results that go to spare
+// scratch, and then finds the other paths in L2.
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/task.cuh"

@@ -14,8 +14,8 @@ constexpr uint32_t kDryRunPartials = 2;
 struct Counters {
   OfferBoard board;
   alignas(128) uint64_t append_turns;
-  alignas(128) uint64_t appended;             // items
-  alignas(128) uint64_t past_appends;         // blocks
+  alignas(128) uint64_t appended;      // items
+  alignas(128) uint64_t past_appends;  // blocks
   Tickets tickets;
 };
 

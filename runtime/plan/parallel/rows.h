@@ -40,7 +40,9 @@ ATTND_PHASE bool read_rows(const State& s) {
 // Where the search for a page starts in the set of written ones.
 ATTND_PHASE uint32_t slot_of(const State& s, uint32_t page) { return (page * 0x9E3779B1U >> 12) & s.written_mask; }
 
-ATTND_PHASE uint32_t may_be_written(const State& s, uint32_t page) { return s.filter[page / 32 % kFilterWords] >> page % 32 & 1; }
+ATTND_PHASE uint32_t may_be_written(const State& s, uint32_t page) {
+  return s.filter[page / 32 % kFilterWords] >> page % 32 & 1;
+}
 
 ATTND_PHASE bool is_written(const State& s, uint32_t page) {
   uint32_t slot = slot_of(s, page);
@@ -93,7 +95,8 @@ ATTND_PHASE void scan_tables(const State& s) {
       is_suspect |= may_be_written(s, page) & (entry < first_written);
     });
     const auto meets_a_write = [&](uint32_t entry) { return is_written(s, entries[entry]); };
-    const bool goes_first = appends_first || lanes.any_of(begin, is_suspect != 0 ? std::min(until, first_written) : 0, meets_a_write);
+    const bool goes_first =
+        appends_first || lanes.any_of(begin, is_suspect != 0 ? std::min(until, first_written) : 0, meets_a_write);
     if (!lanes.is_first()) return;
     if (goes_first) Team::raise(s.totals->appends_first, 1);
     Team::raise(row.highest_page, highest);

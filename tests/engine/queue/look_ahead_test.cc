@@ -173,12 +173,16 @@ TEST_CASE("Steps arrive at every stage of looking ahead, in any order of the lay
 }
 
 TEST_CASE("The arena starts again between guesses", "[look-ahead][arena]") {
-  constexpr uint32_t kTokens = 150'000;  // of 4 bytes each in a plan, so that 56 plans fill the arena
+  constexpr uint32_t kTokens = 150'000;  // of 4 bytes each in a table, so that 56 tables fill the arena
   Scheduler s({.kv_heads = 1, .head_dim = 4, .page_size = 1, .pages = kTokens + 100});
   for (uint32_t position = 0; position < kTokens; position += 50'000)
     s.step({{0, position, 50'000}}, {.mode = kAppendOnly});
   const uint64_t before = s.engine().statistics().commands;
-  for (uint32_t step = 0; step < 60; ++step) s.step({{0, kTokens + step}}, {.group = 1});
+  for (uint32_t step = 0; step < 60; ++step) {
+    s.fork(0, {1});
+    s.step({{1, kTokens}}, {.group = 1});
+    s.release({1});
+  }
   CHECK(s.engine().statistics().commands - before == 2 * 60 + 1);  // each has an upload, and one has two
 }
 

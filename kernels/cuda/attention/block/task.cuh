@@ -24,9 +24,9 @@ struct Task {
   };
   uint32_t plan;
   Owner owner;
-  uint8_t appender;       // the consumer that writes an attend item's new tokens
-  uint8_t tiles_before;   // that the block's earlier tasks load, modulo kTileCycle
-  uint8_t parity;         // of the barriers' phases
+  uint8_t appender;      // the consumer that writes an attend item's new tokens
+  uint8_t tiles_before;  // that the block's earlier tasks load, modulo kTileCycle
+  uint8_t parity;        // of the barriers' phases
   union {
     uint8_t guessed_tiles;  // how many of its first tiles the prefetcher may have fetched
     bool is_dry_run;        // on views: it is run only to fetch its code, and loads neither queries nor tiles

@@ -10,7 +10,8 @@ namespace attnd::cuda {
 // The kernel brings the roles of three warps, each of which takes the block's Shared<V>: one that posts the tasks, one
 // that frees their places, and one for whatever else it needs.
 template <typename V, typename Prologue, typename Dispatcher, typename Retirer, typename Helper>
-ATTND_DEVICE void run_block(const Context& context, Prologue prologue, Dispatcher dispatcher, Retirer retirer, Helper helper) {
+ATTND_DEVICE void run_block(const Context& context, Prologue prologue, Dispatcher dispatcher, Retirer retirer,
+                            Helper helper) {
   static_assert(sizeof(Shared<V>) <= 227 * 1024);
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<V>*>(memory);
