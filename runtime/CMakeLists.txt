@@ -4,7 +4,7 @@ add_library(attnd_runtime STATIC
   engine.cc startup.cc validate.cc version.cc
   cache/names.cc cache/page_list.cc cache/page_scales.cc cache/sequence_table.cc cache/shape_cache.cc
   launch/attention.cc launch/cpu_device.cc launch/validate.cc
-  plan/load_balance.cc plan/plan_builder.cc plan/planner.cc plan/shared_prefix.cc
+  plan/attention_plans.cc plan/plan_builder.cc plan/planner.cc
   queue/arena.cc queue/batcher.cc queue/buffer_pool.cc queue/job.cc queue/ring_writer.cc)
 attnd_folder(attnd_runtime)
 target_link_libraries(attnd_runtime PUBLIC attnd_abi $<BUILD_INTERFACE:attnd_common>

@@ -1,6 +1,6 @@
 #include "attnd/kernels/cpu/launcher.h"
 #include "attnd/runtime/launch/device.h"
-#include "attnd/runtime/plan/parallel/planner.h"
+#include "attnd/runtime/plan/parallel/view_planner.h"
 
 namespace attnd::ops {
 namespace {
@@ -9,7 +9,7 @@ class CpuDevice final : public Device {
  public:
   CpuDevice(const abi::PoolLayout& layout, const parallel::Limits& limits)
       : Device(limits),
-        workspace_(parallel::Workspace::bytes(limits.rows, limits.blocks) + parallel::bytes_of_parts(limits.parts())),
+        workspace_(parallel::Workspace::bytes(limits, limits.rows) + parallel::bytes_of_parts(limits.parts())),
         plan_(limits.plan_bytes()),
         launcher_(layout, limits.blocks, limits.partials()) {
     plan({}, nullptr);

@@ -16,7 +16,7 @@ class CudaDevice final : public Device {
   CudaDevice(int gpu, const abi::PoolLayout& layout, const parallel::Limits& limits, cudaStream_t setup)
       : Device(limits),
         gpu_(gpu),
-        workspace_(allocate_on_device<std::byte>(parallel::Workspace::bytes(limits.rows, limits.blocks), "planning")),
+        workspace_(allocate_on_device<std::byte>(parallel::Workspace::bytes(limits, limits.rows), "planning")),
         parts_(allocate_on_device<std::byte>(parallel::bytes_of_parts(limits.parts()), "planning")),
         plan_(allocate_on_device<std::byte>(limits.plan_bytes(), "the plan")),
         fault_(allocate_on_device<abi::Fault>(1, "the plan")),
@@ -32,7 +32,7 @@ class CudaDevice final : public Device {
 
   void plan(const parallel::Tables& tables, CudaStream stream) override {
     const GpuScope scope(gpu_);
-    const bool is_small = parallel::Workspace::bytes(tables.rows, limits().blocks) <= kPlanSharedBytes;
+    const bool is_small = parallel::Workspace::bytes(limits(), tables.rows) <= kPlanSharedBytes;
     PlanLaunch launch{limits(), tables, workspace_.get(), parts_.get(), header(), fault_.get()};
     void* arguments[] = {&launch};
     check(cudaLaunchKernel(plan_kernel(is_small), 1, kPlanThreads, arguments, is_small ? kPlanSharedBytes : 0,

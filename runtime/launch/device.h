@@ -6,7 +6,7 @@
 #include "attnd/kernels/abi/command.h"
 #include "attnd/kernels/abi/views.h"
 #include "attnd/kernels/memory.h"
-#include "attnd/runtime/plan/parallel/limits.h"
+#include "attnd/runtime/plan/parallel/rows.h"
 
 namespace attnd::ops {
 

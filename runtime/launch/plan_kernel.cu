@@ -1,6 +1,6 @@
 #include "attnd/runtime/launch/block_team.cuh"
 #include "attnd/runtime/launch/plan_kernel.h"
-#include "attnd/runtime/plan/parallel/planner.h"
+#include "attnd/runtime/plan/parallel/view_planner.h"
 
 namespace attnd::ops {
 
@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kPlanThreads, 1) plan_step(const __grid_consta
   const parallel::Memory memory =
       kWorkspaceIsShared
           ? parallel::Memory{shared, kPlanSharedBytes, launch.parts}
-          : parallel::Memory{launch.workspace, parallel::Workspace::bytes(launch.tables.rows, launch.limits.blocks),
+          : parallel::Memory{launch.workspace, parallel::Workspace::bytes(launch.limits, launch.tables.rows),
                              launch.parts};
   parallel::make_plan<BlockTeam<kPlanThreads>>(launch.limits, launch.tables, memory, *launch.plan, *launch.fault);
 }

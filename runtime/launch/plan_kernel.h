@@ -1,7 +1,7 @@
 // The parallel planner as a kernel of one block.
 #pragma once
 
-#include "attnd/runtime/plan/parallel/limits.h"
+#include "attnd/runtime/plan/parallel/rows.h"
 
 namespace attnd::ops {
 

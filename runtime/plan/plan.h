@@ -6,9 +6,16 @@
 
 #include "attnd/common/rounding.h"
 #include "attnd/kernels/abi/command.h"
+#include "attnd/kernels/abi/pool.h"
 #include "attnd/runtime/plan/table_range.h"
 
 namespace attnd {
+
+struct PlannerConfig {
+  abi::Geometry geometry;
+  abi::PoolLayout layout;
+  bool batch_invariant;
+};
 
 // The entries that the arena sets aside for a table, so that it can grow in place for a while.
 inline size_t room_for(const TableRange& table) {

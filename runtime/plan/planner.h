@@ -6,7 +6,6 @@
 
 #include "attnd/kernels/abi/page.h"
 #include "attnd/runtime/plan/plan.h"
-#include "attnd/runtime/plan/planner_config.h"
 #include "attnd/runtime/plan/shape.h"
 
 namespace attnd {

@@ -2,6 +2,7 @@
 // It has no layer and no tensors, so a token's layers have the same one.
 #pragma once
 
+#include <compare>
 #include <memory>
 #include <vector>
 
@@ -22,7 +23,7 @@ struct Work {
     return window == 0 || position < window ? 0 : position + 1 - window;
   }
 
-  bool operator==(const Work&) const = default;
+  auto operator<=>(const Work&) const = default;
 };
 
 struct RowShape {

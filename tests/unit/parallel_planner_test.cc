@@ -1,5 +1,5 @@
 // What must be true of any plan for a caller's pool. It runs the planner on the host, with a GPU's many blocks.
-#include "attnd/runtime/plan/parallel/planner.h"
+#include "attnd/runtime/plan/parallel/view_planner.h"
 
 #include <map>
 #include <set>
@@ -41,8 +41,7 @@ class ViewStep {
     limits_.tokens = std::max(starts_.back(), 1U);
     const parallel::Tables tables{flat.data(), width, limits_.rows, uint32_t(width), lengths_.data(), starts_.data()};
 
-    const size_t bytes =
-        parallel::Workspace::bytes(limits_.rows, limits_.blocks) + parallel::bytes_of_parts(limits_.parts());
+    const size_t bytes = parallel::Workspace::bytes(limits_, limits_.rows) + parallel::bytes_of_parts(limits_.parts());
     std::vector<Item> workspace(bytes / sizeof(Item) + 1, Item{.table = 0xDEAD});
     plan_.assign(limits_.plan_bytes() / sizeof(Item) + 1, Item{.op = Op::kUpload});
     abi::Fault fault = {};
@@ -86,7 +85,7 @@ class ViewStep {
     for (uint32_t i = 0; i < item.queries; ++i) {
       const Piece piece{query_at(item, i), item.begin, item.end};
       const uint32_t row = row_of(piece.query / (limits_.group * limits_.kv_heads));
-      if (item.is_shared() && (item.end > position(row) || limits_.first_seen(lengths_[row] - 1) > 0)) {
+      if (item.is_shared() && (item.end > position(row) || limits_.first_seen(lengths_[row] - 1) > item.begin)) {
         return "a shared item needs a mask";
       }
       const uint32_t entries = ((item.end - 1) >> limits_.page_shift) + 1;
@@ -171,7 +170,7 @@ TEST_CASE("Random steps on a caller's pool give each query its positions once", 
                  .window = one_of({0, 0, 0, 100, 3000}),
                  .blocks = one_of({1, 5, 132, 132}),
                  .tile_shift = one_of({6, 7}),
-                 .batch_invariant = seed % 10 == 0});
+                 .batch_invariant = seed % 4 == 0});
   const uint32_t rows = one_of({1, 3, 20, 70});
   const uint32_t most_tokens = one_of({1, 1, 4, rows > 3 ? 9U : 200U});
   for (uint32_t row = 0; row < rows; ++row) {

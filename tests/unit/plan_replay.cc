@@ -99,10 +99,10 @@ class Replay {
   const RowShape& row_of(const Item& item) const {
     require(item.step < steps_.size(), "an item's step is one of the command's");
     const std::vector<RowShape>& rows = steps_[item.step]->rows;
-    const auto row = std::ranges::lower_bound(rows, item.token, {}, &RowShape::token);
-    require(row != rows.end() && row->token == item.token && row->position == item.position &&
-                row->rope_position == item.rope_position,
-            "an item has its row's fields");
+    const auto row = std::prev(std::ranges::upper_bound(rows, item.token, {}, &RowShape::token));
+    const uint32_t skipped = item.token - row->token;
+    require(row->position + skipped == item.position && row->rope_position + skipped == item.rope_position,
+            "an item has the fields of its row, or of the rest of it from some token on");
     return *row;
   }
 
@@ -119,6 +119,7 @@ class Replay {
               "a member has its rope position");
     } else {
       row = &row_of(item);
+      token += item.token - row->token;
     }
     require(token < row->tokens, "an item's queries are its rows'");
     const size_t head = size_t{row->token + token} * config_.layout.kv_heads + item.head;

@@ -3,6 +3,7 @@
 #include <bit>
 #include <functional>
 #include <map>
+#include <numeric>
 
 #include "attnd/tests/reference/random.h"
 #include "attnd/tests/support/testing.h"
@@ -51,6 +52,8 @@ class Steps {
     }
     steps_.push_back(owned_.emplace_back(shapes_.shape_of(work, rows, sequences_, false)).get());
   }
+
+  void repeat_last() { steps_.push_back(steps_.back()); }
 
   std::vector<Plan> plan() const { return plan_steps(steps_, config_); }
   Derivations replay(const std::vector<Plan>& plans) const { return testing::replay(steps_, plans, config_); }
@@ -154,6 +157,40 @@ TEST_CASE("Plans hold at the limits of a step", "[planner]") {
   }
 }
 
+TEST_CASE("A row whose cost does not fit in 32 bits is planned a token at a time", "[planner]") {
+  Steps steps(config_of({5, 64, 4}, false, 4, 256));
+  steps.add({.appends = true, .group = 128}, {{.position = (1 << 30) - 3, .tokens = 3}});
+  const std::vector<Plan> plans = steps.plan();
+  CHECK_NOTHROW(steps.replay(plans));
+  CHECK(std::ranges::count(plans, true, &Plan::attends) == 3);
+}
+
+TEST_CASE("No block gets much more than its share of the work", "[planner]") {
+  std::vector<Row> long_and_short(64, {.position = 511});
+  long_and_short[5].position = 65535;
+  std::vector<Row> mixed(30, {.position = 4000});
+  mixed.push_back({.position = 2000, .tokens = 512});
+  const std::vector<Row> prefill = {{.tokens = 4096}};
+  const std::vector<Row> rows = GENERATE_COPY(long_and_short, mixed, prefill);
+  const Geometry geometry = GENERATE(Geometry{132, 128}, Geometry{16, 64, 4});
+  const bool batch_invariant = GENERATE(false, true);
+  CAPTURE(rows.size(), geometry.blocks, batch_invariant);
+  Steps steps(config_of(geometry, batch_invariant, 8, 16));
+  steps.add({.group = 4}, rows);
+
+  const Plan plan = steps.plan().at(0);
+  std::vector<uint64_t> loads(geometry.blocks);
+  for (uint32_t block = 0; block < geometry.blocks; ++block) {
+    for (uint32_t i = block; i != abi::kNone; i = plan.items[i].next) {
+      const Item& item = plan.items[i];
+      loads[block] +=
+          divide_up(item.end - item.begin, geometry.tile_tokens) * divide_up(item.queries, geometry.hidden_queries);
+    }
+  }
+  CHECK(std::ranges::max(loads) * geometry.blocks <= std::reduce(loads.begin(), loads.end()) * 11 / 10);
+  if (rows.size() == 1) CHECK(std::ranges::count(plan.items, Op::kMerge, &Item::op) == 0);
+}
+
 TEST_CASE("Under batch invariance a row is cut the same way in any company", "[planner][invariance]") {
   const Geometry geometry = GENERATE(from_range(kGeometries));
   size_t split_rows = 0;
@@ -214,6 +251,15 @@ TEST_CASE("Nested prefixes are each read once", "[planner][sharing]") {
   steps.add({.appends = true, .group = 4}, std::vector<Row>(16, {.position = 3171}), ancestors);
   CHECK_NOTHROW(steps.replay(steps.plan()));
   CHECK(positions_read(steps.plan()) == 8 * (1024 + 2 * 2048 + 16 * 100));
+}
+
+TEST_CASE("Rows share only within a step, and what all their windows cover", "[planner][sharing]") {
+  Steps steps(config_of(kGeometries[0], false, 1, 16));
+  const std::vector<Row> rows = {{.position = 4099}, {.position = 4100}, {.position = 4099}};
+  steps.add({.group = 4, .window = 1000}, rows, {{1, {0, 4096}}, {2, {0, 4096}}});
+  steps.repeat_last();
+  CHECK_NOTHROW(steps.replay(steps.plan()));
+  CHECK(positions_read(steps.plan()) == 2 * (1000 + 1000 + 4));
 }
 
 TEST_CASE("Prefix trees hold at the limits of a step", "[planner][sharing]") {

@@ -1,12 +1,7 @@
-// The phases that give every block the same share of the tiles.
-//
-// Parts are dealt in turn, and a block takes one whole if it fits: that needs no merge, and blocks that read the same
-// head do so at the same time, out of L2. The other parts' tiles are laid on a line, of which each block takes as much
-// as it has room for.
+// The phase that divides the segments into parts, and the items that those stand for.
 #pragma once
 
-#include "attnd/common/rounding.h"
-#include "attnd/runtime/plan/parallel/workspace.h"
+#include "attnd/runtime/plan/parallel/prefixes.h"
 
 namespace attnd::parallel {
 
@@ -14,7 +9,12 @@ ATTND_PHASE uint32_t slices_of(const State& s, const Segment& segment) {
   return divide_up(segment.tokens * s.limits.group, abi::kWideQueries);
 }
 
-ATTND_PHASE bool is_shared(const State& s, uint32_t segment) { return segment < s.levels * s.tables.rows; }
+// A segment's parts are numbered by cut, then by head, then by slice.
+ATTND_PHASE uint32_t parts_a_cut(const State& s, const Segment& segment) {
+  return slices_of(s, segment) * s.limits.kv_heads;
+}
+
+ATTND_PHASE uint32_t shared_segments(const State& s) { return s.levels * s.row_count; }
 
 // Where the segment's queries start among its tree's.
 ATTND_PHASE uint32_t column_of(const State& s, const Segment& segment) {
@@ -25,32 +25,43 @@ ATTND_PHASE uint32_t column_of(const State& s, const Segment& segment) {
 // Part `number` of a segment as one item, with no scratch.
 ATTND_PHASE abi::Item item_of(const State& s, uint32_t index, uint32_t number) {
   const Segment segment = s.segments[index];
+  const Row row = s.rows[segment.row];
   const uint32_t group = s.limits.group;
-  abi::Item item{.op = abi::Op::kAttend,
+  const uint32_t slices = slices_of(s, segment);
+  const uint32_t cut = segment.cuts == 1 ? 0 : number / parts_a_cut(s, segment);
+  number -= cut * parts_a_cut(s, segment);
+  abi::Item item{.op = row.op,
+                 .step = row.step,
                  .table = segment.row,
                  .begin = segment.begin,
+                 .end = segment.end,
                  .head = number,
                  .queries = segment.tokens * group};
-  if (is_shared(s, index)) {
+
+  if (index < shared_segments(s)) {
     item.members = s.limits.members() + 2 * s.tokens_before[s.places[segment.place].tree];
-    item.position = item.end = segment.end;
+    item.position = segment.end;
     item.first_query = column_of(s, segment);
-    return item;
+  } else {
+    item.appends = row.op == abi::Op::kAttend && s.totals->appends_first == 0;
+    item.position = row.position;
+    item.rope_position = row.rope_position;
+    item.token = row.token;
   }
 
-  const Row row = s.rows[segment.row];
-  item.op = row.op;
-  item.appends = row.op == abi::Op::kAttend && s.totals->appends_first == 0;
-  item.position = row.position;
-  item.token = row.token;
-  item.begin = std::max(item.begin, s.limits.first_seen(row.position));
-  item.end = row.position + row.tokens;
-  if (const uint32_t slices = slices_of(s, segment); slices > 1) {
+  if (slices > 1) {
     item.head = number / slices;
     item.first_query = (slices - 1 - number % slices) * abi::kWideQueries;  // the longest first
     item.queries = std::min(uint32_t{abi::kWideQueries}, item.queries - item.first_query);
     item.begin = s.limits.first_seen(row.position + item.first_query / group);
     item.end = row.position + divide_up(item.first_query + item.queries, group);
+  }
+
+  if (segment.cuts > 1) {
+    const KvSplit split =
+        slices > 1 ? KvSplit{item.begin, item.end, s.limits.tile_shift, segment.cuts} : split_of(s, row);
+    item.begin = split.start_of(segment.first_cut + cut);
+    item.end = split.start_of(segment.first_cut + cut + 1);
   }
   return item;
 }
@@ -60,59 +71,30 @@ ATTND_PHASE abi::Item item_of(const State& s, uint32_t part) {
   return item_of(s, segment, part - s.first_parts[segment]);
 }
 
-ATTND_PHASE uint32_t tiles_of(const State& s, const abi::Item& item) {
-  const uint32_t shift = s.limits.tile_shift;
-  return item.op == abi::Op::kAttend ? ((item.end - 1) >> shift) - (item.begin >> shift) + 1 : 1;
+ATTND_PHASE uint32_t cost_of(const State& s, const abi::Item& item) {
+  if (item.op != abi::Op::kAttend) return 1;
+  return KvSplit{item.begin, item.end, s.limits.tile_shift}.tiles() * s.limits.tile_cost(item.queries);
 }
 
-// Of the block that has that tile of the line, among those that have any.
-ATTND_PHASE uint32_t rank_at(const State& s, uint32_t tile) {
-  return s.ranks[last_at_most(s.room_starts, s.limits.blocks, tile)];
-}
-
-// Returns the block's load. Its first item has the block's number, and the others have their parts' after those.
-ATTND_PHASE uint32_t take_whole_parts(const State& s, uint32_t block, uint32_t most_tiles) {
-  uint32_t load = 0;
-  uint32_t last = abi::kNone;
-  for (uint32_t p = block; p < s.part_count; p += s.limits.blocks) {
-    const uint32_t tiles = s.parts[p].tiles;
-    if (tiles > most_tiles - load) continue;
-    load += tiles;
-    s.parts[p].pieces = 1;
-    s.parts[p].item = last == abi::kNone ? block : s.limits.blocks + p;
-    if (last != abi::kNone) s.parts[last].next = s.limits.blocks + p;
-    last = p;
-  }
-  s.last_whole[block] = last;
-  return load;
-}
-
+// Returns the cost of them all.
 template <typename Team>
-ATTND_PHASE void balance(State& s) {
-  const uint32_t blocks = s.limits.blocks;
-  const uint32_t segments = (s.levels + 1) * s.tables.rows;
-  s.make_parts(Team::prefix_sums(segments, s.first_parts,
-                                 [&](uint32_t i) { return slices_of(s, s.segments[i]) * s.limits.kv_heads; }));
-  const uint32_t tiles = Team::prefix_sums(s.part_count, s.part_starts, [&](uint32_t p) {
+ATTND_PHASE uint32_t list_parts(State& s) {
+  const uint32_t segments = shared_segments(s) + s.row_count;
+  s.make_parts(Team::prefix_sums(segments, s.first_parts, [&](uint32_t i) {
+    Segment& segment = s.segments[i];
+    if (s.limits.batch_invariant && segment.tokens != 0) {
+      const KvSplit split = split_of(s, s.rows[segment.row]);
+      segment.first_cut = split.piece_at(segment.begin);
+      segment.cuts = (i < shared_segments(s) ? split.piece_at(segment.end) : split.pieces) - segment.first_cut;
+    }
+    if (segment.tokens * s.limits.group > abi::kWideQueries) Team::raise(s.totals->has_slices, 1);
+    return segment.cuts * parts_a_cut(s, segment);
+  }));
+  return Team::prefix_sums(s.part_count, s.part_starts, [&](uint32_t p) {
     const uint32_t segment = last_at_most(s.first_parts, segments, p);
-    const uint32_t own = tiles_of(s, item_of(s, segment, p - s.first_parts[segment]));
-    s.parts[p] = {.segment = segment, .tiles = own, .item = abi::kNone, .next = abi::kNone};
-    return own;
-  });
-
-  // A block may go over its share by what a merge would cost, or by what a long part loses once it is out of step in
-  // L2.
-  const uint32_t share = divide_up(tiles, blocks);
-  const uint32_t most = s.limits.batch_invariant ? tiles : share + std::min(std::max(2U, share / 28), tiles - share);
-  Team::prefix_sums(blocks, s.room_starts, [&](uint32_t block) {
-    return s.rooms[block] = share - std::min(share, take_whole_parts(s, block, most));
-  });
-  const auto on_line = [&](uint32_t p) { return s.parts[p].pieces == 0 ? s.parts[p].tiles : 0; };
-  if (Team::prefix_sums(s.part_count, s.part_starts, on_line) == 0) return;
-
-  Team::prefix_sums(blocks, s.ranks, [&](uint32_t block) { return s.rooms[block] > 0 ? 1U : 0U; });
-  Team::for_each(s.part_count, [&](uint32_t p) {
-    if (on_line(p) > 0) s.parts[p].pieces = rank_at(s, s.part_starts[p + 1] - 1) - rank_at(s, s.part_starts[p]) + 1;
+    const uint32_t cost = cost_of(s, item_of(s, segment, p - s.first_parts[segment]));
+    s.parts[p] = {.segment = segment, .cost = cost, .block = abi::kNone};
+    return cost;
   });
 }
 

@@ -1,6 +1,7 @@
 // The phases that find the rows which start with the same pages, and divide every row into segments.
 #pragma once
 
+#include "attnd/runtime/plan/parallel/kv_split.h"
 #include "attnd/runtime/plan/parallel/workspace.h"
 
 namespace attnd::parallel {
@@ -8,22 +9,43 @@ namespace attnd::parallel {
 // Sharing costs a merge, which a shorter run of tiles, or a smaller part of a row, does not pay for.
 constexpr uint32_t kLeastSharedTiles = 2;
 constexpr uint32_t kLeastSharedPart = 16;  // one in this many
-// Each round of the sort tells apart one more depth of branching. Rows that differ only deeper share less.
-constexpr uint32_t kMostRounds = 8;
+// Under batch invariance, rows are cut whether or not the step needs it, so pieces are long enough to hide their
+// merges.
+constexpr uint32_t kInvariantPieceTiles = 8;
 
-// The entries of a row's table that others may read with it. A shared item has no mask, and only narrow rows fit in
-// one.
-ATTND_PHASE uint32_t sharable_entries(const State& s, uint32_t r) {
-  const Row& row = s.rows[r];
-  const bool can_share = !s.limits.batch_invariant && row.op == abi::Op::kAttend &&
-                         row.tokens * s.limits.group <= abi::kNarrowQueries &&
-                         s.limits.first_seen(row.position + row.tokens - 1) == 0 &&
-                         row.position >= kLeastSharedTiles << s.limits.tile_shift;
-  return can_share ? row.position >> s.limits.page_shift : 0;
+// Cuts that depend on the row alone, and merges in a fixed order, give it the same bits in any company. A row of
+// several items a K/V head has as many pieces in each as this gives its first.
+ATTND_PHASE KvSplit split_of(const State& s, const Row& row) {
+  const Limits& limits = s.limits;
+  const uint32_t first_tokens = std::min(row.tokens, divide_up(uint32_t{abi::kWideQueries}, limits.group));
+  KvSplit split{limits.first_seen(row.position), row.position + first_tokens, limits.tile_shift};
+  if (row.op != abi::Op::kAttend || (limits.spares_scratch && row.tokens > 1)) return split;
+  const uint32_t items = divide_up(row.tokens * limits.group, abi::kWideQueries) * limits.kv_heads;
+  split.pieces = std::max(1U, std::min(limits.blocks / items, split.tiles() / kInvariantPieceTiles));
+  return split;
 }
 
-ATTND_PHASE uint32_t page_at(const State& s, uint32_t r, uint32_t entry) {
-  return entry < sharable_entries(s, r) ? s.tables.of(r)[entry] : abi::kNone;
+// Where the entries of a row's table end that others may read with it. A shared item has no mask, and only narrow rows
+// fit in one. Under batch invariance, a longer row might be computed in another way alone.
+ATTND_PHASE uint32_t sharable_end(const State& s, const Row& row) {
+  const Limits& limits = s.limits;
+  const uint32_t begin = limits.first_seen(row.position);
+  const bool can_share =
+      limits.may_share && row.op == abi::Op::kAttend && row.tokens * limits.group <= abi::kNarrowQueries &&
+      (!limits.batch_invariant || row.tokens == 1) && limits.first_seen(row.position + row.tokens - 1) == begin &&
+      row.position - begin >= kLeastSharedTiles << limits.tile_shift;
+  return can_share ? row.position >> limits.page_shift : 0;
+}
+
+// Equal for rows that start at one position, if their cuts are the same.
+ATTND_PHASE uint32_t cut_kind(const State& s, const Row& row) {
+  return s.limits.batch_invariant
+             ? KvSplit{s.limits.first_seen(row.position), row.position + 1, s.limits.tile_shift}.tiles()
+             : 0;
+}
+
+ATTND_PHASE uint32_t page_at(const State& s, const Row& row, uint32_t entry) {
+  return entry < sharable_end(s, row) ? row.table[entry] : abi::kNone;
 }
 
 ATTND_PHASE bool ties_with_previous(const State& s, uint32_t place) {
@@ -34,12 +56,18 @@ ATTND_PHASE bool ties_with_previous(const State& s, uint32_t place) {
 
 // Sorts the rows by their tables, while reading each entry about once. In a round, the rows of a group are compared
 // with its first, the pivot, and ordered by where they leave it and for which page. Those that tie are the next round's
-// groups. Returns whether any two rows start alike.
+// groups. Each round tells apart one more depth of branching, and rows that differ only deeper share less. Returns
+// whether any two rows start alike.
 template <typename Team>
 ATTND_PHASE bool sort_by_tables(const State& s) {
-  const uint32_t rows = s.tables.rows;
+  const uint32_t rows = s.row_count;
   const bool any_can_share = Team::any_of(rows, [&](uint32_t r) {
-    s.keys[r] = {0, 0, rows > 1 ? page_at(s, r, 0) : abi::kNone, r};
+    const Row& row = s.rows[r];
+    const uint32_t begin = s.limits.first_seen(row.position);
+    const uint32_t entry = begin >> s.limits.page_shift;
+    // Its step, and what else tells that two rows with the same first page cannot share.
+    const uint32_t group = cut_kind(s, row) << 16 | begin % 256 << 8 | row.step;
+    s.keys[r] = {group, entry, rows > 1 ? page_at(s, row, entry) : abi::kNone, r};
     s.places[r] = {.tree = r};
     return s.keys[r].page != abi::kNone;
   });
@@ -51,19 +79,19 @@ ATTND_PHASE bool sort_by_tables(const State& s) {
       if (s.keys[i - 1].group == s.keys[i].group) s.places[i].common = std::min(s.keys[i - 1].common, s.keys[i].common);
       return ties_with_previous(s, i);
     });
-    if (!any_tie || round == kMostRounds) return round > 0;
+    if (!any_tie || round == 2 * s.limits.levels()) return round > 0;
 
     Team::for_each_scan(rows, [&](uint32_t i, auto lanes) {
       SortKey& key = s.keys[i];
-      const uint32_t pivot = s.keys[s.firsts[i]].row;
-      const uint32_t end = std::min(sharable_entries(s, key.row), sharable_entries(s, pivot));
-      const uint32_t common =
-          lanes.mismatch(s.tables.of(key.row), s.tables.of(pivot), key.row == pivot ? end : key.common, end);
+      const Row& row = s.rows[key.row];
+      const Row& pivot = s.rows[s.keys[s.firsts[i]].row];
+      const uint32_t end = std::min(sharable_end(s, row), sharable_end(s, pivot));
+      const uint32_t common = lanes.mismatch(row.table, pivot.table, s.firsts[i] == i ? end : key.common, end);
       if (lanes.is_first()) key.common = common;
     });
     Team::for_each(rows, [&](uint32_t i) {
       s.keys[i].group = s.firsts[i];
-      s.keys[i].page = page_at(s, s.keys[i].row, s.keys[i].common);
+      s.keys[i].page = page_at(s, s.rows[s.keys[i].row], s.keys[i].common);
     });
   }
 }
@@ -86,29 +114,38 @@ ATTND_PHASE uint32_t tree_end(const State& s, uint32_t first, uint32_t run_end, 
   return end;
 }
 
+// How far two rows with `common` entries read together, or 0 if that is not worth doing.
+ATTND_PHASE uint32_t shared_end_of(const State& s, const Row& a, const Row& b, uint32_t common) {
+  const Limits& limits = s.limits;
+  const uint32_t begin = limits.first_seen(a.position);
+  uint32_t end = common << limits.page_shift >> limits.tile_shift << limits.tile_shift;
+  if (end <= begin || begin != limits.first_seen(b.position) || cut_kind(s, a) != cut_kind(s, b)) return 0;
+  if (limits.batch_invariant) {
+    const KvSplit split = split_of(s, a);
+    end = split.start_of(split.piece_at(end));
+  }
+  const uint32_t shorter = std::min(a.position, b.position) - begin;
+  return end - begin >= std::max(kLeastSharedTiles << limits.tile_shift, shorter / kLeastSharedPart) ? end : 0;
+}
+
 // Divides the sorted rows into prefix trees, each with an item's worth of queries at most.
 template <typename Team>
-ATTND_PHASE void find_trees(const State& s) {
-  const uint32_t rows = s.tables.rows;
-  const uint32_t shift = s.limits.tile_shift;
+ATTND_PHASE void find_trees(State& s) {
+  const uint32_t rows = s.row_count;
   const bool any_shares = Team::find_runs(rows, s.firsts, [&](uint32_t i) {
-    const uint32_t end = s.places[i].common << s.limits.page_shift >> shift << shift;
-    const uint32_t shorter = std::min(row_at(s, i - 1).position, row_at(s, i).position);
-    const bool is_worth_it = end >= kLeastSharedTiles << shift && end >= shorter / kLeastSharedPart;
-    if (is_worth_it) s.places[i].shared_end = end;
-    return is_worth_it;
+    return (s.places[i].shared_end = shared_end_of(s, row_at(s, i - 1), row_at(s, i), s.places[i].common)) != 0;
   });
   if (!any_shares) return;
 
-  Team::prefix_sums(rows, s.tokens_before, [&](uint32_t i) {
-    if (i + 1 == rows || s.firsts[i + 1] != s.firsts[i]) s.places[s.firsts[i]].run_end = i + 1;
+  s.sharing_tokens = Team::prefix_sums(rows, s.tokens_before, [&](uint32_t i) {
+    const bool ends_run = i + 1 == rows || s.firsts[i + 1] != s.firsts[i];
+    if (ends_run) s.places[s.firsts[i]].run_end = i + 1;
     if (s.firsts[i] != i) s.places[i].tree = abi::kNone;
-    return row_at(s, i).tokens;
+    return ends_run && s.firsts[i] == i ? 0 : row_at(s, i).tokens;
   });
   Team::for_each(rows, [&](uint32_t first) {
     const uint32_t run_end = s.places[first].run_end;
     if (run_end <= first + 1) return;
-    Team::add(s.totals->sharing_tokens, s.tokens_before[run_end] - s.tokens_before[first]);
     const uint32_t most_tokens = abi::kWideQueries / s.limits.group;
     for (; first < run_end; first = tree_end(s, first, run_end, most_tokens)) s.places[first].tree = first;
   });
@@ -120,7 +157,7 @@ ATTND_PHASE void find_trees(const State& s) {
 // Returns whether there are any.
 template <typename Team>
 ATTND_PHASE bool share_level(const State& s, uint32_t level) {
-  const uint32_t rows = s.tables.rows;
+  const uint32_t rows = s.row_count;
   Segment* shared = s.segments + level * rows;
   Segment* own = s.segments + s.levels * rows;
   const bool any_shares = Team::find_runs(rows, s.firsts, [&](uint32_t i) {
@@ -156,14 +193,17 @@ ATTND_PHASE bool share_level(const State& s, uint32_t level) {
 // Sets `levels`, which is as many as scratch has room for.
 template <typename Team>
 ATTND_PHASE void find_segments(State& s) {
-  const uint32_t rows = s.tables.rows;
+  const uint32_t rows = s.row_count;
   if (sort_by_tables<Team>(s)) find_trees<Team>(s);
-  const uint32_t sharing = s.totals->sharing_tokens;
-  s.levels = sharing == 0 ? 0 : std::clamp(s.limits.token_partials() / sharing, 1U, kMostLevels + 1) - 1;
+  if (s.sharing_tokens != 0) {
+    s.levels = std::clamp(s.limits.token_partials() / s.sharing_tokens, 1U, s.limits.levels() + 1) - 1;
+  }
 
   Team::for_each(rows, [&](uint32_t i) {
+    const Row& row = row_at(s, i);
     for (uint32_t level = 0; level < s.levels; ++level) s.segments[level * rows + i] = {.place = i, .end = abi::kNone};
-    s.segments[s.levels * rows + i] = {row_at(s, i).tokens, i, s.keys[i].row, 0, 0, abi::kNone};
+    s.segments[s.levels * rows + i] = {
+        row.tokens, i, s.keys[i].row, s.limits.first_seen(row.position), row.position + row.tokens, abi::kNone};
   });
   for (uint32_t level = 0; level < s.levels && share_level<Team>(s, level);) ++level;
 }

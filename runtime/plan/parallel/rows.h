@@ -1,4 +1,5 @@
-// The first phases: they check each row, and find whether its attend items can also append its tokens.
+// The phases that read a caller's tables. They check each row, and find whether its attend items can also append its
+// tokens.
 #pragma once
 
 #include "attnd/common/rounding.h"
@@ -6,17 +7,26 @@
 
 namespace attnd::parallel {
 
-ATTND_PHASE abi::Op op_of(const State& s, int32_t length, uint32_t tokens) {
+// The caller's tensors. Nothing in them is trusted.
+struct Tables {
+  const uint32_t* table;
+  uint64_t stride;
+  uint32_t rows;
+  uint32_t width;
+  const int32_t* lengths;
+  const uint32_t* starts;  // null for one token a row
+};
+
+ATTND_PHASE abi::Op op_of(const State& s, const Tables& tables, int32_t length, uint32_t tokens) {
   if (tokens == 0) return abi::Op::kNothing;
   if (length == 0) return abi::Op::kZero;
-  const bool fits = length >= int64_t{tokens} && uint32_t(length - 1) >> s.limits.page_shift < s.tables.width;
+  const bool fits = length >= int64_t{tokens} && uint32_t(length - 1) >> s.limits.page_shift < tables.width;
   return fits ? abi::Op::kAttend : abi::Op::kPoison;
 }
 
 // Returns whether the starts are in order.
 template <typename Team>
-ATTND_PHASE bool read_rows(const State& s) {
-  const Tables& tables = s.tables;
+ATTND_PHASE bool read_rows(const State& s, const Tables& tables) {
   Team::for_each(std::max(s.written_mask + 1, uint32_t{kFilterWords}), [&](uint32_t i) {
     if (i == 0) *s.totals = {};
     if (i < kFilterWords) s.filter[i] = 0;
@@ -27,8 +37,12 @@ ATTND_PHASE bool read_rows(const State& s) {
     const uint32_t token = tables.starts != nullptr ? tables.starts[r] : r;
     const uint32_t end = tables.starts != nullptr ? tables.starts[r + 1] : r + 1;
     if (end < token || end > s.limits.tokens || (r == 0 && token != 0)) Team::raise(s.totals->bad_starts, r + 1);
-    const abi::Op op = op_of(s, length, end - token);
-    s.rows[r] = {op, op == abi::Op::kAttend ? length - (end - token) : 0, token, end - token, 0};
+    const abi::Op op = op_of(s, tables, length, end - token);
+    s.rows[r] = {.table = tables.table + r * tables.stride,
+                 .op = op,
+                 .position = op == abi::Op::kAttend ? length - (end - token) : 0,
+                 .token = token,
+                 .tokens = end - token};
     if (op == abi::Op::kPoison) Team::raise(s.totals->bad_length, r + 1);
     if (op == abi::Op::kAttend && (end - token) * s.limits.group > abi::kNarrowQueries) {
       Team::raise(s.totals->appends_first, 1);
@@ -58,7 +72,7 @@ ATTND_PHASE bool note_writes(const State& s, uint32_t r) {
   const uint32_t count = ((row.position + row.tokens - 1) >> s.limits.page_shift) + 1 - first;
   if (count > s.written_mask || Team::add(s.totals->written_pages, count) + count > s.written_mask / 2) return false;
   for (uint32_t entry = first; entry < first + count; ++entry) {
-    const uint32_t page = s.tables.of(r)[entry];
+    const uint32_t page = row.table[entry];
     Team::set_bits(s.filter[page / 32 % kFilterWords], 1U << page % 32);
     for (uint32_t slot = slot_of(s, page);; slot = (slot + 1) & s.written_mask) {
       const uint32_t held = Team::replace(s.written[slot], abi::kNone, page);
@@ -72,7 +86,7 @@ ATTND_PHASE bool note_writes(const State& s, uint32_t r) {
 // Reads every entry that the step follows. An attend item appends only if no other item reads what it writes.
 template <typename Team>
 ATTND_PHASE void scan_tables(const State& s) {
-  const uint32_t rows = s.tables.rows;
+  const uint32_t rows = s.row_count;
   const bool is_wide = s.totals->appends_first != 0;
   const bool appends_first = Team::any_of(
       rows, [&](uint32_t r) { return is_wide || (s.rows[r].op == abi::Op::kAttend && !note_writes<Team>(s, r)); });
@@ -87,7 +101,7 @@ ATTND_PHASE void scan_tables(const State& s) {
     const uint32_t end = ((row.position + row.tokens - 1) >> s.limits.page_shift) + 1;
     const uint32_t share = ((end - first - 1) >> shift) + 1;
     const uint32_t begin = first + (turn & ((1U << shift) - 1)) * share;
-    const uint32_t* entries = s.tables.of(turn >> shift);
+    const uint32_t* entries = row.table;
     const uint32_t until = std::min(end, begin + share);
 
     uint32_t is_suspect = 0;

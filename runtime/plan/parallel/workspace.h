@@ -10,8 +10,11 @@
 namespace attnd::parallel {
 
 struct Row {
-  abi::Op op;  // kAttend, kZero, kPoison, or kNothing if it has no token
+  const uint32_t* table;
+  abi::Op op;    // kAttend, kZero, kPoison, or kNothing if it has no token
+  uint8_t step;  // which of the command's; only rows of one step share
   uint32_t position;
+  uint32_t rope_position;
   uint32_t token;
   uint32_t tokens;
   uint32_t highest_page;
@@ -45,18 +48,22 @@ struct Segment {
   uint32_t place;   // of the first
   uint32_t row;     // whose table it reads
   uint32_t begin;
-  uint32_t end;     // of a shared one
+  uint32_t end;
   uint32_t parent;  // the segment that ends where it begins, or kNone
+  // Which pieces of its rows' KvSplit it has.
+  uint16_t first_cut = 0;
+  uint16_t cuts = 1;
 };
 
-// A segment's positions for one K/V head and up to 128 queries. It becomes one item, or is cut into several.
+// A segment's positions, or one of its cuts, for one K/V head and up to 128 queries. It becomes one item or, except
+// under batch invariance, may become several.
 struct alignas(16) Part {
   uint32_t segment;
-  uint32_t tiles;
+  uint32_t cost;
   uint32_t pieces;   // 0 if it is not yet given to blocks
-  uint32_t item;     // where it goes in the plan, if one block takes it whole
-  uint32_t next;     // and then the block's next item
-  uint32_t root;     // the part that has all of its tree's queries
+  uint32_t block;    // that takes it whole, or kNone if it is on the line
+  uint32_t next;     // that block's next whole part, or kNone
+  uint32_t root;     // the first part that has all of its tree's queries
   uint32_t before;   // the pieces of the parts that come before it in its rows
   uint32_t partial;  // for a root: how many results a query can have, and then where those start
 };
@@ -66,7 +73,7 @@ struct Totals {
   uint32_t appends_first;
   uint32_t written_pages;
   uint32_t highest_page;
-  uint32_t sharing_tokens;
+  uint32_t has_slices;  // some row has several items a K/V head
   uint32_t merged_queries;
   uint32_t partials;
   uint32_t merges;
@@ -84,7 +91,8 @@ struct Workspace {
 
   // Calls `place` with each array's pointer and its offset, and returns their bytes in all.
   template <typename Place>
-  constexpr size_t lay_out(uint32_t row_count, uint32_t blocks, Place place) {
+  constexpr size_t lay_out(const Limits& limits, uint32_t row_count, Place place) {
+    const uint32_t blocks = limits.blocks;
     size_t bytes = 0;
     const auto take = [&]<typename T>(T*& array, uint32_t count) {
       place(array, bytes);
@@ -92,10 +100,12 @@ struct Workspace {
     };
     take(totals, 1);
     take(filter, kFilterWords);
-    take(rooms, blocks);
+    take(loads, blocks);
+    take(by_load, blocks);
+    take(by_cost, blocks);
     take(room_starts, blocks + 1);
     take(ranks, blocks + 1);
-    take(last_whole, blocks);
+    take(first_whole, blocks);
     take(written, written_slots(row_count));
     take(rows, row_count);
     take(keys, row_count);
@@ -103,36 +113,40 @@ struct Workspace {
     take(firsts, row_count);
     take(least_pages, row_count);
     take(tokens_before, row_count + 1);
-    take(segments, (kMostLevels + 1) * row_count);
-    take(first_parts, (kMostLevels + 1) * row_count + 1);
+    take(segments, (limits.levels() + 1) * row_count);
+    take(first_parts, (limits.levels() + 1) * row_count + 1);
     return bytes;
   }
 
-  static constexpr size_t bytes(uint32_t rows, uint32_t blocks) {
-    return Workspace().lay_out(rows, blocks, [](auto&, size_t) {});
+  static constexpr size_t bytes(const Limits& limits, uint32_t rows) {
+    return Workspace().lay_out(limits, rows, [](auto&, size_t) {});
   }
 
   Totals* totals = nullptr;
   Row* rows = nullptr;
+
+  // For a caller's tables.
   uint32_t* filter = nullptr;
   uint32_t* written = nullptr;  // a hash set of the pages that the step appends to
 
   // By place.
   SortKey* keys = nullptr;
   Place* places = nullptr;
-  uint32_t* firsts = nullptr;       // of runs of places
-  uint32_t* least_pages = nullptr;  // for a run's first: the least of its rows' highest pages
-  uint32_t* tokens_before = nullptr;
+  uint32_t* firsts = nullptr;         // of runs of places
+  uint32_t* least_pages = nullptr;    // for a run's first: the least of its rows' highest pages
+  uint32_t* tokens_before = nullptr;  // of rows that share
 
   // By level and then by the first row's place. The level after the last shared one has the rows' own.
   Segment* segments = nullptr;
   uint32_t* first_parts = nullptr;
 
   // By block.
-  uint32_t* rooms = nullptr;  // in tiles, once it has its whole parts
-  uint32_t* room_starts = nullptr;
-  uint32_t* ranks = nullptr;       // among the blocks that have room
-  uint32_t* last_whole = nullptr;  // its last whole part, or kNone
+  uint32_t* loads = nullptr;    // the cost of what it is dealt
+  uint64_t* by_load = nullptr;  // keys that sort the blocks, and a round's parts, whose numbers are their low halves
+  uint64_t* by_cost = nullptr;
+  uint32_t* room_starts = nullptr;  // on the line, where each takes what its whole parts leave of its share
+  uint32_t* ranks = nullptr;        // among the blocks that have room
+  uint32_t* first_whole = nullptr;  // its first whole part, or kNone
 };
 
 constexpr size_t bytes_of_parts(uint32_t parts) { return parts * (sizeof(Part) + sizeof(uint32_t)) + sizeof(uint32_t); }
@@ -147,9 +161,9 @@ struct Memory {
 
 // What every phase works on.
 struct State : Workspace {
-  ATTND_PHASE State(const Limits& limits, const Tables& tables, Memory memory)
-      : limits(limits), tables(tables), left_(memory) {
-    const size_t taken = lay_out(tables.rows, limits.blocks, [&]<typename T>(T*& array, size_t offset) {
+  ATTND_PHASE State(const Limits& limits, uint32_t row_count, Memory memory)
+      : limits(limits), row_count(row_count), left_(memory) {
+    const size_t taken = lay_out(limits, row_count, [&]<typename T>(T*& array, size_t offset) {
       array = reinterpret_cast<T*>(memory.fast + offset);
     });
     left_.fast += taken;
@@ -163,13 +177,14 @@ struct State : Workspace {
   }
 
   const Limits& limits;
-  const Tables& tables;
-  const uint32_t written_mask = written_slots(tables.rows) - 1;
+  const uint32_t row_count;
+  const uint32_t written_mask = written_slots(row_count) - 1;
+  uint32_t sharing_tokens = 0;
   uint32_t levels = 0;  // of shared segments
 
   uint32_t part_count = 0;
   Part* parts = nullptr;
-  uint32_t* part_starts = nullptr;  // on the line of tiles that are cut
+  uint32_t* part_starts = nullptr;  // on the line of parts that are not taken whole
 
  private:
   Memory left_;

@@ -98,9 +98,15 @@ def test_a_warm_up_on_tables_of_zeros_touches_only_page_0(new):
     assert torch.equal(raw(step.pool[:, 1:]).flatten(), raw(step.before[:, 16:]).flatten())
 
 
-def test_batch_invariance_keeps_a_rows_bits_in_any_company():
-    step = Step([(3000, 1), (3000, 1, 0, 2900), (0, 90), (9000, 1)])
-    among_others = step.verify(batch_invariant=True)
-    attention = step.attention(batch_invariant=True)
-    attention.plan(step.table[:1], step.lengths[:1])
-    assert torch.equal(attention.run(step.q[:1], None, None, step.cache), among_others[:1])
+@pytest.mark.parametrize("window", [0, 2200])
+def test_batch_invariance_keeps_a_rows_bits_in_any_company(window):
+    step = Step([(3000, 1), (3000, 1, 0, 2900), (2990, 1, 0, 2000), (0, 90), (9000, 1)])
+    among_others = step.verify(window, batch_invariant=True)
+    attention = step.attention(window=window, batch_invariant=True)
+    for row in range(3):
+        attention.plan(step.table[row : row + 1], step.lengths[row : row + 1])
+        assert torch.equal(attention.run(step.q[row : row + 1], None, None, step.cache)[0], among_others[row])
+
+
+def test_rows_share_what_their_windows_cover():
+    Step([(3000, 1), (3000, 1, 0, 2900), (3001, 1, 0, 2900), (3000, 1, 0, 2500)]).verify(window=1000)
