@@ -16,7 +16,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 
 if(ATTND_SANITIZE)
   # gRPC's and Abseil's headers change their classes' layout under a sanitizer, and their libraries were built with none.
-  add_compile_options(-fsanitize=${ATTND_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -D_GLIBCXX_ASSERTIONS
+  add_compile_options(-fsanitize=${ATTND_SANITIZE} -fno-sanitize-recover=all -Og -g1 -D_GLIBCXX_ASSERTIONS
                       -U__SANITIZE_ADDRESS__ -U__SANITIZE_THREAD__)
   add_link_options(-fsanitize=${ATTND_SANITIZE})
 endif()

@@ -131,7 +131,7 @@ class Case:
             by_prompt = with_lse(q.unflatten(0, (self.prompts, -1)).transpose(1, 2), prompts)
             first, first_lse = (each.transpose(1, 2).flatten(0, 1) for each in by_prompt)
             rest, rest_lse = (each.flatten(1, 2) for each in with_lse(q.unflatten(1, (KV_HEADS, -1)), own))
-            return rest.lerp(first, (first_lse - rest_lse).sigmoid().bfloat16())
+            return first.lerp(rest, (rest_lse - first_lse).sigmoid().bfloat16())
 
         self.check(attend(0, self.qkv))
         return attend
@@ -154,7 +154,7 @@ def in_a_layer() -> None:
             x = x + (silu(gate) * value) @ down.T
 
     print("| Rows x context | cuDNN | attnd | x cuDNN |\n|---|---:|---:|---:|")
-    shapes = [(1, 1024), (1, 4096), (1, 16384), (8, 4096), (8, 16384), (32, 4096), (128, 1024)]
+    shapes = [(1, 1024), (1, 4096), (1, 16384), (8, 4096), (8, 16384), (32, 4096), (128, 1024), (128, 1040)]
     for rows, context, fp8 in [*((*shape, False) for shape in shapes), (32, 4096, True)]:
         case, x = Case(rows, 1, 0, context, fp8=fp8), normal(1, rows, HIDDEN)
         attends: list[Attend] = [
@@ -182,7 +182,7 @@ def shared_prompts() -> None:
 def extends() -> None:
     """In bursts of two calls, since a GPU that multiplies for longer lowers its clock."""
     print("| New tokens, after | cuDNN | attnd | x cuDNN |\n|---|---:|---:|---:|")
-    for new, old in (256, 16384), (1024, 16384), (2048, 14336), (8192, 8192), (1024, 131072):
+    for new, old in (256, 16384), (1024, 16384), (2048, 14336), (8192, 8192), (1024, 131072), (4096, 0):
         case = Case(1, 1, 0, old + new, new)
         runs = (partial(case.repeat, attend, 2) for attend in (case.cudnn(), case.attnd))
         report(f"{new:,}, {old:,}", *(each / 2 for each in microseconds(*runs, samples=9, rest=0.02)))
@@ -208,7 +208,7 @@ def planning() -> None:
         "The same, all on one prompt": (1, 256, 3840, 256),
     }.items():
         case = Case(*shape)
-        [on_gpu] = microseconds(partial(case.repeat, lambda *_, case=case: case.plan()))  # type: ignore[arg-type]
+        [on_gpu] = microseconds(partial(case.repeat, lambda *_, case=case: case.plan()))
         q, k, v = case.qkv.split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
         run = partial(case.attention.run, q, k, v, (case.pools[0][0], case.pools[0][1]), torch.empty_like(q))
         print(f"| {name} | {on_gpu / CALLS:.1f} | {host_microseconds(case.plan):.1f} | {host_microseconds(run):.1f} |")

@@ -7,7 +7,6 @@
 
 namespace attnd::ops {
 
-template <uint32_t kThreads>
 struct BlockTeam {
   // A warp. It keeps several loads a lane in flight, since the time goes in trips to L2.
   struct Lanes {
@@ -62,19 +61,19 @@ struct BlockTeam {
     }
   };
 
-  static constexpr uint32_t kScans = kThreads / cuda::kLanes;
+  static ATTND_DEVICE uint32_t scans() { return blockDim.x / cuda::kLanes; }
 
   template <typename Turn>
   static ATTND_DEVICE void for_each(uint32_t count, Turn turn) {
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < count; i += kThreads) turn(i);
+    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) turn(i);
     __syncthreads();
   }
 
   template <typename Turn>
   static ATTND_DEVICE void for_each_scan(uint32_t count, Turn turn) {
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x / cuda::kLanes; i < count; i += kScans) turn(i, Lanes{});
+    for (uint32_t i = threadIdx.x / cuda::kLanes; i < count; i += scans()) turn(i, Lanes{});
     __syncthreads();
   }
 
@@ -82,7 +81,7 @@ struct BlockTeam {
   static ATTND_DEVICE bool any_of(uint32_t count, Turn turn) {
     bool any = false;
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < count; i += kThreads) any |= turn(i);
+    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) any |= turn(i);
     return __syncthreads_or(any);
   }
 
@@ -90,7 +89,7 @@ struct BlockTeam {
   static ATTND_DEVICE uint32_t prefix_sums(uint32_t count, uint32_t* sums, Term term) {
     uint32_t total = 0;
 #pragma unroll 1
-    for (uint32_t first = 0; first <= count; first += kThreads) {
+    for (uint32_t first = 0; first <= count; first += blockDim.x) {
       const uint32_t i = first + threadIdx.x;
       const uint32_t own = i < count ? term(i) : 0;
       uint32_t in_warp = own;
@@ -112,7 +111,7 @@ struct BlockTeam {
     bool any = false;
     uint32_t latest = 0;
 #pragma unroll 1
-    for (uint32_t first = 0; first < count; first += kThreads) {
+    for (uint32_t first = 0; first < count; first += blockDim.x) {
       const uint32_t i = first + threadIdx.x;
       const bool does_join = i > 0 && i < count && joins(i);
       const uint32_t starters = __ballot_sync(cuda::kAllLanes, !does_join) << (cuda::kLanes - 1 - Lanes::lane());
@@ -131,7 +130,7 @@ struct BlockTeam {
   static ATTND_DEVICE void sort(Key* keys, uint32_t count) {
     // Only the warps that have pairs to compare take part.
     const uint32_t pairs = std::bit_ceil(count) / 2;
-    const uint32_t threads = min(max(pairs, cuda::kLanes), kThreads);
+    const uint32_t threads = min(max(pairs, cuda::kLanes), blockDim.x);
     for (uint32_t size = 2; threadIdx.x < threads && size / 2 < count; size *= 2) {
       for (uint32_t step = size / 2; step > 0; step /= 2) {
 #pragma unroll 1
@@ -167,14 +166,12 @@ struct BlockTeam {
   }
 
  private:
-  static_assert(kThreads == cuda::kLanes * cuda::kLanes, "a lane stands for each warp");
-
-  // Gives lane i the value of warp i's last lane.
+  // Gives lane i the value of warp i's last lane, or 0 if there is no such warp.
   static ATTND_DEVICE uint32_t exchange(uint32_t value) {
     __shared__ uint32_t by_warp[cuda::kLanes];
     if (Lanes::lane() == cuda::kLanes - 1) by_warp[threadIdx.x / cuda::kLanes] = value;
     __syncthreads();
-    return by_warp[Lanes::lane()];
+    return Lanes::lane() < scans() ? by_warp[Lanes::lane()] : 0;
   }
 
   static ATTND_DEVICE bool is_earlier_warp() { return Lanes::lane() < threadIdx.x / cuda::kLanes; }

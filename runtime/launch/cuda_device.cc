@@ -35,8 +35,8 @@ class CudaDevice final : public Device {
     const bool is_small = parallel::Workspace::bytes(limits(), tables.rows) <= kPlanSharedBytes;
     PlanLaunch launch{limits(), tables, workspace_.get(), parts_.get(), header(), fault_.get()};
     void* arguments[] = {&launch};
-    check(cudaLaunchKernel(plan_kernel(is_small), 1, kPlanThreads, arguments, is_small ? kPlanSharedBytes : 0,
-                           static_cast<cudaStream_t>(stream)),
+    check(cudaLaunchKernel(plan_kernel(is_small), 1, plan_threads(tables.rows), arguments,
+                           is_small ? kPlanSharedBytes : 0, static_cast<cudaStream_t>(stream)),
           "launch the planner");
   }
 

@@ -5,14 +5,14 @@
 namespace attnd::ops {
 
 template <bool kWorkspaceIsShared>
-__global__ void __launch_bounds__(kPlanThreads, 1) plan_step(const __grid_constant__ PlanLaunch launch) {
+__global__ void __launch_bounds__(kMostPlanThreads, 1) plan_step(const __grid_constant__ PlanLaunch launch) {
   extern __shared__ __align__(16) std::byte shared[];
   const parallel::Memory memory =
       kWorkspaceIsShared
           ? parallel::Memory{shared, kPlanSharedBytes, launch.parts}
           : parallel::Memory{launch.workspace, parallel::Workspace::bytes(launch.limits, launch.tables.rows),
                              launch.parts};
-  parallel::make_plan<BlockTeam<kPlanThreads>>(launch.limits, launch.tables, memory, *launch.plan, *launch.fault);
+  parallel::make_plan<BlockTeam>(launch.limits, launch.tables, memory, *launch.plan, *launch.fault);
 }
 
 const void* plan_kernel(bool workspace_is_shared) {

@@ -5,7 +5,9 @@
 
 namespace attnd::ops {
 
-constexpr uint32_t kPlanThreads = 1024;
+constexpr uint32_t kMostPlanThreads = 1024;
+// Every warp runs the code between the phases, which for a few rows is most of the work.
+constexpr uint32_t plan_threads(uint32_t rows) { return rows <= 8 ? 256 : kMostPlanThreads; }
 constexpr uint32_t kPlanSharedBytes = 192 << 10;
 
 struct PlanLaunch {

@@ -79,8 +79,7 @@ class PlanDispatcher {
     const Owner owner = owners_.choose(item);
     if (lane() == 0) {
       task.owner = owner;
-      // If the other consumer appends, neither q nor the outputs wait for that. But at first it has the dry runs.
-      task.appender = tasks_ == kDryRuns + 1 ? owner : owner ^ 1;
+      task.appender = owner;  // the other is still busy with the task before, or with the dry runs
       task.tiles_before = tiles_;
     }
     if (item.op == abi::Op::kAttend) tiles_ = (tiles_ + tiles_of<V>(item)) % kTileCycle;
@@ -119,7 +118,7 @@ class PlanDispatcher {
   TaskQueue& queue_;
   OwnerChooser owners_;
   uint32_t tasks_ = kDryRuns;
-  uint32_t tiles_ = dry_run_loads_a_tile();
+  uint32_t tiles_ = 0;
 };
 
 }  // namespace attnd::cuda

@@ -10,12 +10,9 @@
 
 namespace attnd::cuda {
 
-enum class DryPath { kMaskedTile, kTwoTiles, kOutputs, kFewPieces, kManyPieces, kGather, kCount };
+enum class DryPath { kMaskedTile, kTwoTiles, kOutputs, kFewPieces, kManyPieces, kCount };
 
 ATTND_DEVICE DryPath dry_path() { return static_cast<DryPath>(blockIdx.x % static_cast<uint32_t>(DryPath::kCount)); }
-
-// That path is the loader's: it gathers a tile with no token in it.
-ATTND_DEVICE bool dry_run_loads_a_tile() { return dry_path() == DryPath::kGather; }
 
 // The first attends or, for the second to merge, writes a result.
 template <typename V>
@@ -26,7 +23,6 @@ ATTND_DEVICE abi::Item dry_item(uint32_t count, uint32_t partial) {
   const abi::Op second = merges ? abi::Op::kMerge : abi::Op::kNothing;
   return {.op = count == 0 ? first : second,
           .position = 2 * V::kTileTokens,
-          .begin = path == DryPath::kGather,
           .end = path == DryPath::kTwoTiles ? 2 * V::kTileTokens : 1,
           .queries = 1,
           .partial = path == DryPath::kOutputs ? abi::kNone : partial,
@@ -49,9 +45,8 @@ ATTND_DEVICE void post_dry_runs(const ViewLaunch& launch, TaskQueue& queue) {
     task.step = launch.step;
     task.step.out = launch.scratch.means + size_t{partial + 1} * V::kDim;
     task.step.lse = nullptr;
-    task.table = reinterpret_cast<const uint32_t*>(launch.arena);  // any word will do
     task.owner = 1;
-    task.is_dry_run = !dry_run_loads_a_tile();
+    task.is_dry_run = true;
     task.tiles_before = task.parity = 0;
     task.starts_command = task.ends_command = task.ends_launch = false;
   }

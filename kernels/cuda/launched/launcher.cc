@@ -82,7 +82,7 @@ bool Launcher::describe(const abi::Views& views, abi::Side side, DType cache, Te
   const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode_map_)(
       reinterpret_cast<CUtensorMap*>(&map), is_plain ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
       5, view.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      is_plain ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      is_plain ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("cannot make a tensor map of the cache: error " + std::to_string(result));

@@ -22,7 +22,7 @@ class Dispatcher {
       const uint32_t after = ATTND_FIELD(command_, after);
       while (after != 0 && !launch_.is_single && !is_complete(*launch_.relay, command_.number() - after)) {
       }
-      block_was_idle_ = queue_.is_done_before(tasks_);
+      is_idle_ = queue_.is_done_before(tasks_);
       if (launch_.is_single && !is_upload()) merges_ = offers().start() ? Merges::kAnyOffered : Merges::kUndecided;
       for (uint32_t index = blockIdx.x; index != abi::kNone;) {
         index = dispatch(index);
@@ -101,8 +101,8 @@ class Dispatcher {
       task.command = command_.number();
       task.plan = plan;
       task.owner = owner;
-      // If the other consumer appends, neither q nor the outputs wait for that. But it may have an earlier command.
-      task.appender = block_was_idle_ ? owner ^ 1 : owner;
+      // If the other consumer appends, neither q nor the outputs wait for that. But it may have an earlier task.
+      task.appender = is_idle_ ? owner ^ 1 : owner;
       task.tiles_before = tiles_;
       task.guessed_tiles = guessed_tiles_;
       task.prefetch_parity = prefetcher_.parity();
@@ -110,6 +110,7 @@ class Dispatcher {
       task.ends_command = next == abi::kNone && merges_ != Merges::kAnyOffered;
       task.ends_launch = false;
     }
+    is_idle_ = false;
     tiles_ = (tiles_ + tiles) % kTileCycle;
     guessed_tiles_ -= min(tiles, guessed_tiles_);
     if (!item.appends) task.appended.arrive_as_warp(kWarps);
@@ -152,7 +153,7 @@ class Dispatcher {
   uint32_t guessed_tiles_ = 0;  // of those to come
   OwnerChooser owners_;
   Merges merges_ = Merges::kOwn;
-  bool block_was_idle_;  // when the command came
+  bool is_idle_;  // the block has no task before the next
 };
 
 }  // namespace attnd::cuda

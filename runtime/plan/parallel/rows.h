@@ -92,7 +92,7 @@ ATTND_PHASE void scan_tables(const State& s) {
       rows, [&](uint32_t r) { return is_wide || (s.rows[r].op == abi::Op::kAttend && !note_writes<Team>(s, r)); });
 
   // With few rows, each is read in several shares at once.
-  const uint32_t shift = std::bit_width((Team::kScans - 1) / std::max(rows, 1U));
+  const uint32_t shift = std::bit_width((Team::scans() - 1) / std::max(rows, 1U));
   Team::for_each_scan(rows << shift, [&](uint32_t turn, auto lanes) {
     Row& row = s.rows[turn >> shift];
     if (row.op != abi::Op::kAttend) return;

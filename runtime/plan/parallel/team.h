@@ -53,7 +53,7 @@ struct SerialTeam {
   };
 
   // How many turns of `for_each_scan` run at once.
-  static constexpr uint32_t kScans = 1;
+  static uint32_t scans() { return 1; }
 
   static void for_each(uint32_t count, auto turn) {
     for (uint32_t i = 0; i < count; ++i) turn(i);

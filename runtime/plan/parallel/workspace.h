@@ -57,7 +57,7 @@ struct Segment {
 
 // A segment's positions, or one of its cuts, for one K/V head and up to 128 queries. It becomes one item or, except
 // under batch invariance, may become several.
-struct alignas(16) Part {
+struct Part {
   uint32_t segment;
   uint32_t cost;
   uint32_t pieces;   // 0 if it is not yet given to blocks
@@ -66,6 +66,7 @@ struct alignas(16) Part {
   uint32_t root;     // the first part that has all of its tree's queries
   uint32_t before;   // the pieces of the parts that come before it in its rows
   uint32_t partial;  // for a root: how many results a query can have, and then where those start
+  uint32_t padding;  // to an odd number of words, so that a warp's parts lie in different banks of shared memory
 };
 
 struct Totals {

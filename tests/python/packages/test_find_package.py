@@ -85,7 +85,7 @@ def test_an_optional_client_may_be_missing(configure, tmp_path):
 
 def test_only_public_headers_are_installed(prefix):
     include = prefix / "include"
-    public = ["attnd/client/client.h", "attnd/runtime/engine.h"]
+    public = ["attnd/client/client.h", "attnd/runtime/engine.h", "attnd/runtime/launch/attention.h"]
     for header in public:
         included = re.findall(r'#include "(attnd/.+)"', (include / header).read_text())
         public += [name for name in included if name not in public]

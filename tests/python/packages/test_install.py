@@ -1,4 +1,4 @@
-"""pip builds the package from the last commit, in a new environment. CUDA is left out, to save minutes."""
+"""pip builds the package from the last commit, in a new environment. CUDA and the optimiser are left out, to save minutes."""
 
 import os
 import subprocess
@@ -25,6 +25,7 @@ def run(tmp_path_factory):
 
 def install(run, *definitions):
     settings = [f"--config-settings=cmake.define.{definition}" for definition in ("ATTND_CUDA=OFF", *definitions)]
+    settings.append("--config-settings=cmake.build-type=None")
     return run("-m", "pip", "install", "--no-cache-dir", *settings, f"git+{ROOT.as_uri()}")
 
 

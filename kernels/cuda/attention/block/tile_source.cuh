@@ -83,15 +83,25 @@ class TileSource {
     }
   }
 
-  // Tokens that are not the item's become zeros: their slots may hold NaN, which a weight of 0 would not cancel.
+  // For the tokens that are not the item's: their slots may hold NaN, which a weight of 0 would not cancel.
+  ATTND_DEVICE void clear_others(std::byte* keys, std::byte* values) const {
+    const Range own = held();
+    const uint32_t count = kTile - (own.end - own.begin);
+#pragma unroll 2
+    for (uint32_t i = lane() / kChunks; i < count; i += kLanes / kChunks) {
+      const uint32_t to =
+          offset_in_tile((own.end + i) % kTile);  // on from the item's last token, and round to its first
+      *reinterpret_cast<uint4*>(keys + to) = *reinterpret_cast<uint4*>(values + to) = {};
+    }
+  }
+
   ATTND_DEVICE void gather(Range range, std::byte* keys, std::byte* values) const {
 #pragma unroll 2
     for (uint32_t position = range.begin + lane() / kChunks; position < range.end; position += kLanes / kChunks) {
       const uint32_t to = offset_in_tile(position - start_);
       const KeyAndValue from = chunk_at(pages_[(position - start_) >> run_shift(context_)], position);
-      const bool real = position >= held_.begin && position < held_.end && is_stored();
-      copy_chunk(keys + to, from.key, real);
-      copy_chunk(values + to, from.value, real);
+      copy_chunk(keys + to, from.key, is_stored());
+      copy_chunk(values + to, from.value, is_stored());
     }
   }
 

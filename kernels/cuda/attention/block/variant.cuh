@@ -33,9 +33,10 @@ struct Variant {
   static constexpr uint32_t kFP8Slots = kDim == 256 ? 3 : 4;
 
   static constexpr uint32_t kThreads = (1 + kConsumers + kWidens) * kWarpgroupThreads;
-  static constexpr uint32_t kProducerRegisters = 40;
+  // A caller's strides take more of the loader's registers.
+  static constexpr uint32_t kProducerRegisters = kOnViews && !kWidens && kDim < 256 ? 56 : 40;
   static constexpr uint32_t kWidenerRegisters = !kWidens ? 0 : kDim == 256 ? 24 : 40;
-  static constexpr uint32_t kConsumerRegisters = !kWidens ? 232 : kDim == 256 ? 224 : 216;
+  static constexpr uint32_t kConsumerRegisters = !kWidens ? 252 - kProducerRegisters / 2 : kDim == 256 ? 224 : 216;
   static_assert(kProducerRegisters + kWidenerRegisters + kConsumers * kConsumerRegisters <= 65536 / kWarpgroupThreads);
 };
 

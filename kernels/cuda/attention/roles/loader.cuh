@@ -72,7 +72,7 @@ class Loader {
     const Range fresh = {min(max(old_end, held.begin), held.end), held.end};
     const uint32_t run = run_tokens(context_);
     Range bulk = {(held.begin + run - 1) & -run, fresh.begin & -run};
-    if (!copies_runs<V>(context_) || bulk.end < bulk.begin) bulk = {start, start};
+    if (!copies_runs<V>(context_) || bulk.end < bulk.begin) bulk = {held.begin, held.begin};
 
     const TileToFill keys = keys_.acquire(reader());
     const TileToFill values = values_.acquire(reader());
@@ -80,17 +80,14 @@ class Loader {
     throttle_.follow(keys);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, keys, abi::kKey);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, values, abi::kValue);
+    source.clear_others(keys.bytes, values.bytes);
 
     const bool is_whole = fresh.begin - held.begin == kTile && (!V::kOnViews || run < kShortestRun);
     if (is_whole) source.gather_all(keys.bytes, values.bytes);
-    constexpr uint32_t kParts = 4;
 #pragma unroll 1
-    for (uint32_t part = 0; !is_whole && part < kParts; ++part) {
-      const Range range = part == 0   ? Range{start, bulk.begin}
-                          : part == 1 ? Range{bulk.end, fresh.begin}
-                          : part == 2 ? Range{fresh.end, start + kTile}
-                                      : fresh;
-      if (part == 3 && fresh.begin < fresh.end) task.appended.wait(task.parity);
+    for (uint32_t part = 0; !is_whole && part < 3; ++part) {
+      const Range range = part == 0 ? Range{held.begin, bulk.begin} : part == 1 ? Range{bulk.end, fresh.begin} : fresh;
+      if (part == 2 && fresh.begin < fresh.end) task.appended.wait(task.parity);
       source.gather(range, keys.bytes, values.bytes);
     }
     keys.full.expect_chunks();
