@@ -23,10 +23,10 @@ class Dispatcher {
       while (after != 0 && !launch_.is_single && !is_complete(*launch_.relay, command_.number() - after)) {
       }
       is_idle_ = queue_.is_done_before(tasks_);
-      if (launch_.is_single && !is_upload()) merges_ = offers().start() ? Merges::kAnyOffered : Merges::kUndecided;
-      for (uint32_t index = blockIdx.x; index != abi::kNone;) {
-        index = dispatch(index);
-        if (index == abi::kNone && merges_ == Merges::kAnyOffered) index = take_offer();
+      if (launch_.is_single && !is_upload()) [[unlikely]] {
+        dispatch_on_shared_gpu();
+      } else {
+        for (uint32_t index = blockIdx.x; index != abi::kNone;) index = dispatch</*kSharesGpu=*/false>(index);
       }
       if (!is_upload()) guessed_tiles_ = 0;  // it may have written to them
       guess = ATTND_FIELD(command_, guess);
@@ -37,12 +37,20 @@ class Dispatcher {
   }
 
  private:
-  // Which merges the block runs. In a resident launch, all blocks are running, so each has its own.
+  // Which merges the block runs, in a launch of one command. In a resident launch, each has its own.
   enum class Merges { kOwn, kUndecided, kAnyOffered };
   // The index of an item that does nothing but end the command.
   static constexpr uint32_t kClosingItem = abi::kNone - 1;
 
   ATTND_DEVICE MergeOffers offers() const { return MergeOffers(launch_.relay->board); }
+
+  ATTND_DEVICE void dispatch_on_shared_gpu() {
+    merges_ = offers().start() ? Merges::kAnyOffered : Merges::kUndecided;
+    for (uint32_t index = blockIdx.x; index != abi::kNone;) {
+      index = dispatch</*kSharesGpu=*/true>(index);
+      if (index == abi::kNone && merges_ == Merges::kAnyOffered) index = take_offer();
+    }
+  }
 
   // For the block's first merge, which is not yet posted.
   ATTND_DEVICE void keep_or_offer(abi::Item& item, uint32_t index) {
@@ -66,11 +74,12 @@ class Dispatcher {
   }
 
   // Posts one item of the command, and returns the block's next.
+  template <bool kSharesGpu>
   ATTND_DEVICE uint32_t dispatch(uint32_t index) {
     Task& task = queue_.claim(tasks_++);
     abi::Item& item = task.item;
     const uint32_t plan = ATTND_FIELD(command_, plan);
-    if (index == kClosingItem) {
+    if (kSharesGpu && index == kClosingItem) {
       if (lane() == 0) item = {};
     } else if (const uint32_t bytes = ATTND_FIELD(command_, upload_bytes); bytes == abi::kNone) {
       put_word(item, item_word(plan + index * sizeof(abi::Item), /*is_first=*/index == blockIdx.x));
@@ -80,7 +89,7 @@ class Dispatcher {
       if (lane() == 0) item = abi::upload_item(plan, bytes, patches, blockIdx.x, gridDim.x);
     }
     __syncwarp();
-    if (merges_ == Merges::kUndecided && item.op == abi::Op::kMerge) keep_or_offer(item, index);
+    if (kSharesGpu && merges_ == Merges::kUndecided && item.op == abi::Op::kMerge) keep_or_offer(item, index);
 
     static_assert(offsetof(abi::Command, step) == 0);
     if (item.step == 0) {
@@ -107,7 +116,7 @@ class Dispatcher {
       task.guessed_tiles = guessed_tiles_;
       task.prefetch_parity = prefetcher_.parity();
       task.starts_command = index == blockIdx.x;
-      task.ends_command = next == abi::kNone && merges_ != Merges::kAnyOffered;
+      task.ends_command = next == abi::kNone && !(kSharesGpu && merges_ == Merges::kAnyOffered);
       task.ends_launch = false;
     }
     is_idle_ = false;
