@@ -87,8 +87,7 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
                          KeyReader& keys, ValueReader& values) {
   Softmax<V> softmax(task, consumer);
   const Owner owner = uniform(task.owner);
-  const bool is_wide = owner == kBoth;
-  const uint32_t releases = is_wide ? 1 : kConsumers;
+  const uint32_t releases = owner == kBoth ? 1 : kConsumers;
   const uint32_t end = uniform(task.item.end);
   uint32_t start = uniform(task.item.begin) / V::kTileTokens * V::kTileTokens;
   keys.seek(task);
@@ -127,10 +126,8 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   // Each later tile is weighed while the one before it is summed.
   for (start += V::kTileTokens; start < end; start += V::kTileTokens) {
     const std::byte* key_tile = acquire(keys, start);
-    if (is_wide) consumer.await_turn();
     products.start_scoring(query_tile, key_tile);
     products.start_summing(acquire(values, start - V::kTileTokens));
-    if (is_wide) consumer.pass_turn();
 
     products.template finish_scoring<1>();
     release(keys);

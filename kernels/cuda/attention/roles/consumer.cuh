@@ -13,7 +13,6 @@ template <typename V>
 ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const Consumer consumer) {
   TileReader keys(shared.keys());
   TileReader values(shared.values());
-  if (consumer.number == 1) consumer.pass_turn();
 
   shared.queue.read([&](Task& task) {
     const Owner owner = uniform(task.owner);
@@ -50,7 +49,6 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
     const bool reads = appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead;
     if (!V::kOnViews && reads) read_back<V>(context, task);
   });
-  if (consumer.number == 0) consumer.await_turn();  // leaves no barrier half reached
 }
 
 }  // namespace attnd::cuda
