@@ -42,7 +42,7 @@ class CudaDevice final : public Device {
 
   void run(const abi::Views& views, const abi::StepArgs& step, DType cache, CudaStream stream) override {
     const GpuScope scope(gpu_);
-    if (views.tokens > 0) launcher_.run(views, step, cache, static_cast<cudaStream_t>(stream));
+    launcher_.run(views, step, cache, static_cast<cudaStream_t>(stream));
   }
 
   abi::Fault take_fault(CudaStream any_stream) override {

@@ -135,6 +135,12 @@ def test_wrong_starts_spoil_the_step_and_not_the_next(starts):
     assert_near(step.run(attention), step.expected()[0])
 
 
+def test_an_empty_q_has_too_few_tokens():
+    step = Step([(500, 1)])
+    step.q, step.k, step.v = step.q[:0], None, None
+    assert "fewer tokens" in run_to_the_end(step, step.attention())[1]
+
+
 def test_a_table_that_changes_after_the_plan_reaches_nothing_outside_the_cache():
     step = Step([(500, 1), (90, 40)])
     attention = step.attention()

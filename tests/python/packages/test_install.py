@@ -1,4 +1,4 @@
-"""pip builds the package from the last commit, in a new environment. CUDA and the optimiser are left out, to save minutes."""
+"""pip builds the package from the last commit, in a new environment, with no CUDA or optimiser, to save minutes."""
 
 import os
 import subprocess
