@@ -13,4 +13,5 @@ target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL) # our CUDA runtim
 add_custom_target(attnd_python ALL DEPENDS _native)
 
 install(TARGETS _native LIBRARY DESTINATION attnd COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES attnd_vllm_plugin.py DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
 install(DIRECTORY attnd DESTINATION . COMPONENT python EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)

@@ -1,0 +1,217 @@
+"""attnd as vLLM's attention backend `CUSTOM`. `attnd_vllm_plugin` registers it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    max_decode_query_len,
+)
+
+from attnd._errors import UnsupportedModel
+from attnd._native import __version__
+from attnd.ops import Attention
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.attention import Attention as Layer
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.kv_cache_interface import AttentionSpec
+
+_LOG = init_logger("vllm.attnd")  # vLLM prints only the loggers under its own
+_FP8 = ("fp8", "fp8_e4m3")
+
+
+class Kind(NamedTuple):
+    """Of a group's layers, those of one kind share a plan."""
+
+    window: int | None
+    is_draft: bool
+
+    @classmethod
+    def of(cls, layer: Layer) -> Kind:
+        return cls(layer.sliding_window, layer.is_draft_layer)
+
+
+@dataclass
+class Step:
+    """A step is planned by the first layer that runs it, so that a CUDA graph of the model has the plan too."""
+
+    batch: CommonAttentionMetadata
+    attentions: dict[Kind, Attention]
+    first_layers: dict[Kind, Layer] = field(default_factory=dict)
+
+    def planned_for(self, layer: Layer) -> Attention:
+        kind, batch = Kind.of(layer), self.batch
+        # A speculator changes the batch in place between its drafts, each of which may have layers of its own.
+        if kind.is_draft or self.first_layers.setdefault(kind, layer) is layer:
+            rows = batch.num_reqs
+            self.attentions[kind].plan(
+                batch.block_table_tensor[:rows], batch.seq_lens[:rows], batch.query_start_loc[: rows + 1]
+            )
+        return self.attentions[kind]
+
+
+class Builder(AttentionMetadataBuilder[Step]):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
+
+    def __init__(
+        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        if kv_cache_spec.head_size_v != kv_cache_spec.head_size:
+            raise UnsupportedModel(
+                f"attnd cannot serve keys of {kv_cache_spec.head_size} with values of {kv_cache_spec.head_size_v}"
+            )
+        rows = vllm_config.scheduler_config.max_num_seqs
+        tokens = vllm_config.scheduler_config.max_num_batched_tokens + rows * max_decode_query_len(vllm_config)
+        if chunk := vllm_config.model_config.attention_chunk_size:  # vLLM makes a row of each chunk that a request has
+            rows = 2 * rows + tokens // chunk
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        self._attentions = {
+            kind: Attention(
+                q_heads=layers[0].num_heads,
+                kv_heads=kv_cache_spec.num_kv_heads,
+                head_dim=kv_cache_spec.head_size,
+                page_size=kv_cache_spec.block_size,
+                device=device,
+                max_rows=rows,
+                max_tokens=tokens,
+                window=kind.window,
+            )
+            for kind in set(map(Kind.of, layers))
+        }
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Step:
+        if common_attn_metadata.causal is not True:
+            raise UnsupportedModel("attnd's attention is causal, but this model or its speculator attends both ways")
+        return Step(common_attn_metadata, self._attentions)
+
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        """A step holds nothing but the speculator's own tensors."""
+
+
+class Impl(AttentionImpl[Step]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,
+        kv_sharing_target_layer_name: str | None,
+        sinks: Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if alibi_slopes is not None:
+            raise UnsupportedModel("attnd cannot serve ALiBi: choose another attention backend")
+        if asked := [name for name, value in others.items() if value is not None]:
+            raise UnsupportedModel(f"attnd cannot serve attention with {', '.join(asked)}: choose another backend")
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
+        self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
+        _LOG.info_once("Using attnd %s for attention.", __version__)
+
+    def forward(
+        self,
+        layer: Layer,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: Step | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,  # vLLM passes these two only to a backend that asks for them
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None:  # vLLM is measuring memory
+            return output.zero_()
+        is_fp8 = self.kv_cache_dtype in _FP8
+        scales = layer._k_scale, layer._v_scale
+        keys, values = (kv_cache.view(torch.float8_e4m3fn) if is_fp8 else kv_cache).transpose(1, 2).chunk(2, 3)
+
+        writes = key is not None and layer.kv_sharing_target_layer_name is None
+        if writes and layer.is_draft_layer:  # a speculator may withhold some tokens, which only its slots tell
+            slots = attn_metadata.batch.slot_mapping
+            _custom_ops.reshape_and_cache_flash(key, value, keys, values, slots, self.kv_cache_dtype, *scales)
+        if not writes or layer.is_draft_layer:
+            key = value = None
+
+        return attn_metadata.planned_for(layer).run(
+            query,
+            key,
+            value,
+            (keys, values),
+            output,
+            scale=self.scale,
+            softcap=self.logits_soft_cap,
+            sinks=None
+            if self.sinks is None
+            else self.sinks.float(),  # each time, since a trainer updates them in place
+            cache_scales=scales if is_fp8 else None,
+        )
+
+
+class Backend(AttentionBackend):
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: AttentionSpec | None = None) -> list[int]:
+        return [16, 32, 64, 128, 256]  # vLLM splits any multiple of one into pages of that
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(range(8, 257, 8))
+
+    @classmethod
+    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
+        return tuple(capability) == (9, 0)
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any
+    ) -> str | None:
+        if kv_cache_dtype in _FP8 and head_size % 16 != 0:
+            return f"attnd's FP8 cache needs a head size that is a multiple of 16, not {head_size}"
+        return None
