@@ -1,4 +1,4 @@
-"""A small model in vLLM, and the same in transformers as its reference."""
+"""A small model in vLLM, and its references: the same in transformers and, on a GPU, in vLLM on FlashAttention."""
 
 import copy
 
@@ -26,45 +26,54 @@ def prompts(common, *own):
     return [first + rest for rest in rests]
 
 
+def start(folder, backend, settings):
+    settings = copy.deepcopy(settings)
+    if settings.get("speculative_config", {}).get("method") == "draft_model":
+        settings["speculative_config"] |= {"model": str(folder), "attention_backend": backend}
+    is_peer = backend != "CUSTOM"  # a process has one set of metrics
+    return LLM(str(folder), attention_backend=backend, skip_tokenizer_init=True, disable_log_stats=is_peer, **settings)
+
+
+def differences(sample, other):
+    """Up to the first token in which the two samples differ."""
+    for own, others, token, other_token in zip(
+        sample.logprobs, other.logprobs, sample.token_ids, other.token_ids, strict=True
+    ):
+        yield from (own[each].logprob - others[each].logprob for each in own.keys() & others.keys())
+        if token != other_token:
+            return
+
+
 class Served:
-    def __init__(self, model, folder, on_gpu, **settings):
+    def __init__(self, model, folder, on_gpu, beside_flash_attention=True, **settings):
         self.reference = model
         model.save_pretrained(folder)
-        settings = copy.deepcopy(settings)
-        if settings.get("speculative_config", {}).get("method") == "draft_model":
-            settings["speculative_config"] |= {"model": str(folder), "attention_backend": "CUSTOM"}
-        defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "block_size": PAGE, "max_model_len": 512}
-        defaults |= (
-            {"gpu_memory_utilization": 0.05} if on_gpu else {"enforce_eager": True, "kv_cache_memory_bytes": 4 << 20}
-        )
-        self.llm = LLM(
-            str(folder),
-            attention_backend="CUSTOM",
-            dtype="float16",
-            skip_tokenizer_init=True,
-            disable_log_stats=False,
-            **defaults | settings,
-        )
+        defaults = {"dtype": "float16", "max_num_seqs": 8, "max_num_batched_tokens": 128, "max_model_len": 512}
+        defaults |= {"block_size": PAGE, "kv_cache_memory_bytes": 4 << 20, "enforce_eager": not on_gpu}
+        defaults |= {"gpu_memory_utilization": 0.05}
+        backends = ["CUSTOM", "FLASH_ATTN"] if on_gpu and beside_flash_attention else ["CUSTOM"]
+        self.llms = [start(folder, backend, defaults | settings) for backend in backends]
 
     def error(self, prompts, **sampling):
-        """The worst over each step's likeliest tokens. The reference scores what vLLM drew, so no tie parts them."""
+        """The worst over each step's likeliest tokens. transformers scores what vLLM drew, so no tie parts them."""
         sampling = SamplingParams(
             **{"max_tokens": 4, "seed": 0} | sampling, logprobs=5, ignore_eos=True, detokenize=False
         )
-        results = self.llm.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
-        errors = []
-        for prompt, result in zip(prompts, results, strict=True):
-            for sample in result.outputs:
+        inputs, errors = [{"prompt_token_ids": each} for each in prompts], []
+        results = [llm.generate(inputs, sampling, use_tqdm=False) for llm in self.llms]
+        for prompt, *of_prompt in zip(prompts, *results, strict=True):
+            for sample, *others in zip(*(each.outputs for each in of_prompt), strict=True):
                 with torch.no_grad():
                     logits = self.reference(torch.tensor([[*prompt, *sample.token_ids[:-1]]])).logits
                 for want, got in zip(logits[0, len(prompt) - 1 :].log_softmax(1), sample.logprobs, strict=True):
-                    errors += [each.logprob - want[token] for token, each in got.items()]
-        return float(torch.stack(errors).abs().max())
+                    errors += [each.logprob - float(want[token]) for token, each in got.items()]
+                errors += [each for other in others for each in differences(sample, other)]
+        return float(torch.tensor(errors).abs().max())
 
     def count(self, metric):
-        return sum(each.value for each in self.llm.get_metrics() if each.name == f"vllm:{metric}")
+        return sum(each.value for each in self.llms[0].get_metrics() if each.name == f"vllm:{metric}")
 
     def close(self):
-        self.llm.llm_engine.engine_core.shutdown()
-        del self.llm
+        while self.llms:
+            self.llms.pop().llm_engine.engine_core.shutdown()
         cleanup_dist_env_and_memory()

@@ -10,17 +10,18 @@ from attnd.ops import Attention
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and ATTND_BACKEND=cuda")
 
 
-def test_chunks_mixed_steps_and_samples_of_a_cached_prefix(serve, monkeypatch):
+def test_chunks_mixed_steps_and_samples_of_a_cached_prefix(serve):
     served = serve(seeded("qwen3"), async_scheduling=True)
     assert served.error(prompts(300, 1, 70), n=3) < TOLERANCE
     assert served.count("prefix_cache_hits") >= 4 * 288
 
-    # The control: every row reads its second page in place of its first.
+
+def test_the_comparison_fails_if_rows_read_their_second_page_for_their_first(serve, monkeypatch):
     def plan_wrongly(attention, table, *rest, plan=Attention.plan):
         plan(attention, torch.cat([table[:, 1:2], table[:, 1:]], 1), *rest)
 
     monkeypatch.setattr(Attention, "plan", plan_wrongly)
-    assert served.error(prompts(40, 1)) > 10 * TOLERANCE
+    assert serve(seeded("qwen3")).error(prompts(40, 1)) > 10 * TOLERANCE
 
 
 def test_a_step_is_planned_once_for_all_its_layers(serve, monkeypatch):
@@ -68,7 +69,7 @@ def test_an_fp8_cache_has_the_checkpoints_scales(serve):
     for layer in model.model.layers:
         layer.self_attn.v_proj.weight.data /= 1024
         layer.self_attn.o_proj.weight.data *= 1024
-    served = serve(model, kv_cache_dtype="fp8", enable_prefix_caching=False)
+    served = serve(model, dtype="bfloat16", kv_cache_dtype="fp8", enable_prefix_caching=False)
     unscaled = served.error(prompts(40, 2))
 
     def set_scales(model):
@@ -76,7 +77,8 @@ def test_an_fp8_cache_has_the_checkpoints_scales(serve):
             layer.self_attn.attn._k_scale.fill_(1 / 8)
             layer.self_attn.attn._v_scale.fill_(1 / 8192)
 
-    served.llm.apply_model(set_scales)
+    for llm in served.llms:
+        llm.apply_model(set_scales)
     assert served.error(prompts(40, 2)) < 0.3 < unscaled / 2  # FP8 has three bits
 
 
@@ -99,9 +101,11 @@ def test_graphs(serve, graphs):
 
 
 @needs_gpu
-def test_sleep_mode(serve):
-    served = serve(seeded("qwen3"), enable_sleep_mode=True)
+def test_sleep_mode_and_a_pool_that_is_committed_after_capture(serve):
+    served = serve(seeded("qwen3"), beside_flash_attention=False, enable_sleep_mode=True, kv_cache_memory_bytes=None)
+    [llm] = served.llms
+    assert llm.llm_engine.vllm_config.cache_config.enable_extensible_kv_cache
     for _ in range(2):
         assert served.error(prompts(300, 1, 70), n=2) < TOLERANCE
-        served.llm.sleep()
-        served.llm.wake_up()
+        llm.sleep()
+        llm.wake_up()
