@@ -52,6 +52,7 @@ PARTS = {
     "python core": Part(f"{PYTHON}/"),
     "python cluster": Part(f"{PYTHON}/_cluster", ("python core",)),
     "python transformers": Part(f"{PYTHON}/transformers", ("python core",)),
+    "python vllm": Part(f"{PYTHON}(/vllm|_vllm_plugin)", ("python core",)),
     "python interface": Part(f"{PYTHON}/(__init__|_connect)", ("python cluster",)),
 }
 

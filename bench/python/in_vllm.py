@@ -15,7 +15,14 @@ from transformers import Qwen3Config
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-VOCABULARY = 151936
+CONFIG = Qwen3Config(
+    architectures=["Qwen3ForCausalLM"],
+    hidden_size=4096,
+    intermediate_size=12288,
+    num_hidden_layers=36,
+    num_key_value_heads=8,
+    max_position_embeddings=40960,
+)
 
 
 class Job(NamedTuple):
@@ -35,7 +42,7 @@ JOBS += [Job(8, 16, 1024, 1024), Job(8, 16, 8192, 512)]
 
 
 def prompts_of(job: Job) -> list[dict[str, list[int]]]:
-    return [{"prompt_token_ids": random.choices(range(VOCABULARY), k=job.tokens_in)} for _ in range(job.prompts)]
+    return [{"prompt_token_ids": random.choices(range(CONFIG.vocab_size), k=job.tokens_in)} for _ in range(job.prompts)]
 
 
 def time_job(llm: LLM, job: Job) -> Times:
@@ -80,11 +87,9 @@ def measure(backend: str, folder: str) -> tuple[list[list[float]], list[Times]]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
-    config = Qwen3Config(architectures=["Qwen3ForCausalLM"], max_position_embeddings=40960, **sizes)
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
+        CONFIG.save_pretrained(folder)
         for backend in "FLASH_ATTN", "CUSTOM":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 results.append(process.submit(measure, backend, folder).result())

@@ -17,7 +17,10 @@ def seeded(family, **changes):
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(family, initializer_range=0.1, **sizes | tokens | changes)
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").half().float().eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for weight in model.parameters():  # but not the rotary frequencies, which vLLM computes for itself
+        weight.data = weight.data.half().float()
+    return model
 
 
 def prompts(common, *own):
@@ -30,8 +33,11 @@ def start(folder, backend, settings):
     settings = copy.deepcopy(settings)
     if settings.get("speculative_config", {}).get("method") == "draft_model":
         settings["speculative_config"] |= {"model": str(folder), "attention_backend": backend}
-    is_peer = backend != "CUSTOM"  # a process has one set of metrics
-    return LLM(str(folder), attention_backend=backend, skip_tokenizer_init=True, disable_log_stats=is_peer, **settings)
+    if backend == "FLASH_ATTN":  # a process has one set of metrics, and vLLM would take version 4 for FP8
+        settings |= {"disable_log_stats": True, "attention_config": {"flash_attn_version": 3}}
+    return LLM(
+        str(folder), attention_backend=backend, skip_tokenizer_init=True, **{"disable_log_stats": False} | settings
+    )
 
 
 def differences(sample, other):

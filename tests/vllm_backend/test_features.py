@@ -109,3 +109,9 @@ def test_sleep_mode_and_a_pool_that_is_committed_after_capture(serve):
         assert served.error(prompts(300, 1, 70), n=2) < TOLERANCE
         llm.sleep()
         llm.wake_up()
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensor_parallelism(serve):
+    served = serve(seeded("qwen3"), tensor_parallel_size=2)
+    assert served.error(prompts(40, 2, 9), n=2) < TOLERANCE

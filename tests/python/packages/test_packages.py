@@ -99,6 +99,13 @@ def test_the_wheel_runs_the_readmes_example(packages):
     assert output == f"{printed}{packages.wheel}/attnd/__init__.py\n"
 
 
+def test_the_wheel_has_the_entry_point_for_vllm(packages):
+    code = (
+        "from importlib.metadata import entry_points; print(entry_points(group='vllm.general_plugins')['attnd'].load())"
+    )
+    assert "function register" in run(sys.executable, "-c", code, PYTHONPATH=str(packages.wheel))
+
+
 def test_the_wheel_brings_its_libraries_and_the_notices(packages):
     notices = (packages.wheel / "attnd/NOTICES").read_text()
     libraries = loaded(*packages.wheel.glob("attnd/_native.*.so"))
