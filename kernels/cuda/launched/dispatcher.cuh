@@ -7,9 +7,17 @@
 #include "attnd/kernels/cuda/attention/block/merge_offers.cuh"
 #include "attnd/kernels/cuda/launched/deadline.cuh"
 #include "attnd/kernels/cuda/launched/dry_runs.cuh"
+#include "attnd/kernels/cuda/ptx/copy.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
+
+// Starts to fetch what the dispatcher reads first, while the block is still being set up.
+ATTND_DEVICE void prefetch_plan(const ViewLaunch& launch) {
+  if (thread_in_block() != kWarpgroupThreads) return;
+  prefetch_to_l2(launch.arena, abi::item_offset(0));
+  prefetch_to_l2(launch.arena + abi::item_offset(blockIdx.x), sizeof(abi::Item));
+}
 
 template <typename V>
 class PlanDispatcher {
@@ -76,7 +84,8 @@ class PlanDispatcher {
     __syncwarp();
 
     const uint32_t next = item.next;
-    const Owner owner = owners_.choose(item);
+    // No command follows, for which a consumer should stay free.
+    const Owner owner = item.op == abi::Op::kMerge && item.queries > kWarps ? kBoth : owners_.choose(item);
     if (lane() == 0) {
       task.owner = owner;
       task.appender = owner;  // the other is still busy with the task before, or with the dry runs

@@ -10,7 +10,7 @@
 
 namespace attnd::cuda {
 
-enum class DryPath { kMaskedTile, kTwoTiles, kOutputs, kFewPieces, kManyPieces, kCount };
+enum class DryPath { kMaskedTile, kWholeTile, kOutputs, kFewPieces, kManyPieces, kCount };
 
 ATTND_DEVICE DryPath dry_path() { return static_cast<DryPath>(blockIdx.x % static_cast<uint32_t>(DryPath::kCount)); }
 
@@ -23,7 +23,7 @@ ATTND_DEVICE abi::Item dry_item(uint32_t count, uint32_t partial) {
   const abi::Op second = merges ? abi::Op::kMerge : abi::Op::kNothing;
   return {.op = count == 0 ? first : second,
           .position = 2 * V::kTileTokens,
-          .end = path == DryPath::kTwoTiles ? 2 * V::kTileTokens : 1,
+          .end = path == DryPath::kWholeTile ? V::kTileTokens : 1,
           .queries = 1,
           .partial = path == DryPath::kOutputs ? abi::kNone : partial,
           .pieces = path == DryPath::kFewPieces ? 2U : 8U};

@@ -18,6 +18,11 @@ ATTND_DEVICE T from_lane(T value, uint32_t lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
+template <typename T>
+ATTND_DEVICE T* from_lane(T* pointer, uint32_t lane) {
+  return reinterpret_cast<T*>(from_lane(reinterpret_cast<uintptr_t>(pointer), lane));
+}
+
 // Tells the compiler that a value is the same in every lane, so that it may live in a uniform register.
 ATTND_DEVICE uint32_t uniform(uint32_t value) { return from_lane(value, 0); }
 

@@ -14,16 +14,9 @@ namespace attnd::cuda {
 // A thread's share of the two products of a tile.
 template <typename V>
 struct Products {
-  static constexpr uint32_t kScores = Softmax<V>::kScores;
-
-  float scores[kScores];
-  uint32_t weights[kScores / 2];  // in pairs
-  float sums[V::kDim / 2];
-
-  ATTND_DEVICE Products() {
-#pragma unroll
-    for (uint32_t i = 0; i < V::kDim / 2; ++i) sums[i] = 0;
-  }
+  typename Softmax<V>::Scores scores;
+  typename Softmax<V>::Weights weights;
+  typename Softmax<V>::Sums sums = {};
 
   // scores = queries . keys
   ATTND_DEVICE void start_scoring(const std::byte* query_tile, const std::byte* key_tile) {
@@ -58,27 +51,11 @@ struct Products {
     commit_products();
   }
 
-  template <uint32_t kLeftRunning>
-  ATTND_DEVICE void finish_scoring() {
-    wait_for_products<kLeftRunning>();
-    pin(scores);
-  }
-
-  ATTND_DEVICE void finish_summing() {
+  ATTND_DEVICE void finish() {
     wait_for_products<0>();
+    pin(scores);
     pin(sums);
     pin(weights);
-  }
-
-  ATTND_DEVICE void round_weights() {
-#pragma unroll
-    for (uint32_t i = 0; i < kScores / 2; ++i) weights[i] = pack<V::kOperand>(scores[2 * i], scores[2 * i + 1]);
-  }
-
-  ATTND_DEVICE void decay_sums(const float (&decay)[2]) {
-    if (__all_sync(kAllLanes, decay[0] == 1 && decay[1] == 1)) return;
-#pragma unroll
-    for (uint32_t i = 0; i < V::kDim / 2; ++i) sums[i] *= decay[half_of(i)];
   }
 };
 
@@ -112,35 +89,31 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   consumer.sync();
   if (task.starts_command) mark<V>(context, abi::kQueriesIn);
 
-  // The first tile's weights.
+  // The first tile's scores.
   Products<V> products;
-  float decay[2];
   const std::byte* first_keys = acquire(keys, start);
   if (task.starts_command) mark<V>(context, abi::kFirstKeysIn);
   products.start_scoring(query_tile, first_keys);
-  products.template finish_scoring<0>();
+  products.finish();
   release(keys);
-  softmax.weigh(products.scores, start, decay);
-  products.round_weights();
 
-  // Each later tile is weighed while the one before it is summed.
-  for (start += V::kTileTokens; start < end; start += V::kTileTokens) {
-    const std::byte* key_tile = acquire(keys, start);
-    products.start_scoring(query_tile, key_tile);
-    products.start_summing(acquire(values, start - V::kTileTokens));
+  // Each later tile is scored right behind the sum of the one before. While it is weighed, the tensor cores are the
+  // other consumer's.
+  for (;; start += V::kTileTokens) {
+    softmax.weigh(products.scores, start, products.weights, products.sums);
+    if (start + V::kTileTokens >= end) break;
 
-    products.template finish_scoring<1>();
-    release(keys);
-    softmax.weigh(products.scores, start, decay);
-    products.finish_summing();
+    products.start_summing(acquire(values, start));
+    products.start_scoring(query_tile, acquire(keys, start + V::kTileTokens));
+    wait_for_products<1>();  // the sum
     release(values);
-    products.round_weights();
-    products.decay_sums(decay);
+    products.finish();
+    release(keys);
   }
 
   // The last tile's sum.
-  products.start_summing(acquire(values, start - V::kTileTokens));
-  products.finish_summing();
+  products.start_summing(acquire(values, start));
+  products.finish();
   release(values);
   mark<V>(context, abi::kStreamed);
   consumer.sync();  // every warp's products have finished with the query tile

@@ -22,6 +22,22 @@ ATTND_DEVICE float saturate(float value, float most) {
   return fabsf(value) > most && fabsf(value) < INFINITY ? copysignf(most, value) : value;
 }
 
+// The largest finite value of a 16-bit format.
+template <DType kType>
+constexpr float kMost = kType == DType::kBF16 ? 0x1.FEp127F : 65504;
+
+// By a warp. It is quick where no value is too large for the format.
+template <DType kType, uint32_t kCount>
+ATTND_DEVICE void saturate_all(float (&values)[kCount]) {
+  if (kType == DType::kF32) return;
+  float largest = 0;
+#pragma unroll
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  if (__all_sync(kAllLanes, largest <= kMost<kType>)) return;
+#pragma unroll
+  for (float& value : values) value = saturate(value, kMost<kType>);
+}
+
 // Takes back an overflow in a result whose operands were finite.
 ATTND_DEVICE float without_overflow(float result, bool from_finite) {
   return from_finite ? fminf(fmaxf(result, -FLT_MAX), FLT_MAX) : result;
@@ -55,9 +71,8 @@ ATTND_DEVICE Quad encode(const float* x) {
     const auto code = [&](int i) { return isinf(x[i]) ? NAN : x[i]; };  // it has no infinity
     return {__nv_fp8x4_e4m3(float4{code(0), code(1), code(2), code(3)}).__x};
   } else {
-    constexpr float kMost = kType == DType::kBF16 ? 0x1.FEp127F : 65504;
-    return {pack<kType>(saturate(x[0], kMost), saturate(x[1], kMost)),
-            pack<kType>(saturate(x[2], kMost), saturate(x[3], kMost))};
+    return {pack<kType>(saturate(x[0], kMost<kType>), saturate(x[1], kMost<kType>)),
+            pack<kType>(saturate(x[2], kMost<kType>), saturate(x[3], kMost<kType>))};
   }
 }
 
@@ -98,6 +113,22 @@ ATTND_DEVICE void store_quad(std::byte* to, Quad quad) {
   } else {
     *reinterpret_cast<uint32_t*>(to) = quad.x;
   }
+}
+
+// These two are for the formats of outputs.
+template <DType kType>
+ATTND_DEVICE void store_pair(std::byte* to, float low, float high) {
+  if constexpr (kType == DType::kF32) {
+    *reinterpret_cast<float2*>(to) = {low, high};
+  } else {
+    *reinterpret_cast<uint32_t*>(to) = pack<kType>(low, high);
+  }
+}
+
+template <DType kType>
+ATTND_DEVICE void copy_quad(std::byte* to, const std::byte* from) {
+  using Words = std::conditional_t<kType == DType::kF32, uint4, uint2>;
+  *reinterpret_cast<Words*>(to) = *reinterpret_cast<const Words*>(from);
 }
 
 template <DType kType>

@@ -9,22 +9,23 @@ namespace attnd::cuda {
 
 // The time goes in trips to L2, so a warp loads kQueries x kPieces results at once.
 template <typename V, uint32_t kQueries, uint32_t kPieces>
-ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task) {
+ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mergers mergers) {
   const abi::Item& item = task.item;
-  for (uint32_t first_query = warp(); first_query < item.queries; first_query += kQueries * kWarps) {
+  for (uint32_t first_query = mergers.own; first_query < item.queries; first_query += kQueries * mergers.count) {
     Query queries[kQueries];
     Denominator totals[kQueries];
     Vector<V::kDim> sums[kQueries] = {};
 #pragma unroll
     for (uint32_t q = 0; q < kQueries; ++q) {
-      queries[q] = locate(context, task, min(first_query + q * kWarps, item.queries - 1));
+      queries[q] = locate(context, task, min(first_query + q * mergers.count, item.queries - 1));
       totals[q] = kEmptyDenominator;
     }
 
     for (uint32_t first_piece = 0; first_piece < item.pieces; first_piece += kPieces) {
       Pieces<V, kPieces> batch[kQueries];
 #pragma unroll
-      for (uint32_t q = 0; q < kQueries; ++q) batch[q].select(context, task, first_query + q * kWarps, first_piece);
+      for (uint32_t q = 0; q < kQueries; ++q)
+        batch[q].select(context, task, first_query + q * mergers.count, first_piece);
       for (bool are_written = false; !__all_sync(kAllLanes, are_written);) {
 #pragma unroll
         for (auto& pieces : batch) pieces.load();
@@ -40,29 +41,30 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task) {
     with_format<V>(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
 #pragma unroll
       for (uint32_t q = 0; q < kQueries; ++q) {
-        if (first_query + q * kWarps >= item.queries) break;
+        if (first_query + q * mergers.count >= item.queries) break;
         const float factor = conclude<V>(context, task, queries[q], totals[q], lane() == 0);
 #pragma unroll
         for (float& x : sums[q].x) x *= factor;
-        write_out<V, kType>(context, task, queries[q].index, sums[q]);
+        sums[q].template write<kType>(out_of<V>(context, task, queries[q]), 0, context.layout.head_dim);
       }
     });
   }
 }
 
 template <typename V>
-ATTND_DEVICE void merge(const Context& context, const Task& task) {
+ATTND_DEVICE void merge(const Context& context, const Task& task, Consumer consumer) {
+  const Mergers mergers(task, consumer);
   // How the pieces are batched rests on the row alone, so other rows cannot change its bits.
   constexpr uint32_t kQuads = Vector<V::kDim>::kQuads;
   constexpr uint32_t kFewPieces = 4;
   if (task.item.pieces > kFewPieces) {
-    merge_in_batches<V, 1, 18 / kQuads>(context, task);
-  } else if (task.item.queries > kWarps) {
-    merge_in_batches<V, 4 / kQuads, kFewPieces>(context, task);
+    merge_in_batches<V, 1, 18 / kQuads>(context, task, mergers);
+  } else if (task.item.queries > mergers.count) {
+    merge_in_batches<V, 4 / kQuads, kFewPieces>(context, task, mergers);
   } else {
-    merge_in_batches<V, 1, kFewPieces>(context, task);
+    merge_in_batches<V, 1, kFewPieces>(context, task, mergers);
   }
-  erase_pieces<V>(context, task);
+  erase_pieces<V>(context, task, mergers);
 }
 
 }  // namespace attnd::cuda

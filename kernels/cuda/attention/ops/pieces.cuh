@@ -8,6 +8,16 @@
 
 namespace attnd::cuda {
 
+// The warps that run a merge item, and take its queries in turn.
+struct Mergers {
+  uint32_t own;
+  uint32_t count;
+
+  ATTND_DEVICE Mergers(const Task& task, Consumer consumer)
+      : own(warp() + (task.owner == kBoth ? consumer.number * kWarps : 0)),
+        count(task.owner == kBoth ? kConsumers * kWarps : kWarps) {}
+};
+
 // Up to kPieces partial results of one query, spread over a warp.
 template <typename V, uint32_t kPieces>
 class Pieces {
@@ -86,9 +96,9 @@ class Pieces {
 
 // Those of this warp's queries.
 template <typename V>
-ATTND_DEVICE void erase_pieces(const Context& context, const Task& task) {
+ATTND_DEVICE void erase_pieces(const Context& context, const Task& task, Mergers mergers) {
   const abi::Item item = task.item;
-  for (uint32_t query = warp(); query < item.queries; query += kWarps) {
+  for (uint32_t query = mergers.own; query < item.queries; query += mergers.count) {
     const uint32_t index = task.in_scratch<V>(context, item.partial) + query;
     for (uint32_t p = lane(); p < item.pieces; p += kLanes) {
       reinterpret_cast<uint2*>(context.scratch.denominators)[index + p * item.stride] = {kUnwritten, kUnwritten};

@@ -75,7 +75,7 @@ class QueryLoader {
   static constexpr uint32_t kBatch = 4;  // rows in flight
 
   ATTND_DEVICE const std::byte* source_of(uint32_t row) const {
-    return reinterpret_cast<const std::byte*>(from_lane(reinterpret_cast<uintptr_t>(source_), row));
+    return static_cast<const std::byte*>(from_lane(source_, row));
   }
 
   template <uint32_t kCount>

@@ -19,14 +19,11 @@ ATTND_DEVICE float& lse_of(const Context& context, const Task& task, Query query
   return task.step.lse[query.index];
 }
 
-template <typename V, DType kType>
-ATTND_DEVICE void write_out(const Context& context, const Task& task, uint32_t index, const Vector<V::kDim>& vector) {
-  if constexpr (V::kOnViews) {
-    void* to = static_cast<std::byte*>(task.step.out) + with_views<V>(context).views.out.offset(index);
-    vector.template write<kType>(to, 0, context.layout.head_dim);
-  } else {
-    vector.template write<kType>(task.step.out, index, context.layout.head_dim);
-  }
+template <typename V>
+ATTND_DEVICE std::byte* out_of(const Context& context, const Task& task, Query query) {
+  auto* out = static_cast<std::byte*>(task.step.out);
+  if constexpr (V::kOnViews) return out + with_views<V>(context).views.out.offset(query.index);
+  return out + size_t{query.index} * (context.layout.head_dim * size_of(task.step.output_dtype));
 }
 
 // Adds the query's sink, has the `speaker` write its LSE, and returns what its sum of values must be multiplied by.
@@ -69,16 +66,35 @@ ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consu
   }
 }
 
-// Writes a consumer's accumulators. They pass through its query tile, 8 rows a warp at a time, to become whole vectors:
-// as they lie in the registers, they would cross PCIe 16 bytes a packet.
+// Writes `count` of a warp's 8 rows, each from four lanes' accumulators to where those lanes say. They pass through
+// shared memory to become whole vectors: as they lie in the registers, they would cross PCIe 16 bytes a packet.
+template <typename V, DType kType>
+ATTND_DEVICE void write_rows(float (&x)[V::kDim / 4], std::byte* to, uint32_t count, uint32_t dims, std::byte* rows) {
+  const auto at = [&](uint32_t row, uint32_t dim) {  // swizzled against bank conflicts
+    return rows + row * V::kDim * size_of(kType) + (dim * size_of(kType) ^ row * 8 * size_of(kType) % 128);
+  };
+  saturate_all<kType>(x);
+#pragma unroll
+  for (uint32_t i = 0; i < V::kDim / 4; i += 2)
+    store_pair<kType>(at(lane() / 4, i * 4 + lane() % 4 * 2), x[i], x[i + 1]);
+  __syncwarp();
+
+#pragma unroll 4
+  for (uint32_t row = 0; row < count; ++row) {
+    std::byte* vector = from_lane(to, 4 * row);
+#pragma unroll
+    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
+      const uint32_t dim = Vector<V::kDim>::dim(4 * quad);
+      if (dim < dims) copy_quad<kType>(vector + dim * size_of(kType), at(row, dim));
+    }
+  }
+  __syncwarp();
+}
+
+// The query tile must be free.
 template <typename V>
 ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consumer consumer, const Softmax<V>& softmax,
                                 const float (&sums)[V::kDim / 2], std::byte* query_tile) {
-  constexpr uint32_t kRowBytes = V::kDim * sizeof(float);
-  std::byte* rows = query_tile + warp() * 8 * kRowBytes;
-  const auto at = [&](uint32_t row, uint32_t dim) {
-    return rows + row * kRowBytes + (dim * sizeof(float) ^ row % 4 * 32);  // swizzled against bank conflicts
-  };
   const Share share(task, consumer);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
@@ -86,25 +102,13 @@ ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consum
     const uint32_t count = min(share.in_warp() - 8 * half, 8U);
     const Query query = locate(context, task, share.query_at(accumulator_row(half)));
     const float factor = conclude<V>(context, task, query, softmax.total(half), lane() % 4 == 0 && lane() / 4 < count);
-
+    float x[V::kDim / 4];
 #pragma unroll
-    for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) {
-      *reinterpret_cast<float2*>(at(lane() / 4, i / 4 * 8 + lane() % 4 * 2)) = {sums[i] * factor, sums[i + 1] * factor};
-    }
-    __syncwarp();
+    for (uint32_t i = 0; i < V::kDim / 4; ++i) x[i] = sums[i / 2 * 4 + 2 * half + i % 2] * factor;
     with_format<V>(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
-#pragma unroll 4
-      for (uint32_t row = 0; row < count; ++row) {
-        typename Vector<V::kDim>::Stored stored;
-#pragma unroll
-        for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
-          stored.quads[quad] = *reinterpret_cast<const Quad*>(at(row, Vector<V::kDim>::dim(4 * quad) % V::kDim));
-        }
-        const auto vector = Vector<V::kDim>::template decoded<DType::kF32>(stored);
-        write_out<V, kType>(context, task, from_lane(query.index, 4 * row), vector);
-      }
+      write_rows<V, kType>(x, out_of<V>(context, task, query), count, context.layout.head_dim,
+                           warp_rows<V>(query_tile));
     });
-    __syncwarp();
   }
 }
 

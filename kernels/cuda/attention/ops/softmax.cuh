@@ -1,7 +1,11 @@
 // The online softmax of a consumer's queries, in base 2, over scores that lie in wgmma's accumulators.
+//
+// A weight is 2^(score - top). A row's top rises only when a weight would grow too large, so most tiles need neither
+// their highest scores nor a rescaling of what was summed before.
 #pragma once
 
 #include "attnd/kernels/cuda/attention/ops/queries.cuh"
+#include "attnd/kernels/cuda/ptx/wgmma.cuh"
 
 namespace attnd::cuda {
 
@@ -35,6 +39,9 @@ template <typename V>
 class Softmax {
  public:
   static constexpr uint32_t kScores = V::kTileTokens / 2;  // a thread's share of a tile's
+  using Scores = float[kScores];
+  using Weights = uint32_t[kScores / 2];
+  using Sums = float[V::kDim / 2];
 
   ATTND_DEVICE Softmax(const Task& task, Consumer consumer) : task_(task), consumer_(consumer) {
     const Share share(task, consumer);
@@ -62,13 +69,15 @@ class Softmax {
     return start < clear_begin_ || start + V::kTileTokens > clear_end_;
   }
 
-  // Turns a tile's scores into weights. What was summed under the earlier weights must be multiplied by `decay`.
-  ATTND_DEVICE void weigh(float (&scores)[kScores], uint32_t start, float (&decay)[2]) {
-    decay[0] = decay[1] = 1;
+  // Makes a tile's weights, in pairs. Where it raises a row's top, it rescales `sums`.
+  ATTND_DEVICE void weigh(Scores& scores, uint32_t start, Weights& weights, Sums& sums) {
     if (halves_ == 2) {
-      weigh_halves<2>(scores, start, decay);
+      weigh_halves<2>(scores, start, weights, sums);
     } else if (halves_ == 1) {
-      weigh_halves<1>(scores, start, decay);
+      weigh_halves<1>(scores, start, weights, sums);
+    } else {
+#pragma unroll
+      for (uint32_t& pair : weights) pair = 0;
     }
   }
 
@@ -81,8 +90,11 @@ class Softmax {
   }
 
  private:
-  // f16 weights go up to 2^kHeadroom in place of 1, or a long tail of small ones would round to nothing.
-  static constexpr float kHeadroom = V::kOperand == DType::kF16 ? 12 : 0;
+  // A new top gives the row's highest score the weight 2^kHeadroom, or in f16 a long tail would round to nothing.
+  static constexpr float kHeadroom = V::kOperand == DType::kF16 ? 9 : 0;
+  // The top stays until a weight passes 2^kMostExponent, which has these bits.
+  static constexpr float kMostExponent = 15;
+  static constexpr uint32_t kMostWeight = V::kOperand == DType::kF16 ? 0x7800 : 0x4700;
   // A fused score * factor - top keeps the product's low bits, which `top` has lost. Beyond this they would matter.
   static constexpr float kExactTop = 1024;
 
@@ -95,47 +107,83 @@ class Softmax {
     }
   }
 
-  // The scores of a row that it leaves out are 0, and do as its weights.
+  // A row has the same bits whether or not its tile is prepared, so they do not depend on its neighbours.
   template <uint32_t kHalves>
-  ATTND_DEVICE void weigh_halves(float (&scores)[kScores], uint32_t start, float (&decay)[2]) {
+  ATTND_DEVICE void weigh_halves(Scores& scores, uint32_t start, Weights& weights, Sums& sums) {
     float factor[] = {factor_[0], factor_[1]};
-    // A row that is passed over is multiplied by 1, so its bits do not depend on its neighbours.
+    float added[kHalves];
+#pragma unroll 1
+    for (bool prepares = prepares_all_ || is_edge(start);; prepares = true) {
+      if (prepares) prepare<kHalves>(scores, start, factor, sums);
+      const bool are_small = exponentiate<kHalves>(scores, factor, weights, added);
+      pin(added);  // or it would be summed after the loop, from weights that fill the registers
+      if (__all_sync(kAllLanes, are_small || prepares)) break;
+    }
+#pragma unroll
+    for (uint32_t half = 0; half < kHalves; ++half) denominator_[half].sum += added[half];
+  }
+
+  // Returns whether this thread's weights are all below the most.
+  template <uint32_t kHalves>
+  ATTND_DEVICE bool exponentiate(const Scores& scores, const float (&factor)[2], Weights& weights,
+                                 float (&added)[kHalves]) const {
+    uint32_t most[2] = {};
+#pragma unroll
+    for (uint32_t i = 0; i < kScores; i += 2) {
+      const uint32_t half = half_of(i);
+      weights[i / 2] = 0;
+      if (half >= kHalves) continue;
+      const float even = fast_exp2(__fmaf_rn(scores[i], factor[half], -denominator_[half].top));
+      const float odd = fast_exp2(__fmaf_rn(scores[i + 1], factor[half], -denominator_[half].top));
+      added[half] = i < 4 ? even + odd : added[half] + (even + odd);
+      weights[i / 2] = pack<V::kOperand>(even, odd);
+      if (i / 4 % 2 == 1) most[half] = __vimax3_u16x2(most[half], weights[i / 2 - 2], weights[i / 2]);
+    }
+    return __vimax3_u16x2(most[0], most[1], (kMostWeight - 1) * 0x10001) == (kMostWeight - 1) * 0x10001;
+  }
+
+  // Caps and masks the scores, and raises the tops that are too low for them.
+  template <uint32_t kHalves>
+  ATTND_DEVICE void prepare(Scores& scores, uint32_t start, float (&factor)[2], Sums& sums) {
+    // A row that is passed over is multiplied by 1.
     const auto apply_factor = [&](bool to_first, bool to_second) {
       const float applied[] = {to_first ? factor[0] : 1, to_second ? factor[1] : 1};
       for_each_score<kHalves>([&](uint32_t i) { scores[i] = __fmul_rn(scores[i], applied[half_of(i)]); });
       if (to_first) factor[0] = 1;
       if (to_second) factor[1] = 1;
     };
-    if (task_.step.softcap != 0) {
+    prepares_all_ = uniform(task_.step.softcap != 0);
+    if (prepares_all_) {
       apply_factor(true, true);
       cap<kHalves>(scores);
     }
     if (is_edge(start)) mask<kHalves>(scores, start);
 
-    float top[2] = {};
+    float decay[2] = {1, 1};
 #pragma unroll
     for (uint32_t half = 0; half < kHalves; ++half) {
       const float highest = __fmul_rn(row_max(scores, half), factor[half]);
-      top[half] = fmaxf(denominator_[half].top, kHeadroom == 0 ? highest : __fadd_ru(highest, -kHeadroom));
-      decay[half] = fast_exp2(denominator_[half].top - top[half]);
+      const auto [top, sum] = denominator_[half];
+      const float raised = highest - top > kMostExponent ? __fadd_ru(highest, -kHeadroom) : top;
+      decay[half] = fast_exp2(top - raised);
+      denominator_[half] = {raised, __fmul_rn(sum, decay[half])};
     }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) > kExactTop)) {
-      apply_factor(fabsf(top[0]) > kExactTop, fabsf(top[1]) > kExactTop);
+    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
+#pragma unroll
+      for (uint32_t i = 0; i < V::kDim / 2; ++i) {
+        if (half_of(i) < kHalves) sums[i] *= decay[half_of(i)];
+      }
     }
 
-    float sums[2][2] = {};
-    for_each_score<kHalves>([&](uint32_t i) {
-      scores[i] = fast_exp2(__fmaf_rn(scores[i], factor[half_of(i)], -top[half_of(i)]));
-      sums[half_of(i)][i % 2] = i < 4 ? scores[i] : sums[half_of(i)][i % 2] + scores[i];
-    });
-#pragma unroll
-    for (uint32_t half = 0; half < kHalves; ++half) {
-      denominator_[half] = {top[half], __fmaf_rn(denominator_[half].sum, decay[half], sums[half][0] + sums[half][1])};
+    const bool is_huge[] = {fabsf(denominator_[0].top) > kExactTop, fabsf(denominator_[1].top) > kExactTop};
+    if (__any_sync(kAllLanes, is_huge[0] || is_huge[1])) {
+      apply_factor(is_huge[0], is_huge[1]);
+      prepares_all_ = true;
     }
   }
 
   template <uint32_t kHalves>
-  ATTND_DEVICE void cap(float (&scores)[kScores]) const {
+  ATTND_DEVICE void cap(Scores& scores) const {
     // Clamped so that its inverse is normal.
     const float limit = fminf(fmaxf(task_.step.softcap * kLog2E, 0x1p-125F), 0x1p125F);
     const float inverse = fast_inverse(limit);
@@ -152,7 +200,7 @@ class Softmax {
   }
 
   template <uint32_t kHalves>
-  ATTND_DEVICE void mask(float (&scores)[kScores], uint32_t start) const {
+  ATTND_DEVICE void mask(Scores& scores, uint32_t start) const {
     const Share share(task_, consumer_);
 #pragma unroll
     for (uint32_t half = 0; half < kHalves; ++half) {
@@ -168,7 +216,7 @@ class Softmax {
     }
   }
 
-  static ATTND_DEVICE float row_max(const float (&scores)[kScores], uint32_t half) {
+  static ATTND_DEVICE float row_max(const Scores& scores, uint32_t half) {
     float even = scores[2 * half];
     float odd = scores[2 * half + 1];
 #pragma unroll
@@ -185,8 +233,9 @@ class Softmax {
   Consumer consumer_;
   // By row.
   Denominator denominator_[2];
-  float factor_[2];  // from q . k, as the tensor cores have it, to a base-2 score
-  uint32_t halves_;  // of the warp's rows that are not all idle: in decode, one in the first warp
+  float factor_[2];           // from q . k, as the tensor cores have it, to a base-2 score
+  bool prepares_all_ = true;  // while there is a soft cap, or a top is huge, as it is at first
+  uint32_t halves_;           // of the warp's rows that are not all idle: in decode, one in the first warp
   // The old positions that every query sees.
   uint32_t clear_begin_;
   uint32_t clear_end_;

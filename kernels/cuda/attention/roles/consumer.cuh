@@ -31,7 +31,7 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
       case abi::Op::kAttend:
         attend<V>(context, task, consumer, shared.query_tiles[consumer.number], keys, values);
         break;
-      case abi::Op::kMerge: merge<V>(context, task); break;
+      case abi::Op::kMerge: merge<V>(context, task, consumer); break;
       case abi::Op::kCopyPage:
         if constexpr (!V::kOnViews) copy_page<V>(context, task);
         break;
