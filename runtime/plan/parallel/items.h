@@ -66,8 +66,8 @@ struct Chain {
   ATTND_PHASE Chain(const State& s, uint32_t block)
       : begin(s.room_starts[block]), end(std::min(s.room_starts[block + 1], s.part_starts[s.part_count])) {
     const uint32_t whole = s.first_whole[block];
-    // A shared piece waits for no append, and many merges wait for it.
-    const bool pieces_go_first = begin < std::min(end, s.part_starts[s.first_parts[shared_segments(s)]]);
+    // Merges wait for the pieces. But slices of one head start together, so that they read it out of L2.
+    const bool pieces_go_first = begin < end && s.totals->has_slices == 0;
     if (pieces_go_first || whole == abi::kNone) {
       first_piece = block;
       first_whole = after_pieces = whole == abi::kNone ? abi::kNone : s.limits.blocks + whole;

@@ -30,7 +30,11 @@ ATTND_PHASE void deal(const State& s) {
   Team::for_each(blocks, [&](uint32_t block) {
     s.loads[block] = 0;
     s.first_whole[block] = abi::kNone;
-    for (uint32_t round = is_by_cost ? 0 : rounds; round-- > 0;) {
+    // Under batch invariance, rows that share read their last piece apart, out of L2. That overlaps other blocks'
+    // reads.
+    const bool is_reversed = s.limits.batch_invariant && s.sharing_tokens != 0 && block % 2 == 1;
+    for (uint32_t i = is_by_cost ? 0 : rounds; i-- > 0;) {
+      const uint32_t round = is_reversed ? rounds - 1 - i : i;
       if (const uint32_t p = round * blocks + block; p < s.part_count) give(s, block, p);
     }
   });
