@@ -6,7 +6,7 @@ import transformers
 from model_support import SMALL, assert_same_on_attnd, generated_logits, prompts
 from model_support import no_grad as no_grad
 from support import BACKEND
-from tiny_models import tiny_model
+from tiny_models import TEXT_TOKENS, tiny_model
 
 import attnd
 from attnd.transformers import attach, detach
@@ -62,6 +62,12 @@ def test_a_model_that_takes_no_text_without_an_image():
     pixels = torch.randn(1, 3, 224, 224).to(BACKEND)
     model.config.image_token_index = IMAGE
     assert_same_on_attnd(model, lambda: generated_logits(model, pixel_values=pixels))
+
+
+def test_a_model_that_has_kept_offsets_from_a_larger_batch():
+    model = tiny_model("qwen3_vl", "Qwen3VLForConditionalGeneration").to(BACKEND)
+    ids = torch.tensor([TEXT_TOKENS[:5], TEXT_TOKENS[1:6]], device=BACKEND)
+    assert_same_on_attnd(model, lambda: generated_logits(model, input_ids=ids))
 
 
 @pytest.mark.parametrize(("family", "text_type"), [("gemma3", 0), ("paligemma", 1)])

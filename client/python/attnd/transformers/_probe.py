@@ -46,6 +46,9 @@ def _leaving_no_trace(model: PreTrainedModel) -> Iterator[None]:
     saved = [table.copy() for table in tables]
     try:
         model.eval()
+        for module in own:
+            if "rope_deltas" in vars(module):  # Qwen-VL's offsets for each row of its last batch
+                vars(module)["rope_deltas"] = None
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
