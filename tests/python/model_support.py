@@ -75,6 +75,23 @@ def generated_logits(model, tokens=3, **inputs):
     return torch.stack(result.logits)
 
 
+def generated_and_own_logits(model, batch, tokens, **how):
+    """From `generate` on the attached model, and from its own attention along the same sequences. It detaches.
+
+    Near ties may break either way, so the sequences themselves cannot be compared.
+    """
+    result = model.generate(**batch, max_new_tokens=tokens, output_logits=True, return_dict_in_generate=True, **how)
+    ids, logits = result.sequences, torch.stack(result.logits, dim=1)
+    assert len(ids[:, -tokens:].unique(dim=0)) == len(ids)
+    if "num_beams" in how:
+        assert (result.beam_indices.diff() != 0).sum() > 10
+        logits = logits[result.beam_indices, torch.arange(tokens)]
+    detach(model)
+    mask = batch["attention_mask"].repeat_interleave(how.get("num_return_sequences", 1), dim=0)
+    mask = torch.nn.functional.pad(mask, (0, tokens), value=1)
+    return logits, model(ids, mask, position_ids=mask.cumsum(1) - mask).logits[:, -tokens - 1 : -1]
+
+
 def assert_same_on_attnd(model, run):
     """`run()` gives a tensor, or a list of them. It must use attnd once the model is attached."""
     want = run()

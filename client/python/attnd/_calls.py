@@ -19,7 +19,10 @@ RawDescription: TypeAlias = tuple[str, str, str, tuple[Any, ...], tuple[int, ...
 
 
 class Step(NamedTuple):
-    """The native module reads its fields in this order, as it does those of `Read`, `Row`, `PageTable` and `Rope`."""
+    """The native module reads its fields in this order, as it does those of `Read`, `Row`, `PageTable` and `Rope`.
+
+    `DecodeStep` makes a plain tuple of the same fields.
+    """
 
     rows: list[Row]
     q: Dense | None

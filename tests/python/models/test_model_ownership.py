@@ -156,6 +156,8 @@ def test_models_that_share_the_config_and_copies_are_left_alone():
     assert twin.model.config is twin.config is not model.config
     for other in later, twin:
         assert torch.equal(other(IDS).logits, want)
+    for how in {}, {"cache_implementation": "static", "disable_compile": True}:
+        assert_close(generated_logits(twin, 1, input_ids=IDS, **how)[0], want[:, -1])
     attach(twin, pages=8)
     assert_close(twin(IDS).logits, want)
 

@@ -65,7 +65,8 @@ def test_a_call_that_cannot_be_served_says_why():
         (lambda: model(IDS, length=torch.tensor([12])), "'length'.* leave it out"),
         (lambda: model(IDS, is_causal=False), "bidirectional, by is_causal"),
         (lambda: model(IDS, output_attentions=True), "output_attentions"),
-        (lambda: model.generate(IDS, max_new_tokens=2, cache_implementation="static"), "StaticCache"),
+        (lambda: resume(model, type("OwnCache", (DynamicCache,), {})(), IDS), "cannot use a OwnCache"),
+        (lambda: model.generate_batch(IDS.tolist()), "page tables only to FlashAttention"),
         (torch.enable_grad()(lambda: model(IDS).logits.sum().backward()), "no gradients"),
         (lambda: model.train()(IDS), "dropout"),
     ]:

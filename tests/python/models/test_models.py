@@ -5,7 +5,16 @@ import copy
 import pytest
 import torch
 import transformers
-from model_support import FAMILIES, PAST, generated_logits, make_model, prefill, prompts, resume
+from model_support import (
+    FAMILIES,
+    PAST,
+    generated_and_own_logits,
+    generated_logits,
+    make_model,
+    prefill,
+    prompts,
+    resume,
+)
 from model_support import no_grad as no_grad
 from support import FREE_PAGES, assert_close
 
@@ -48,22 +57,10 @@ def test_logits_over_64_forced_steps(cache, family):
     ids=str,
 )
 def test_generate_has_the_models_own_logits_along_each_sequence(cache, family, how):
-    """Near ties may break either way, so the sequences themselves are not compared."""
-    model, batch = make_model(family), prompts([19, 3, 12])
+    model = make_model(family)
     attach(model, cache)
-    result = model.generate(**batch, max_new_tokens=12, output_logits=True, return_dict_in_generate=True, **how)
-    ids, logits = result.sequences, torch.stack(result.logits, dim=1)
-    if "num_beams" in how:
-        assert (result.beam_indices.diff() != 0).sum() > 10
-        logits = logits[result.beam_indices, torch.arange(12)]
-    del result
+    assert_close(*generated_and_own_logits(model, prompts([19, 3, 12]), 12, **how))
     assert cache.list_sequences() == []
-
-    detach(model)
-    mask = batch["attention_mask"].repeat_interleave(how.get("num_return_sequences", 1), dim=0)
-    mask = torch.nn.functional.pad(mask, (0, 12), value=1)
-    assert_close(logits, model(ids, mask, position_ids=mask.cumsum(1) - mask).logits[:, 18:-1])
-    assert len(ids[:, 19:].unique(dim=0)) == len(ids)
 
 
 @pytest.mark.parametrize(("family", "tokens"), [("llama", 4), ("gpt_oss", 1)])

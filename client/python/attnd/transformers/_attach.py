@@ -17,7 +17,9 @@ from attnd._errors import Malformed, UnsupportedModel
 from attnd.transformers._attention import attend
 from attnd.transformers._call import Backend, Hook, check_attended
 from attnd.transformers._config import IMPLEMENTATION, ConfigView, views_of
+from attnd.transformers._generate import Override, override_generate
 from attnd.transformers._mask import make_mask
+from attnd.transformers._pool import Supplies
 from attnd.transformers._probe import Decoder, check_attached, find_decoder
 from attnd.transformers._store import Store
 
@@ -34,21 +36,25 @@ class _Attachment:
     """All that `attach` changes. The model itself keeps its config, and only the decoder's modules get views of it."""
 
     def __init__(self, model: PreTrainedModel, decoder: Decoder, store: Store) -> None:
-        self._hook = Hook(Backend(store, {index: layer for layer, index in enumerate(decoder.layers)}))
+        self._model = weakref.ref(model)
+        self._backend = Backend(store, {index: layer for layer, index in enumerate(decoder.layers)}, Supplies(store))
         self._attention = decoder.attention
         self._configured: list[Any] = [
             module
             for module in decoder.modules
             if module is not model and isinstance(_own_config(module), PreTrainedConfig)
         ]
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[RemovableHandle | Override] = []
 
     def apply(self) -> None:
         views = views_of(module.config for module in self._configured)
         for module in self._configured:
             module.config = views[id(module.config)]
-        self._handles = [module.register_forward_pre_hook(self._hook, with_kwargs=True) for module in self._attention]
+        hook = Hook(self._backend)
+        self._handles = [module.register_forward_pre_hook(hook, with_kwargs=True) for module in self._attention]
         self._handles += [module.register_forward_hook(check_attended, with_kwargs=True) for module in self._attention]
+        if model := self._model():
+            self._handles += override_generate(model, self._backend, views)
 
     def undo(self) -> None:
         for handle in self._handles:

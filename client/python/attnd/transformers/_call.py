@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache
+from transformers import Cache, DynamicCache, StaticCache
 
 from attnd._errors import UnsupportedModel
-from attnd.transformers._layer import ORDINARY_LAYERS, PagedLayer, undo_pass
-from attnd.transformers._mask import Mask, NotATensor, UnsupportedMask
+from attnd.transformers._layer import PagedLayer
+from attnd.transformers._mask import NotATensor
+from attnd.transformers._pool import Supplies
 from attnd.transformers._sinks import Sinks
+from attnd.transformers._static import PooledCache
 from attnd.transformers._store import Store
 
 
@@ -26,28 +28,34 @@ class Backend:
 
     store: Store
     layers: dict[int, int]  # from the index in the model's cache to that in attnd
+    supplies: Supplies
     sinks: Sinks = field(default_factory=Sinks)
 
 
-def _check_cache(past: Cache) -> None:
-    if type(past) is DynamicCache:
-        others = [
-            layer for layer in past.layers if not isinstance(layer, PagedLayer) and type(layer) not in ORDINARY_LAYERS
-        ]
-    else:
-        others = [past]  # type: ignore[list-item]
-    if others:
+def check_cache(past: Cache) -> None:
+    if type(past) not in (DynamicCache, StaticCache, PooledCache):
         raise UnsupportedModel(
-            f"attnd holds the keys and values, so it cannot use a {type(others[0]).__name__}: "
+            f"attnd holds the keys and values, so it cannot use a {type(past).__name__}: "
             "leave cache_implementation unset, and pass an ordinary DynamicCache or none"
         )
     if past.offloading:
         raise UnsupportedModel("attnd holds the keys and values, so they cannot be offloaded: turn offloading off")
 
 
+def undo_pass(past: Cache, failed: int, columns: int) -> None:
+    """Takes the new columns back from the layers before the one that failed."""
+    if isinstance(past, PooledCache):
+        return past.take_back(columns, failed)
+    for index, layer in enumerate(past.layers[: failed + 1]):
+        if isinstance(layer, PagedLayer):
+            layer.hold(layer.real[:, :-columns] if index < failed else layer.real)
+            if layer.get_seq_length() == 0:
+                layer.reset()
+
+
 class DeferredCache:
     def __init__(self, past: Cache) -> None:
-        _check_cache(past)
+        check_cache(past)
         self.past = past
         self.updates: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
@@ -61,16 +69,30 @@ class DeferredCache:
         return getattr(self.past, name)
 
 
-@dataclass
 class Call(NotATensor):
-    backend: Backend
-    mask: Mask | UnsupportedMask
-    cache: DeferredCache | None
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.mask: Any = None
+        self.cache: DeferredCache | None = None
+
+    def stand_in(self, argument: Cache | NotATensor) -> object:
+        """What the module gets in place of its cache or its mask."""
+        if isinstance(argument, NotATensor):
+            self.mask = self.mask or argument
+            return self if argument is self.mask else argument
+        self.cache = self.cache or DeferredCache(argument)
+        return self.cache if argument is self.cache.past else argument
 
 
 def first_of(kind: type, arguments: Iterable[Any]) -> Any:
     """Arguments are known by their types: their names differ between models, and between the library's versions."""
-    return next((argument for argument in arguments if isinstance(argument, kind)), None)
+    for argument in arguments:
+        if isinstance(argument, kind):
+            return argument
+    return None
+
+
+_REPLACED = (Cache, NotATensor)
 
 
 class Hook:
@@ -86,26 +108,18 @@ class Hook:
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if self._backend is None:
             return None
-        past, mask = (first_of(kind, [*args, *kwargs.values()]) for kind in (Cache, NotATensor))
-        deferred = None if past is None else DeferredCache(past)
-        call = None if mask is None else Call(self._backend, mask, deferred)
-
-        def swap(argument: Any) -> Any:
-            return deferred if argument is past else call if argument is mask else argument
-
+        stand_in = Call(self._backend).stand_in
         return (
-            tuple(None if argument is None else swap(argument) for argument in args),
-            {name: None if argument is None else swap(argument) for name, argument in kwargs.items()},
+            args and tuple(stand_in(each) if isinstance(each, _REPLACED) else each for each in args),
+            {name: stand_in(each) if isinstance(each, _REPLACED) else each for name, each in kwargs.items()},
         )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def check_attended(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     """A forward hook. Any attention but attnd's has seen only the new tokens, and has left them uncached."""
     deferred = first_of(DeferredCache, [*args, *kwargs.values()])

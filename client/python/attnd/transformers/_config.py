@@ -20,7 +20,7 @@ class ConfigView:
 
     @property
     def _attn_implementation(self) -> str:
-        return IMPLEMENTATION if self.is_attached else self.original._attn_implementation
+        return IMPLEMENTATION if type(self).is_attached else self.original._attn_implementation
 
     @_attn_implementation.setter
     def _attn_implementation(self, value: str) -> None:

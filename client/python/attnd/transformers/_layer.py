@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from attnd._errors import AttndError, UnsupportedModel
 from attnd._types import Row
@@ -189,6 +189,11 @@ def _free_sequences(layers: list[Any], store: Store, index: int, rows: int) -> t
 
 def move_in(layer: Any, siblings: list[Any], store: Store, index: int, real: Real, like: torch.Tensor) -> PagedLayer:
     """Turns an ordinary layer, whose columns `real` describes, into layer `index` of the store."""
+    if type(layer) not in ORDINARY_LAYERS:
+        raise UnsupportedModel(
+            f"attnd holds the keys and values, so it cannot use a {type(layer).__name__}: "
+            "pass an ordinary DynamicCache or none"
+        )
     rows, columns = real.shape
     kept = min(layer.keys.shape[2], columns) if columns else 0
     place = Place(store, index, _free_sequences(siblings, store, index, rows), like.new_empty(0), columns - kept)
@@ -212,12 +217,3 @@ def move_in(layer: Any, siblings: list[Any], store: Store, index: int, real: Rea
     paged.place = place
     paged.hold(real)
     return paged
-
-
-def undo_pass(past: Cache, failed: int, columns: int) -> None:
-    """Takes the new columns back from the layers before the one that failed."""
-    for index, layer in enumerate(past.layers[: failed + 1]):
-        if isinstance(layer, PagedLayer):
-            layer.hold(layer.real[:, :-columns] if index < failed else layer.real)
-            if layer.get_seq_length() == 0:
-                layer.reset()

@@ -10,8 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 import torch
+from transformers import PreTrainedConfig
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from attnd._decode import DecodeStep
 from attnd._errors import UnsupportedModel
 from attnd._types import Row
 
@@ -51,20 +53,37 @@ class Mask(NotATensor):
     cached: int
     window: int  # 0 for none
     is_implicit: bool  # the library may leave such a mask out, and go by the attention module's `is_causal`
+    wants_weights: bool  # the config's `output_attentions`
     device: torch.device | str
-    _rows: dict[tuple[int, ...], list[Row]] = field(default_factory=dict)
+    picked: torch.Tensor | None  # the real ones of the batch's new tokens, by flat index; None if all are
+    # What the pass's first layer works out, the others find here.
+    steps: dict[tuple[int, ...], tuple[list[Row], DecodeStep | None]] = field(default_factory=dict)  # by sequences
+    planned_for: object = None  # a static cache
+    _continued: Real | None = None
 
-    def rows(self, ids: tuple[int, ...]) -> list[Row]:
-        """The new tokens as rows of those sequences. Every layer asks for the same, so they are made once."""
-        if ids not in self._rows:
-            self._rows[ids] = rows_of(ids, self.positions, self.tokens)
-        return self._rows[ids]
+    def continues(self, real: Real) -> bool:
+        """Whether those are its cached columns. A cache's layers usually hold the same array."""
+        if real is not self._continued and np.array_equal(real, self.real[:, : self.cached]):
+            self._continued = real
+        return real is self._continued
+
+    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """From [batch, heads, columns, head_dim] to [tokens, heads, head_dim], with the padding left out."""
+        flat = tensor.transpose(1, 2).flatten(0, 1)
+        return flat if self.picked is None else flat[self.picked]
+
+    def unpack(self, out: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+        """To [batch, columns, heads, head_dim], with zeros for the padding."""
+        size, heads, columns, dim = query.shape
+        if self.picked is not None:
+            out = out.new_zeros(size * columns, heads, dim).index_copy_(0, self.picked, out)
+        return out.view(size, columns, heads, dim)
 
     @property
     def columns(self) -> int:
         return int(self.real.shape[1])
 
-    @property
+    @cached_property
     def first_seen(self) -> int:
         """The oldest column that a new token attends to."""
         return max(self.cached - self.window + 1, 0) if self.window else 0
@@ -72,18 +91,12 @@ class Mask(NotATensor):
     @cached_property
     def positions(self) -> list[int]:
         """Each row's real tokens among the cached columns."""
-        return list(map(int, self.real[:, : self.cached].sum(axis=1)))
+        return [int(np.count_nonzero(row)) for row in self.real[:, : self.cached]]
 
     @cached_property
     def tokens(self) -> list[int]:
         """Each row's real tokens among the new columns."""
         return list(map(int, self.real[:, self.cached :].sum(axis=1)))
-
-    @cached_property
-    def picked(self) -> torch.Tensor | None:
-        """The real ones of the batch's new tokens, by flat index; None if all are."""
-        new = self.real[:, self.cached :]
-        return None if new.all() else torch.from_numpy(np.flatnonzero(new)).to(self.device)
 
     @cached_property
     def trailing(self) -> dict[int, list[int]]:
@@ -140,25 +153,36 @@ def _real_columns(attention_mask: torch.Tensor | None, shape: tuple[int, int], w
     return real
 
 
+def make_mask(attention_mask: torch.Tensor | NotATensor | None = None, **arguments: Any) -> NotATensor:
+    """A mask that `generate` made beforehand passes through, and so does not break a compiled graph."""
+    if isinstance(attention_mask, NotATensor):
+        return attention_mask
+    made: NotATensor = _reduce_mask(attention_mask, **arguments)
+    return made
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def make_mask(
+def _reduce_mask(
+    attention_mask: torch.Tensor | None,
     *,
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int = 0,
+    q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
-    attention_mask: torch.Tensor | Mask | UnsupportedMask | None = None,
     allow_is_causal_skip: bool = True,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: PreTrainedConfig | None = None,
     **_: Any,
 ) -> Mask | UnsupportedMask:
-    if isinstance(attention_mask, (Mask, UnsupportedMask)):
-        return attention_mask
     cached, window = int(q_offset), 0
     columns = cached + q_length
+    if attention_mask is not None and kv_offset + kv_length > columns:  # a static cache's mask may cover all its room
+        attention_mask = attention_mask[:, :columns]
+    if isinstance(q_offset, torch.Tensor):  # only a static cache counts in tensors, and attnd's is no ring
+        kv_offset, kv_length = 0, columns
     try:
         if mask_function is not causal_mask_function or kv_offset > 0:
             queries, keys = range(cached, columns), range(kv_offset, min(kv_offset + kv_length, columns))
@@ -166,4 +190,6 @@ def make_mask(
         real = _real_columns(attention_mask, (batch_size, columns), window)
     except UnsupportedModel as error:
         return UnsupportedMask(str(error))
-    return Mask(real, cached, window, allow_is_causal_skip, device)
+    new = real[:, cached:]
+    picked = None if new.all() else torch.from_numpy(np.flatnonzero(new)).to(device)
+    return Mask(real, cached, window, allow_is_causal_skip, getattr(config, "output_attentions", False), device, picked)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from attnd._cache import Cache
+from attnd._decode import DecodeStep
+from attnd._engine import Engine
 from attnd._errors import UnsupportedModel
 from attnd._types import Row, StepOptions
 
@@ -36,7 +38,8 @@ def _split(rows: Iterable[Row], most_rows: int, most_tokens: int) -> Iterator[tu
         yield step, total
 
 
-def _check_f16_holds(layer: int, **given: torch.Tensor | None) -> None:
+def check_f16_holds(layer: int, **given: torch.Tensor | None) -> None:
+    """It waits for a GPU, which a model of the cache's own type is spared."""
     tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
     peaks = torch.stack([tensor.detach().abs().amax().float() for tensor in tensors.values()]).tolist()
     for name, peak in zip(tensors, peaks, strict=True):
@@ -55,18 +58,18 @@ class Store:
         description = cache.describe()
         self.cache = cache
         self.shape = description.cache
+        self.scales = scales
+        self.batch_invariant = description.batch_invariant
         self._limits = description.limits
-        self._scales = scales
 
     def step(self, rows: list[Row], q: Any = None, k: Any = None, v: Any = None, **options: Unpack[StepOptions]) -> Any:
         """Like `Cache.append_attend`, in as many steps as the limits need. Returns the output, if there is a q."""
         first = k if q is None else q
         total, heads, _ = first.shape
-        # It waits for a GPU, which a model of the cache's own type is spared.
-        if self.shape.dtype == "f16" and first.dtype != torch.float16 and total > 0:
-            _check_f16_holds(options["layer"], queries=q, keys=k, values=v)
+        if self.may_not_hold(first) and total > 0:
+            check_f16_holds(options["layer"], queries=q, keys=k, values=v)
         most_tokens = self._most_tokens(heads + 2 * self.shape.kv_heads, first.element_size())
-        options |= {"cache_scales": self._scales, "skip_read_back": True}
+        options |= {"cache_scales": self.scales, "skip_read_back": True}
         if 0 < total <= most_tokens and len(rows) <= self._limits.rows:
             return self.cache.append_attend(rows, q, k, v, **options).out
         parts, end = [], 0
@@ -76,14 +79,27 @@ class Store:
             parts.append(self.cache.append_attend(step, *tensors, **options).out)
         return None if q is None else torch.cat([q.detach()[:0], *parts])
 
+    def decode_step(self, rows: list[Row], q: torch.Tensor, k: torch.Tensor) -> DecodeStep | None:
+        """The quick way to run rows of one token, if the cache is an engine and they need no check and no splitting."""
+        if not isinstance(self.cache, Engine) or not DecodeStep.can_run(self.cache, q.device) or self.may_not_hold(q):
+            return None
+        if len(rows) > min(
+            self._limits.rows, self._most_tokens(q.shape[1] + 2 * self.shape.kv_heads, q.element_size())
+        ):
+            return None
+        return DecodeStep(self.cache, rows, q, k, self.scales)
+
     def read(self, rows: Iterable[Row], layer: int, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         nothing = like.new_empty(0, self.shape.kv_heads, self.shape.head_dim)
         parts = [(nothing, nothing)]
         for [row], tokens in _split(rows, 1, self._most_tokens(2 * self.shape.kv_heads, like.element_size())):
             where: dict[str, Any] = {"layer": layer, "position": row.position, "tokens": tokens}
-            parts.append(self.cache.read(row.sequence, **where, cache_scales=self._scales, like=like))
+            parts.append(self.cache.read(row.sequence, **where, cache_scales=self.scales, like=like))
         keys, values = zip(*parts, strict=True)
         return torch.cat(keys), torch.cat(values)
+
+    def may_not_hold(self, tensor: torch.Tensor) -> bool:
+        return self.shape.dtype == "f16" and tensor.dtype != torch.float16
 
     def _most_tokens(self, heads: int, element_size: int) -> int:
         token_bytes = heads * self.shape.head_dim * element_size + _ROW_BYTES

@@ -1,0 +1,192 @@
+"""The keys and values of a static cache: pages in PyTorch's own memory, on which `attnd.ops` runs."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from attnd._errors import UnsupportedModel
+from attnd.ops import Attention
+from attnd.transformers._mask import Mask, Real
+from attnd.transformers._page_table import PAGE, PageTable
+from attnd.transformers._store import Store
+
+_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+
+
+class Kind(NamedTuple):
+    """Layers of one kind share their tables and their plan."""
+
+    q_heads: int
+    window: int  # 0 for none
+
+
+class _Size(NamedTuple):
+    kind: Kind
+    device: torch.device
+    rows: int
+    tokens: int
+
+
+def _rounded_up(count: int, least: int) -> int:
+    return max(1 << (count - 1).bit_length(), least)
+
+
+class Supplies:
+    """What one static cache of a model leaves to the next, so that a compiled step fits that one too."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.q_heads: dict[int, int] = {}  # by the index in the model's cache
+        self.most_pages: defaultdict[Kind, int] = defaultdict(int)
+        self._spare: defaultdict[_Size, list[Attention]] = defaultdict(list)
+
+    def lend(self, size: _Size) -> Attention:
+        """An object has one plan, so each living cache needs its own."""
+        try:
+            return self._spare[size].pop()
+        except IndexError:
+            return Attention(
+                q_heads=size.kind.q_heads,
+                kv_heads=self.store.shape.kv_heads,
+                head_dim=self.store.shape.head_dim,
+                page_size=PAGE,
+                device=size.device,
+                max_rows=size.rows,
+                max_tokens=size.tokens,
+                window=size.kind.window,
+                batch_invariant=self.store.batch_invariant,
+            )
+
+    def open_account(self, borrower: object) -> dict[_Size, Attention]:
+        """Whatever the borrower puts there comes back when it is dropped."""
+        lent: dict[_Size, Attention] = {}
+        weakref.finalize(borrower, self._take_back, lent)
+        return lent
+
+    def _take_back(self, lent: dict[_Size, Attention]) -> None:
+        for size, attention in lent.items():
+            self._spare[size].append(attention)
+
+
+class Pool:
+    """Holds the layers of one kind. `plan` does all the host's work for a pass, so that `run` can be in a graph."""
+
+    def __init__(self, supplies: Supplies, kind: Kind, layers: list[int], room: int, device: torch.device) -> None:
+        self.supplies = supplies
+        self.kind = kind
+        self.real: Real = np.zeros((0, 0), bool)  # as last planned; the layers may hold fewer columns
+        self._room = room  # in columns; under a window there is no limit
+        self._device = device
+        self._table = PageTable(kind.window)
+        self._pages = 0
+        self._sides = {index: (self._allocate(0), self._allocate(0)) for index in layers}
+        self._attention: Attention  # that of the last plan
+        self._planned: weakref.ref[Mask] | None = None
+        self._borrowed = supplies.open_account(self)
+
+    def fits(self, mask: Mask) -> bool:
+        """A mask shows no window until a row has outgrown it."""
+        return mask.window == (self.kind.window if self.kind.window < mask.columns else 0)
+
+    def plan(self, mask: Mask) -> None:
+        if self._planned is not None and self._planned() is mask:
+            return
+        self._check(mask)
+        copies = self._table.prepare(mask.positions, mask.tokens, later=self._room - mask.columns)
+        if self._table.pages > self._pages:
+            self._grow(self._table.pages)
+        if copies.size:
+            sources, targets = torch.from_numpy(copies).to(self._device)
+            for side in (side.view(torch.uint8) for sides in self._sides.values() for side in sides):
+                side[targets] = side[sources]
+
+        rows, table, tokens = len(mask.tokens), self._table.entries, np.array(mask.tokens)
+        packed = np.concatenate([table.ravel(), tokens + mask.positions, [0], tokens.cumsum()], dtype=np.int32)
+        entries, lengths, starts = torch.from_numpy(packed).to(self._device).split([table.size, rows, rows + 1])
+        self._attention = self._borrow(rows, rows * (mask.columns - mask.cached))
+        self._attention.plan(entries.view(table.shape), lengths, starts)
+        self.real, self._planned = mask.real, weakref.ref(mask)
+
+    def run(
+        self,
+        index: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scale: float | None,
+        softcap: float | None,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Takes and returns [tokens, heads, head_dim]."""
+        store = self.supplies.store
+        dtype = torch.float16 if store.shape.dtype == "f16" else torch.bfloat16
+        out = self._attention.run(
+            q.detach().to(dtype).contiguous(),
+            k.detach().to(dtype).contiguous(),
+            v.detach().to(dtype).contiguous(),
+            self._sides[index],
+            scale=scale,
+            softcap=softcap,
+            sinks=None if sinks is None else sinks.detach().float().flatten(),
+            cache_scales=store.scales,
+        )
+        return out.to(q.dtype)
+
+    def select(self, rows: list[int]) -> None:
+        """A row that is chosen more than once shares its pages."""
+        self._table.select(rows)
+        self.real, self._planned = self.real[rows], None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Pool:
+        twin = object.__new__(Pool)
+        vars(twin).update(vars(self), _table=copy.deepcopy(self._table), _sides=dict(self._sides))
+        twin._grow(self._pages)
+        twin._planned, twin._borrowed = None, self.supplies.open_account(twin)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise UnsupportedModel("a static cache on attnd cannot be saved: use a DynamicCache, which can")
+
+    def _check(self, mask: Mask) -> None:
+        if not self.fits(mask):
+            raise UnsupportedModel("the static cache's window is not the mask's: use a DynamicCache")
+        if mask.cached and not mask.continues(self.real[:, : mask.cached]):
+            raise UnsupportedModel(
+                "attention_mask or the batch's size is not what it was when attnd cached the tokens: "
+                "add columns to that mask, or reset the cache"
+            )
+        if not self.kind.window and mask.columns > self._room:
+            raise UnsupportedModel(
+                f"the static cache has room for {self._room} tokens, but needs {mask.columns}: raise max_cache_len"
+            )
+        if mask.trailing:
+            raise UnsupportedModel("a row ends in padding, which a static cache on attnd cannot take: pad on the left")
+
+    def _allocate(self, pages: int) -> torch.Tensor:
+        shape = self.supplies.store.shape
+        side = torch.empty(pages, PAGE, shape.kv_heads, shape.head_dim, dtype=_DTYPES[shape.dtype], device=self._device)
+        torch._dynamo.mark_static_address(side)  # or a CUDA graph would work on a copy
+        torch._dynamo.maybe_mark_dynamic(side, 0)  # or a pool of another size would need another compilation
+        return side
+
+    def _grow(self, pages: int) -> None:
+        most_pages = self.supplies.most_pages
+        pages = max(pages, most_pages[self.kind])
+        for index, (keys, values) in self._sides.items():
+            grown = self._allocate(pages), self._allocate(pages)
+            if self._pages:
+                grown[0][: self._pages], grown[1][: self._pages] = keys[: self._pages], values[: self._pages]
+            self._sides[index] = grown
+        self._pages = most_pages[self.kind] = pages
+
+    def _borrow(self, rows: int, tokens: int) -> Attention:
+        size = _Size(self.kind, self._device, _rounded_up(rows, 64), _rounded_up(tokens, 8192))
+        if size not in self._borrowed:
+            self._borrowed[size] = self.supplies.lend(size)
+        return self._borrowed[size]
