@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the Python package: a call by each route, attnd.paged, generate(), and a GPU shared with a model."""
+"""Times the Python package: a call by each route, attnd.paged, and a GPU shared with a model."""
 
 import argparse
 import contextlib
@@ -35,9 +35,9 @@ def draw_token(rows: int, device: str) -> tuple[torch.Tensor, ...]:
     return normal(3, rows, Q_HEADS, device=device) + 3.5 * k.repeat_interleave(Q_HEADS // KV_HEADS, dim=1), k, v
 
 
-def check(got: torch.Tensor, want: torch.Tensor, tolerance: float = TOLERANCE) -> None:
+def check(got: torch.Tensor, want: torch.Tensor) -> None:
     error = float((got.double().view_as(want) - want).norm() / want.double().norm())
-    if not error <= tolerance:
+    if not error <= TOLERANCE:
         raise SystemExit(f"an output has a relative error of {error:.2g}")
 
 
@@ -231,46 +231,16 @@ def drop_in(device: str) -> None:
     handle.close()
 
 
-def generate(device: str) -> None:
-    """A model of SmolLM2-135M's shape, with seeded random weights."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    from attnd.transformers import attach, detach
-
-    shape: dict[str, Any] = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    shape |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "eos_token_id": None}
-    with torch.device(device):
-        model: Any = LlamaForCausalLM(LlamaConfig(**shape, max_position_embeddings=8192, pad_token_id=0))
-    model.eval().to(torch.bfloat16 if device == "cuda" else torch.float32)
-    new = 32
-    print(f"| `generate()` of {new} tokens, tokens/s | attnd | SDPA |\n|---|---|---|")
-    for rows, longest, padded in [(1, 128, False), (32, 4096, False), (32, 4096, True)][: 3 if device == "cuda" else 1]:
-        ids = torch.randint(1, 49152, (rows, longest), device=device)
-        mask = torch.arange(longest) >= torch.randint(longest if padded else 1, (rows, 1))
-        settings = {"max_new_tokens": new, "output_logits": True, "return_dict_in_generate": True}
-
-        def run(ids: torch.Tensor = ids, mask: torch.Tensor = mask, settings: dict[str, Any] = settings) -> Any:
-            return model.generate(ids, attention_mask=mask.long().to(device), **settings).logits[0]
-
-        with attach(model):
-            ours, got = microseconds(run, rows * new, device, samples=2)
-        detach(model)
-        theirs, want = microseconds(run, rows * new, device, samples=2)
-        check(got, want, 0.05)  # both are in bf16 throughout
-        prompts = f"{rows} x {'1 to ' * padded}{longest:,}"
-        print(f"| {prompts} | {1e6 / ours:,.0f} | {1e6 / theirs:,.0f} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="where attnd is")
     parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", choices=["calls", "host", "beside", "drop-in", "generate"])
+    parser.add_argument("--only", choices=["calls", "host", "beside", "drop-in"])
     arguments = parser.parse_args()
     torch.manual_seed(0)
     parts: dict[str, Callable[[str], None]] = {"calls": partial(calls, arguments.bin), "host": host_time}
     parts["beside"] = partial(beside_a_model, arguments.bin)
-    for name, part in (parts | {"drop-in": drop_in, "generate": generate}).items():
+    for name, part in (parts | {"drop-in": drop_in}).items():
         if arguments.only in (None, name):
             part(arguments.backend)
             print()
