@@ -42,6 +42,12 @@ def test_generate_has_the_models_own_logits(family, how):
         assert_close(*generated_and_own_logits(model, prompts([60, 3, 32]), 40, **how, **EAGER))
 
 
+def test_a_window_that_is_longer_than_the_cache():
+    model = make_model("gemma2", sliding_window=4096)
+    with attach(model, pages=1):
+        assert_close(*generated_and_own_logits(model, prompts([30, 3]), 8, **SAMPLES, **EAGER))
+
+
 @pytest.mark.parametrize(("family", "backend"), [("llama", "aot_eager"), ("gemma2", "eager")])
 def test_one_graph_serves_every_step_of_every_call(family, backend):
     """The second call's rows outgrow gemma2's window, and both calls' rows cross pages."""
@@ -76,8 +82,9 @@ def test_a_loop_of_the_users_own_compiles_once():
     assert counters["stats"]["unique_graphs"] == 1
 
 
-def test_a_prompt_is_kept_once_and_its_padding_not_at_all():
-    model = make_model("llama")
+@pytest.mark.parametrize(("family", "window"), [("llama", None), ("gemma2", 4096)])
+def test_a_prompt_is_kept_once_and_its_padding_not_at_all(family, window):
+    model = make_model(family, sliding_window=window)
     with attach(model, pages=1):
         how = EAGER | {"do_sample": True, "num_return_sequences": 8, "return_dict_in_generate": True}
         [pool] = model.generate(**prompts([640, 64]), max_new_tokens=8, **how)[PAST].pools

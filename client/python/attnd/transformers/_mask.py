@@ -53,7 +53,8 @@ class Mask(NotATensor):
     cached: int
     window: int  # 0 for none
     is_implicit: bool  # the library may leave such a mask out, and go by the attention module's `is_causal`
-    wants_weights: bool  # the config's `output_attentions`
+    config: Any
+    wants_weights: bool  # the config's `output_attentions`, which is slow to read
     device: torch.device | str
     picked: torch.Tensor | None  # the real ones of the batch's new tokens, by flat index; None if all are
     # What the pass's first layer works out, the others find here.
@@ -192,4 +193,5 @@ def _reduce_mask(
         return UnsupportedMask(str(error))
     new = real[:, cached:]
     picked = None if new.all() else torch.from_numpy(np.flatnonzero(new)).to(device)
-    return Mask(real, cached, window, allow_is_causal_skip, getattr(config, "output_attentions", False), device, picked)
+    wants_weights = getattr(config, "output_attentions", False)
+    return Mask(real, cached, window, allow_is_causal_skip, config, wants_weights, device, picked)

@@ -86,12 +86,18 @@ def _check(past: Cache, supplies: Supplies) -> None:
         raise UnsupportedModel("the StaticCache was filled without attnd: reset it, or use a DynamicCache")
 
 
-def _move_in(past: Any, supplies: Supplies, device: torch.device) -> None:
+def _window_of(layer: StaticLayer, config: Any) -> int:
+    """A sliding layer that is shorter than its window is a full one, which lets its rows keep a prompt once."""
+    slides = layer.is_sliding and layer.max_cache_len >= (getattr(config, "sliding_window", None) or 0)
+    return layer.max_cache_len if slides else 0
+
+
+def _move_in(past: Any, supplies: Supplies, mask: Mask) -> None:
     _check(past, supplies)
+    device = torch.device(mask.device)
     by_kind: dict[Kind, list[int]] = {}
     for index, heads in supplies.q_heads.items():
-        layer = past.layers[index]
-        by_kind.setdefault(Kind(heads, layer.max_cache_len if layer.is_sliding else 0), []).append(index)
+        by_kind.setdefault(Kind(heads, _window_of(past.layers[index], mask.config)), []).append(index)
     room = max(past.layers[index].max_cache_len for index in supplies.q_heads)
     past.__class__, past.pools = PooledCache, []
     for kind, indices in by_kind.items():
@@ -102,7 +108,7 @@ def _move_in(past: Any, supplies: Supplies, device: torch.device) -> None:
 
 def _pools_of(past: Any, supplies: Supplies, mask: Mask) -> list[Pool]:
     if not isinstance(past, PooledCache):
-        _move_in(past, supplies, torch.device(mask.device))
+        _move_in(past, supplies, mask)
     pools: list[Pool] = past.pools
     if pools[0].supplies is not supplies:
         raise UnsupportedModel("the static cache belongs to another model, or to an earlier attach: make a new one")
