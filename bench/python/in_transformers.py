@@ -93,7 +93,7 @@ def logits_along(model: Any, settings: dict[str, Any], tokens: torch.Tensor) -> 
 
 
 def time_run(model: Any, settings: dict[str, Any], tokens: int) -> Times:
-    """`generate` waits for the GPU at every step, to see whether it should stop."""
+    """The host is never more than a step ahead of the GPU, since `generate` must see whether to stop."""
     moments = []
 
     def note(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

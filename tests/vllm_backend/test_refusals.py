@@ -24,6 +24,11 @@ def test_other_gpus_and_encoders():
     assert not any(map(backend.supports_attn_type, ["encoder", "encoder_only", "encoder_decoder"]))
 
 
+def test_values_of_another_size_than_the_keys():
+    with pytest.raises(UnsupportedModel, match="keys of 192 with values of 128"):
+        attnd_vllm_plugin.Backend.supports_head_size_v(192, 128)
+
+
 def test_another_vllm(monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.37.0")
     with pytest.raises(ImportError, match=r"is for vLLM 0\.36, but this is 0\.37\.0"):

@@ -70,10 +70,7 @@ class Builder(AttentionMetadataBuilder[Step]):
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        if kv_cache_spec.head_size_v != kv_cache_spec.head_size:
-            raise UnsupportedModel(
-                f"attnd cannot serve keys of {kv_cache_spec.head_size} with values of {kv_cache_spec.head_size_v}"
-            )
+        Backend.supports_head_size_v(kv_cache_spec.head_size, kv_cache_spec.head_size_v)
         rows = vllm_config.scheduler_config.max_num_seqs
         tokens = vllm_config.scheduler_config.max_num_batched_tokens + rows * max_decode_query_len(vllm_config)
         if chunk := vllm_config.model_config.attention_chunk_size:  # vLLM makes a row of each chunk that a request has
@@ -143,30 +140,37 @@ class Impl(AttentionImpl[Step]):
     ) -> Tensor:
         if attn_metadata is None:  # vLLM is measuring memory
             return output.zero_()
-        is_fp8 = self.kv_cache_dtype in _FP8
-        scales = layer._k_scale, layer._v_scale
-        keys, values = (kv_cache.view(torch.float8_e4m3fn) if is_fp8 else kv_cache).transpose(1, 2).chunk(2, 3)
-
         writes = key is not None and layer.kv_sharing_target_layer_name is None
         if writes and layer.is_draft_layer:  # a speculator may withhold some tokens, which only its slots tell
-            slots = attn_metadata.batch.slot_mapping
-            _custom_ops.reshape_and_cache_flash(key, value, keys, values, slots, self.kv_cache_dtype, *scales)
+            self.do_kv_cache_update(layer, key, value, kv_cache, attn_metadata.batch.slot_mapping)
         if not writes or layer.is_draft_layer:
             key = value = None
 
+        sinks = None if self.sinks is None else self.sinks.float()  # each time, since a trainer updates them in place
         return attn_metadata.planned_for(layer).run(
             query,
             key,
             value,
-            (keys, values),
+            self._sides(kv_cache),
             output,
             scale=self.scale,
             softcap=self.logits_soft_cap,
-            sinks=None
-            if self.sinks is None
-            else self.sinks.float(),  # each time, since a trainer updates them in place
-            cache_scales=scales if is_fp8 else None,
+            sinks=sinks,
+            cache_scales=(layer._k_scale, layer._v_scale) if self.kv_cache_dtype in _FP8 else None,
         )
+
+    def do_kv_cache_update(
+        self, layer: Layer, key: Tensor | None, value: Tensor | None, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        """Some speculators call this themselves."""
+        _custom_ops.reshape_and_cache_flash(
+            key, value, *self._sides(kv_cache), slot_mapping, self.kv_cache_dtype, layer._k_scale, layer._v_scale
+        )
+
+    def _sides(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+        typed = kv_cache.view(torch.float8_e4m3fn) if self.kv_cache_dtype in _FP8 else kv_cache
+        keys, values = typed.transpose(1, 2).chunk(2, 3)
+        return keys, values
 
 
 class Backend(AttentionBackend):
@@ -191,6 +195,12 @@ class Backend(AttentionBackend):
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return list(range(8, 257, 8))
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        if head_size_v != head_size:  # after a plain no, a model would take another backend
+            raise UnsupportedModel(f"attnd cannot serve keys of {head_size} with values of {head_size_v}")
+        return True
 
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:

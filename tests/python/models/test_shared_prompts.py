@@ -52,6 +52,14 @@ def test_hidden_states_have_every_row():
         assert_close(prompt_states(), want)
 
 
+def test_a_hook_on_the_model_itself_sees_every_row():
+    model, seen = make_model("llama"), []
+    model.register_forward_hook(lambda module, args, out: seen.append(len(out.logits)))
+    with attach(model, pages=16):
+        model.generate(**prompts([12]), max_new_tokens=2, **SAMPLES)
+    assert seen[-2:] == [8, 8]
+
+
 def test_a_hook_that_treats_rows_differently_sees_them_all():
     model, ids = make_model("llama"), prompts([12])["input_ids"].repeat(2, 1)
     steering = torch.randn(2, 1, 64).to(model.device)

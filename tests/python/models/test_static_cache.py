@@ -120,6 +120,26 @@ def test_two_living_caches_keep_their_own_plans():
     assert_close(model(**second).logits, want[:, :9])
 
 
+def test_a_windowed_layer_gives_back_the_room_of_a_long_prompt():
+    model, batch = make_model("mistral"), prompts([500, 70])
+    with attach(model, pages=1):
+        assert_close(*generated_and_own_logits(model, batch, 40, **SAMPLES, **EAGER))
+    with attach(model, pages=1):
+        [pool] = model.generate(**batch, max_new_tokens=2, return_dict_in_generate=True, **EAGER)[PAST].pools
+    assert pool._pages == 2 * 3  # a window may straddle two pages, and a row has a spare one
+
+
+def test_inputs_that_were_prepared_before_the_rows_were_reordered():
+    model = make_model("llama")
+    want = model(IDS[:, :9]).logits[:, 8:]
+    attach(model, pages=1)
+    resume(model, past := StaticCache(model.config, 80), IDS[:, :8].flip(0))
+    given = {"attention_mask": torch.ones_like(IDS[:, :9]), "next_sequence_length": 1, PAST: past}
+    inputs = model.prepare_inputs_for_generation(IDS[:, :9], **given)
+    past.reorder_cache(torch.tensor([1, 0]))
+    assert_close(model(**inputs).logits, want)
+
+
 def test_an_fp8_cache_is_as_in_the_engine():
     model, batch = make_model("llama").bfloat16(), prompts([40, 9])
     with attach(model, pages=16, kv_dtype="fp8", cache_scales=(0.5, 0.25)):

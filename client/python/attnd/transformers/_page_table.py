@@ -23,9 +23,12 @@ def _pages_for(tokens: Ints) -> Ints:
 class PageTable:
     def __init__(self, window: int) -> None:
         self.entries: Ints = np.empty((0, 0), np.int64)  # [rows, width]
-        self.pages = 0  # what the pool needs, from now until the rows are full
+        self.pages = 0  # what the pool needs now, which under a window may be for one long pass
+        self.lasting_pages = 0  # and from then on, until the rows are full
         self._window = window
-        self._ends: list[int] | None = None  # the rows' lengths, while each has its last page to itself
+        self._ends: list[int] | None = (
+            None  # the rows' lengths, while they decode and have their last pages to themselves
+        )
 
     def select(self, rows: list[int]) -> None:
         self.entries, self._ends = self.entries[rows], None
@@ -38,8 +41,17 @@ class PageTable:
         rows = list(zip(positions, tokens, strict=True))
         has_room = positions == self._ends and all(count <= -position % PAGE for position, count in rows)
         copies = _NO_COPIES if has_room else self._renew(np.array(positions), np.array(tokens), later)
-        self._ends = list(map(sum, rows)) if all(tokens) else None
+        self._ends = list(map(sum, rows)) if set(tokens) == {1} else None
         return copies
+
+    def compact(self, most: int) -> Ints | None:
+        """Numbers the pages in use from 0, if there are at most that many, and returns their old numbers."""
+        kept = np.unique(self.entries[self.entries != _NONE])
+        if len(kept) > most:
+            return None
+        self.entries = np.where(self.entries == _NONE, _NONE, kept.searchsorted(self.entries))
+        self.pages = len(kept)
+        return kept
 
     def _renew(self, positions: Ints, tokens: Ints, later: int) -> Ints:
         ends = _pages_for(positions + tokens)
@@ -60,7 +72,7 @@ class PageTable:
         else:
             full = np.count_nonzero(np.bincount(entries[(entries != _NONE) & ~written]))
             most = full + (_pages_for(positions + tokens + later) - positions // PAGE + 1).sum()
-        self.entries, self.pages = entries, int(max(most, entries.max() + 1))
+        self.entries, self.pages, self.lasting_pages = entries, int(entries.max()) + 1, int(most)
         return np.stack([before[is_shared], after[is_shared]])
 
     def _still_needed(self, positions: Ints, column: Ints) -> Ints:

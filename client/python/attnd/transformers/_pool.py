@@ -13,7 +13,7 @@ import torch
 from attnd._errors import UnsupportedModel
 from attnd.ops import Attention
 from attnd.transformers._mask import Mask, Real
-from attnd.transformers._page_table import PAGE, PageTable
+from attnd.transformers._page_table import PAGE, Ints, PageTable
 from attnd.transformers._store import Store
 
 _DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
@@ -81,6 +81,7 @@ class Pool:
         self.supplies = supplies
         self.kind = kind
         self.real: Real = np.zeros((0, 0), bool)  # as last planned; the layers may hold fewer columns
+        self.planned_masks: weakref.WeakSet[Mask] = weakref.WeakSet()  # those that count on the last plan
         self._room = room  # in columns; under a window there is no limit
         self._device = device
         self._table = PageTable(kind.window)
@@ -98,13 +99,18 @@ class Pool:
         if self._planned is not None and self._planned() is mask:
             return
         self._check(mask)
+        self._forget_plan()
         copies = self._table.prepare(mask.positions, mask.tokens, later=self._room - mask.columns)
-        if self._table.pages > self._pages:
-            self._grow(self._table.pages)
+        most_pages = self.supplies.most_pages
+        lasting = most_pages[self.kind] = max(most_pages[self.kind], self._table.lasting_pages)
+        if (pages := max(lasting, self._table.pages)) > self._pages:
+            self._move(pages, np.arange(self._pages))
         if copies.size:
             sources, targets = torch.from_numpy(copies).to(self._device)
             for side in (side.view(torch.uint8) for sides in self._sides.values() for side in sides):
                 side[targets] = side[sources]
+        if self._pages > lasting and (kept := self._table.compact(lasting)) is not None:
+            self._move(lasting, kept)
 
         rows, table, tokens = len(mask.tokens), self._table.entries, np.array(mask.tokens)
         packed = np.concatenate([table.ravel(), tokens + mask.positions, [0], tokens.cumsum()], dtype=np.int32)
@@ -141,13 +147,14 @@ class Pool:
     def select(self, rows: list[int]) -> None:
         """A row that is chosen more than once shares its pages."""
         self._table.select(rows)
-        self.real, self._planned = self.real[rows], None
+        self.real = self.real[rows]
+        self._forget_plan()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Pool:
         twin = object.__new__(Pool)
         vars(twin).update(vars(self), _table=copy.deepcopy(self._table), _sides=dict(self._sides))
-        twin._grow(self._pages)
-        twin._planned, twin._borrowed = None, self.supplies.open_account(twin)
+        twin._move(self._pages, np.arange(self._pages))
+        twin._planned, twin.planned_masks, twin._borrowed = None, weakref.WeakSet(), self.supplies.open_account(twin)
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -175,15 +182,19 @@ class Pool:
         torch._dynamo.maybe_mark_dynamic(side, 0)  # or a pool of another size would need another compilation
         return side
 
-    def _grow(self, pages: int) -> None:
-        most_pages = self.supplies.most_pages
-        pages = max(pages, most_pages[self.kind])
-        for index, (keys, values) in self._sides.items():
-            grown = self._allocate(pages), self._allocate(pages)
-            if self._pages:
-                grown[0][: self._pages], grown[1][: self._pages] = keys[: self._pages], values[: self._pages]
-            self._sides[index] = grown
-        self._pages = most_pages[self.kind] = pages
+    def _move(self, pages: int, kept: Ints) -> None:
+        """To a pool of that many pages, which starts with the `kept` ones."""
+        sources = torch.from_numpy(kept).to(self._device)
+        for index, old in self._sides.items():
+            self._sides[index] = new = self._allocate(pages), self._allocate(pages)
+            for source, target in zip(old, new, strict=True):
+                target.view(torch.uint8)[: len(kept)] = source.view(torch.uint8)[sources]
+        self._pages = pages
+
+    def _forget_plan(self) -> None:
+        for mask in self.planned_masks:
+            mask.planned_for = None
+        self._planned, self.planned_masks = None, weakref.WeakSet()
 
     def _borrow(self, rows: int, tokens: int) -> Attention:
         size = _Size(self.kind, self._device, _rounded_up(rows, 64), _rounded_up(tokens, 8192))

@@ -21,9 +21,7 @@ def _has_foreign_hooks(module: torch.nn.Module) -> bool:
 
 def _treats_rows_alike(model: PreTrainedModel) -> bool:
     """Dropout does not. Nor need a hook, such as those that give each row an adapter or a steering vector."""
-    return not any(
-        module.training or (module is not model and _has_foreign_hooks(module)) for module in model.modules()
-    )
+    return not any(module.training or _has_foreign_hooks(module) for module in model.modules())
 
 
 def _inputs_by_row(inputs: dict[str, Any], rows: int) -> dict[str, torch.Tensor] | None:

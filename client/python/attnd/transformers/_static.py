@@ -119,6 +119,7 @@ def plan_pass(past: Cache, supplies: Supplies, masks: list[Mask]) -> None:
     """Before the model is called. Its layers then need nothing from the host."""
     for pool in _pools_of(past, supplies, masks[0]):
         pool.plan(next(filter(pool.fits, masks), masks[0]))
+        pool.planned_masks.update(masks)
     for mask in masks:
         mask.planned_for = past
 
