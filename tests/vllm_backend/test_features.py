@@ -45,7 +45,9 @@ def test_windows_and_soft_caps(serve, in_one_group, monkeypatch):
     assert served.error(prompts(60, 2, 90)) < TOLERANCE
 
 
-def test_sinks(serve):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", TOLERANCE), ("bfloat16", 8 * TOLERANCE)])
+def test_sinks(serve, dtype, tolerance):
+    """FlashAttention has sinks only in bf16, which has three bits fewer."""
     model = seeded(
         "granite_swa",
         attention_multiplier=1 / 8,
@@ -54,7 +56,8 @@ def test_sinks(serve):
     )
     for layer in model.model.layers:
         layer.self_attn.sinks.data = torch.tensor([-1.0, 2, 4, 6])
-    assert serve(model).error(prompts(40, 2)) < TOLERANCE
+    served = serve(model, dtype=dtype, beside_flash_attention=dtype == "bfloat16")
+    assert served.error(prompts(40, 2)) < tolerance
 
 
 @needs_gpu  # Triton's interpreter cannot run vLLM's convolution
