@@ -91,7 +91,10 @@ Process::~Process() {
 }
 
 void Process::signal(int number) const {
-  if (!code_) kill(pid_, number);
+  if (code_) return;
+  kill(pid_, number);
+  // Its threads run on for a moment after that signal.
+  if (siginfo_t change; number == SIGSTOP) waitid(P_PID, pid_, &change, WSTOPPED | WEXITED | WNOWAIT);
 }
 
 bool Process::running() {

@@ -148,6 +148,7 @@ def test_a_fork_does_not_wait_for_a_daemon_that_has_stopped_reading(daemon):
         for is_frozen in False, True:
             if is_frozen:
                 os.kill(int(pid), signal.SIGSTOP)
+                time.sleep(0.1)  # its threads run on for a moment
                 pending = cache.submit([attnd.Row(1, 0, 3000, rewind=True)], None, *large[1:])
                 time.sleep(0.5)
             if not (child := os.fork()):
