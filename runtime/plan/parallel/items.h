@@ -66,8 +66,10 @@ struct Chain {
   ATTND_PHASE Chain(const State& s, uint32_t block)
       : begin(s.room_starts[block]), end(std::min(s.room_starts[block + 1], s.part_starts[s.part_count])) {
     const uint32_t whole = s.first_whole[block];
-    // Merges wait for the pieces. But slices of one head start together, so that they read it out of L2.
-    const bool pieces_go_first = begin < end && s.totals->has_slices == 0;
+    // Parts run in their order: shared ones, for which many merges wait, and then the rows as their inputs arrive. But
+    // slices of one head start together, so that they read it out of L2.
+    const bool pieces_go_first =
+        begin < end && whole != abi::kNone && s.totals->has_slices == 0 && begin < s.part_starts[whole];
     if (pieces_go_first || whole == abi::kNone) {
       first_piece = block;
       first_whole = after_pieces = whole == abi::kNone ? abi::kNone : s.limits.blocks + whole;

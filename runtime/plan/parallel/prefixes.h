@@ -197,6 +197,8 @@ ATTND_PHASE void find_segments(State& s) {
   if (sort_by_tables<Team>(s)) find_trees<Team>(s);
   if (s.sharing_tokens != 0) {
     s.levels = std::clamp(s.limits.token_partials() / s.sharing_tokens, 1U, s.limits.levels() + 1) - 1;
+  } else if (!s.limits.batch_invariant) {  // the rows go back to their own order, in which a host's inputs arrive
+    Team::for_each(rows, [&](uint32_t i) { s.keys[i].row = i; });
   }
 
   Team::for_each(rows, [&](uint32_t i) {
