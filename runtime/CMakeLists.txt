@@ -1,7 +1,7 @@
 attnd_find(spdlog libspdlog-dev)
 
 add_library(attnd_runtime STATIC
-  engine.cc startup.cc validate.cc version.cc
+  engine.cc engine_state.cc startup.cc validate.cc version.cc
   cache/names.cc cache/page_list.cc cache/page_scales.cc cache/sequence_table.cc cache/shape_cache.cc
   launch/attention.cc launch/cpu_device.cc launch/validate.cc
   plan/attention_plans.cc plan/plan_builder.cc plan/planner.cc

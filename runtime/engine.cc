@@ -1,60 +1,19 @@
 #include "attnd/runtime/engine.h"
 
 #include <algorithm>
-#include <mutex>
 #include <set>
-#include <thread>
 
-#include "attnd/common/sleep.h"
-#include "attnd/runtime/cache/names.h"
-#include "attnd/runtime/cache/shape_cache.h"
-#include "attnd/runtime/queue/batcher.h"
-#include "attnd/runtime/startup.h"
-#include "attnd/runtime/validate.h"
+#include "attnd/runtime/engine_state.h"
 
 namespace attnd {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr auto kWatchInterval = 10ms;
-
-BatcherConfig batcher_config(const EngineConfig& config, const Backend& backend) {
-  const bool on_gpu = config.backend == BackendChoice::kCuda;
-  return {.planner = {backend.geometry(), layout_of(config.cache), config.batch_invariant},
-          .stall_timeout = config.stall_timeout,
-          .tile_allowance = on_gpu ? 1us : 5ms,
-          .most_idle_staging = on_gpu ? 1U << 30 : 128U << 20,  // pinning is far slower than allocating
-          .look_ahead = config.look_ahead,
-          .keeps_times = config.keeps_times,
-          .test_hooks = config.test_hooks};
-}
-
 auto deadline_in(std::chrono::nanoseconds limit) {
-  return std::chrono::steady_clock::now() + std::min<std::chrono::nanoseconds>(limit, 24h);
+  return std::chrono::steady_clock::now() + std::min<std::chrono::nanoseconds>(limit, std::chrono::hours(24));
 }
 
 void throw_if_inherited(const ForkGuard& guard) {
   if (guard.is_inherited()) throw EngineError("the engine belongs to the process that forked this one: make a new one");
-}
-
-// The step, with the positions that `position_of` gives its `at_end` rows. If it has any, `rows` holds the new ones.
-Step placed(Step step, std::vector<Row>& rows, auto position_of) {
-  if (std::ranges::none_of(step.rows, &Row::at_end)) return step;
-  rows.assign(step.rows.begin(), step.rows.end());
-  for (Row& row : rows) {
-    if (row.at_end && row.tokens > 0) row.position = position_of(row);
-  }
-  step.rows = rows;
-  return step;
-}
-
-std::vector<uint32_t> given_positions(std::span<const Row> rows) {
-  std::vector<uint32_t> positions;
-  for (const Row& row : rows) {
-    if (row.at_end && row.tokens > 0) positions.push_back(row.position);
-  }
-  return positions;
 }
 
 std::vector<SequenceInfo> list_of(const SequenceTable& sequences, std::span<const SequenceId> only) {
@@ -75,173 +34,6 @@ std::vector<SequenceInfo> list_of(const SequenceTable& sequences, std::span<cons
 Result<> without_value(const Result<uint32_t>& result) { return result.ok() ? Result<>() : result.refusal(); }
 
 }  // namespace
-
-struct Engine::State {
-  explicit State(EngineConfig settings)
-      : config(std::move(settings)),
-        backend(start_backend(config)),
-        buffers(*backend),
-        batcher(*backend, buffers, batcher_config(config, *backend)),
-        keeper(config.cache, config.limits),
-        shapes(config.cache),
-        watcher([this](const std::stop_token& stop) { watch(stop); }) {}
-
-  void throw_if_failed() const {
-    if (const std::string* cause = batcher.failure()) throw EngineError(*cause);
-  }
-
-  Objection check_not_draining() const {
-    if (!draining) return {};
-    return refuse(Reason::kDraining, "the daemon is shutting down, and takes no new work");
-  }
-
-  // The frame of every call with a handle. Under the lock, it gives the first refusal that applies, or else acts.
-  // `objection` is what is wrong with the call by itself; `check` finds what is wrong given the name. A numbered call
-  // that has come before gets its refusal again, or else goes to `repeat`.
-  template <typename Check, typename Act, typename Repeat>
-  auto call(CallId id, Objection objection, Check check, Act act, Repeat repeat)
-      -> Result<std::invoke_result_t<Act, Name&>> {
-    throw_if_failed();
-    const std::scoped_lock lock(mutex);
-    Name* name = names.find(id.handle);
-    if (!name) return *first_of(objection, names.stale(id.handle));
-    if (name->calls.has_passed(id.number)) {
-      const Outcome* first = name->calls.find(id.number);
-      if (!first) return malformed("call is {}, but that is neither new nor a number that is remembered", id.number);
-      if (first->refusal || objection) return first->refusal ? *first->refusal : *objection;
-      return repeat(*name, *first);
-    }
-    if (!objection || objection->reason != Reason::kMalformed) objection = first_of(objection, check(*name));
-    if (!objection) objection = check_not_draining();
-    if (!objection) return act(*name);
-    name->calls.record({id.number, objection});
-    return *std::move(objection);
-  }
-
-  // For a call that takes no number.
-  template <typename Check, typename Act>
-  auto call(Handle handle, Objection objection, Check check, Act act) {
-    return call(handle, std::move(objection), check, act, [&](Name& name, const Outcome&) { return act(name); });
-  }
-
-  template <typename Act>
-  auto call(Handle handle, Act act) {
-    return call(handle, {}, no_check, act);
-  }
-
-  // For a change that is not a step. It returns the number of free pages.
-  template <typename Check, typename Act>
-  Result<uint32_t> change(CallId id, Objection objection, Check check, Act act) {
-    const auto act_once = [&](Name& name) {
-      act(name);
-      name.calls.record({.call = id.number, .free_pages = keeper.free_pages()});
-      return keeper.free_pages();
-    };
-    return call(id, std::move(objection), check, act_once,
-                [](Name&, const Outcome& first) { return first.free_pages; });
-  }
-
-  static Objection no_check(const Name& /*name*/) { return {}; }
-
-  // These two first fill in what the call leaves to the engine.
-  Objection place_and_check(const Name& name, Step& step, std::vector<Row>& rows) const {
-    step = placed(step, rows, [&](const Row& row) {
-      return position_at_end(row, length_of(name.sequences, row.sequence, step.layer), step.k.has_value());
-    });
-    return first_of(validate_placed(rows, config.cache, config.limits),
-                    keeper.check(name.sequences, step, name.reservation));
-  }
-
-  Objection place_and_check(const Name& name, CacheRead& read) const {
-    const uint32_t length = length_of(name.sequences, read.sequence, read.layer);
-    if (read.to_end) read.tokens = length - std::min(length, read.position);
-    return first_of(validate_placed(read, config.cache, config.limits), keeper.check(name.sequences, read));
-  }
-
-  void enqueue(Job& job, Handle handle, Name& name, Work work, std::span<const Row> rows, bool writes_alone = true) {
-    job.handle = handle;
-    job.shape = shapes.shape_of(work, rows, name.sequences, writes_alone);
-    if (writes_alone) job.handovers = keeper.handovers();
-    name.last_job = batcher.add(job);
-  }
-
-  Pending run_step(std::unique_ptr<Job> job, CallId id, Name& name, const Step& step) {
-    keeper.cancel(name.reservation);
-    job->copies = keeper.apply(name.sequences, step);
-    job->outputs.free_pages = keeper.free_pages();
-    const Work work{step.k.has_value(), job->args.group, job->args.window, step.late_positions.has_value()};
-    enqueue(*job, id.handle, name, work, step.rows, keeper.writes_alone(name.sequences, step));
-    name.lineage.changes += step.k.has_value();
-    if (id.number != 0) {
-      name.calls.record({id.number, {}, keeper.free_pages(), keeper.version(), given_positions(step.rows)});
-    }
-    return {batcher, std::move(job)};
-  }
-
-  // The step has appended its tokens, so this only attends and reads them back.
-  Result<Pending> repeat_step(std::unique_ptr<Job> job, CallId id, Name& name, Step step, const Outcome& first) {
-    std::vector<Row> rows(step.rows.begin(), step.rows.end());
-    size_t given = 0;
-    for (Row& row : rows) {
-      if (row.at_end && row.tokens > 0 && given++ < first.positions.size()) row.position = first.positions[given - 1];
-      row = {row.sequence, row.position, row.tokens, false, std::nullopt, row.rope_position};
-    }
-    step.rows = rows;
-    step.k = step.v = std::nullopt;
-    if (given != first.positions.size() || step.late_positions ||
-        !SequenceKeeper::is_intact(name.sequences, step, first.version) || keeper.check(name.sequences, step)) {
-      return malformed("call {} was accepted, but its tokens have changed since, or this is not that step", id.number);
-    }
-    make_read_only(*job);
-    job->outputs.free_pages = first.free_pages;
-    if (job->read_back) enqueue(*job->read_back, id.handle, name, {}, rows);
-    const Work work{.group = job->args.group, .window = job->args.window};
-    enqueue(*job, id.handle, name, work, step.q ? step.rows : step.rows.first(0));
-    return Pending(batcher, std::move(job));
-  }
-
-  void close(Handle handle, Ending ending) {
-    Name& name = *names.find(handle);
-    keeper.cancel(name.reservation);
-    keeper.release_all(name.sequences);
-    names.erase(handle, ending);
-  }
-
-  void close_expired() {
-    std::vector<std::pair<std::string, size_t>> closed;
-    std::unique_lock lock(mutex);
-    for (const Handle handle : names.expired(batcher.finished_jobs())) {
-      closed.emplace_back(names.at(handle).text, names.at(handle).sequences.size());
-      close(handle, Ending::kExpired);
-    }
-    lock.unlock();
-    if (!config.on_expiry) return;
-    for (const auto& [name, sequences] : closed) config.on_expiry(name, sequences);
-  }
-
-  // The engine's own thread, which no step waits for.
-  void watch(const std::stop_token& stop) {
-    while (!stop.stop_requested() && !batcher.failure()) {
-      batcher.watch(kWatchInterval);
-      close_expired();
-      sleep_unless_stopped(stop, kWatchInterval);
-    }
-    if (batcher.failure() && config.on_failure) config.on_failure(*batcher.failure());
-  }
-
-  EngineConfig config;
-  std::unique_ptr<Backend> backend;
-  BufferPool buffers;
-  Batcher batcher;
-
-  std::mutex mutex;  // orders the calls; taken before the batcher's
-  Names names;
-  SequenceKeeper keeper;
-  ShapeCache shapes;
-  bool draining = false;
-
-  std::jthread watcher;
-};
 
 Engine::Engine(EngineConfig config) : state_(std::make_unique<State>(std::move(config))) {}
 

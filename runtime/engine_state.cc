@@ -1,0 +1,141 @@
+#include "attnd/runtime/engine_state.h"
+
+#include <algorithm>
+
+#include "attnd/common/sleep.h"
+#include "attnd/runtime/startup.h"
+
+namespace attnd {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kWatchInterval = 10ms;
+
+BatcherConfig batcher_config(const EngineConfig& config, const Backend& backend) {
+  const bool on_gpu = config.backend == BackendChoice::kCuda;
+  return {.planner = {backend.geometry(), layout_of(config.cache), config.batch_invariant},
+          .stall_timeout = config.stall_timeout,
+          .tile_allowance = on_gpu ? 1us : 5ms,
+          .most_idle_staging = on_gpu ? 1U << 30 : 128U << 20,  // pinning is far slower than allocating
+          .look_ahead = config.look_ahead,
+          .keeps_times = config.keeps_times,
+          .test_hooks = config.test_hooks};
+}
+
+// The step, with the positions that `position_of` gives its `at_end` rows. If it has any, `rows` holds the new ones.
+Step placed(Step step, std::vector<Row>& rows, auto position_of) {
+  if (std::ranges::none_of(step.rows, &Row::at_end)) return step;
+  rows.assign(step.rows.begin(), step.rows.end());
+  for (Row& row : rows) {
+    if (row.at_end && row.tokens > 0) row.position = position_of(row);
+  }
+  step.rows = rows;
+  return step;
+}
+
+std::vector<uint32_t> given_positions(std::span<const Row> rows) {
+  std::vector<uint32_t> positions;
+  for (const Row& row : rows) {
+    if (row.at_end && row.tokens > 0) positions.push_back(row.position);
+  }
+  return positions;
+}
+
+}  // namespace
+
+Engine::State::State(EngineConfig settings)
+    : config(std::move(settings)),
+      backend(start_backend(config)),
+      buffers(*backend),
+      batcher(*backend, buffers, batcher_config(config, *backend)),
+      keeper(config.cache, config.limits),
+      shapes(config.cache),
+      watcher([this](const std::stop_token& stop) { watch(stop); }) {}
+
+Objection Engine::State::place_and_check(const Name& name, Step& step, std::vector<Row>& rows) const {
+  step = placed(step, rows, [&](const Row& row) {
+    return position_at_end(row, length_of(name.sequences, row.sequence, step.layer), step.k.has_value());
+  });
+  return first_of(validate_placed(rows, config.cache, config.limits),
+                  keeper.check(name.sequences, step, name.reservation));
+}
+
+Objection Engine::State::place_and_check(const Name& name, CacheRead& read) const {
+  const uint32_t length = length_of(name.sequences, read.sequence, read.layer);
+  if (read.to_end) read.tokens = length - std::min(length, read.position);
+  return first_of(validate_placed(read, config.cache, config.limits), keeper.check(name.sequences, read));
+}
+
+void Engine::State::enqueue(Job& job, Handle handle, Name& name, Work work, std::span<const Row> rows,
+                            bool writes_alone) {
+  job.handle = handle;
+  job.shape = shapes.shape_of(work, rows, name.sequences, writes_alone);
+  if (writes_alone) job.handovers = keeper.handovers();
+  name.last_job = batcher.add(job);
+}
+
+Pending Engine::State::run_step(std::unique_ptr<Job> job, CallId id, Name& name, const Step& step) {
+  keeper.cancel(name.reservation);
+  job->copies = keeper.apply(name.sequences, step);
+  job->outputs.free_pages = keeper.free_pages();
+  const Work work{step.k.has_value(), job->args.group, job->args.window, step.late_positions.has_value()};
+  enqueue(*job, id.handle, name, work, step.rows, keeper.writes_alone(name.sequences, step));
+  name.lineage.changes += step.k.has_value();
+  if (id.number != 0) {
+    name.calls.record({id.number, {}, keeper.free_pages(), keeper.version(), given_positions(step.rows)});
+  }
+  return {batcher, std::move(job)};
+}
+
+Result<Pending> Engine::State::repeat_step(std::unique_ptr<Job> job, CallId id, Name& name, Step step,
+                                           const Outcome& first) {
+  std::vector<Row> rows(step.rows.begin(), step.rows.end());
+  size_t given = 0;
+  for (Row& row : rows) {
+    if (row.at_end && row.tokens > 0 && given++ < first.positions.size()) row.position = first.positions[given - 1];
+    row = {row.sequence, row.position, row.tokens, false, std::nullopt, row.rope_position};
+  }
+  step.rows = rows;
+  step.k = step.v = std::nullopt;
+  if (given != first.positions.size() || step.late_positions ||
+      !SequenceKeeper::is_intact(name.sequences, step, first.version) || keeper.check(name.sequences, step)) {
+    return malformed("call {} was accepted, but its tokens have changed since, or this is not that step", id.number);
+  }
+  make_read_only(*job);
+  job->outputs.free_pages = first.free_pages;
+  if (job->read_back) enqueue(*job->read_back, id.handle, name, {}, rows);
+  const Work work{.group = job->args.group, .window = job->args.window};
+  enqueue(*job, id.handle, name, work, step.q ? step.rows : step.rows.first(0));
+  return Pending(batcher, std::move(job));
+}
+
+void Engine::State::close(Handle handle, Ending ending) {
+  Name& name = *names.find(handle);
+  keeper.cancel(name.reservation);
+  keeper.release_all(name.sequences);
+  names.erase(handle, ending);
+}
+
+void Engine::State::close_expired() {
+  std::vector<std::pair<std::string, size_t>> closed;
+  std::unique_lock lock(mutex);
+  for (const Handle handle : names.expired(batcher.finished_jobs())) {
+    closed.emplace_back(names.at(handle).text, names.at(handle).sequences.size());
+    close(handle, Ending::kExpired);
+  }
+  lock.unlock();
+  if (!config.on_expiry) return;
+  for (const auto& [name, sequences] : closed) config.on_expiry(name, sequences);
+}
+
+void Engine::State::watch(const std::stop_token& stop) {
+  while (!stop.stop_requested() && !batcher.failure()) {
+    batcher.watch(kWatchInterval);
+    close_expired();
+    sleep_unless_stopped(stop, kWatchInterval);
+  }
+  if (batcher.failure() && config.on_failure) config.on_failure(*batcher.failure());
+}
+
+}  // namespace attnd
