@@ -84,8 +84,7 @@ class PlanDispatcher {
     __syncwarp();
 
     const uint32_t next = item.next;
-    // No command follows, for which a consumer should stay free.
-    const Owner owner = item.op == abi::Op::kMerge && item.queries > kWarps ? kBoth : owners_.choose(item);
+    const Owner owner = owners_.choose<V>(item);
     if (lane() == 0) {
       task.owner = owner;
       task.appender = owner;  // the other is still busy with the task before, or with the dry runs

@@ -104,7 +104,7 @@ class Dispatcher {
     __syncwarp();
 
     const uint32_t next = item.next;
-    const Owner owner = owners_.choose(item);
+    const Owner owner = owners_.choose<V>(item);
     const uint32_t tiles = item.op == abi::Op::kAttend ? tiles_of<V>(item) : 0;
     if (lane() == 0) {
       task.command = command_.number();

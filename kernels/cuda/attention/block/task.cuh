@@ -78,7 +78,9 @@ struct Task {
 // waits for other blocks, so after a narrow item it leaves the consumer whose turn is next free for the next command.
 class OwnerChooser {
  public:
+  template <typename V>
   ATTND_DEVICE Owner choose(const abi::Item& item) {
+    if (V::kOnViews && item.op == abi::Op::kMerge && item.queries > kWarps) return kBoth;  // no command follows
     if (item.op == abi::Op::kAttend) after_wide_ = item.queries > abi::kNarrowQueries;
     if (item.op == abi::Op::kAttend && after_wide_) return kBoth;
     const bool stays = item.op == abi::Op::kNothing || (item.op == abi::Op::kMerge && !after_wide_);
