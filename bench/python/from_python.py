@@ -128,7 +128,10 @@ def calls(bin_dir: Path, backend: str) -> None:
 
 
 def host_time(device: str) -> None:
-    """Until a step is queued, on an idle GPU. Its first layer needs a new plan, and its second has the same."""
+    """Until a step is queued, on an idle GPU. Its first layer needs a new plan, and its second has the same.
+
+    Calls start 1 ms apart at both contexts, so that the host's caches have as long to go cold.
+    """
     print("| Context | New plan | Same plan |\n|---|---|---|")
     for context in 16384, 524288:
         tokens, chunk = 200 if device == "cuda" else 3, 8192
@@ -143,6 +146,8 @@ def host_time(device: str) -> None:
                 pending = cache.submit([0], *token, layer=i % 2)
                 times[i % 2].append(1e6 * (time.perf_counter() - start))
                 out = pending.result().out.cpu()
+                while time.perf_counter() < start + 1e-3:
+                    pass
             held = (
                 torch.cat([old.repeat(context // chunk, 1, 1), new.expand(tokens, -1, -1)]).transpose(0, 1)
                 for old, new in [(k, token[1]), (v, token[2])]
