@@ -15,7 +15,6 @@ from attnd.transformers import attach
 
 VOCABULARY = 32000
 TOLERANCE = 0.05  # both are in bf16 throughout
-RUNS = 5
 SHAPES: dict[str, dict[str, Any]] = {
     "cuda": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
     "cpu": {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2},
@@ -106,7 +105,7 @@ def time_run(model: Any, settings: dict[str, Any], tokens: int) -> Times:
     return Times(tokens / elapsed, 1e3 * statistics.median(after - before for before, after in pairwise(moments)))
 
 
-def compare(job: Job, device: str) -> float:
+def compare(job: Job, device: str, count: int) -> float:
     """Prints a row, and returns the relative error of attnd's logits in the worst step."""
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -116,7 +115,7 @@ def compare(job: Job, device: str) -> float:
     with attach(ours, cache_size=4 << 30 if device == "cuda" else 64 << 20):
         got, want = (logits_along(model, settings, tokens).flatten(1) for model in models)  # which also warms up
         error = float(((got - want).norm(dim=1) / want.norm(dim=1)).max())
-        runs = [[time_run(model, settings, tokens.numel()) for model in models] for _ in range(RUNS)]
+        runs = [[time_run(model, settings, tokens.numel()) for model in models] for _ in range(count)]
     medians = [Times(*map(statistics.median, zip(*each, strict=True))) for each in zip(*runs, strict=True)]
     cells = [f"{each.tokens_a_second:,.0f}" for each in medians] + [f"{each.step_ms:.2f}" for each in medians]
     print(f"| {job} | {' | '.join(cells)} | {error:.3f} |", flush=True)
@@ -127,6 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=list(SHAPES), default="cuda", help="the CPU runs a tiny size, as a check")
     parser.add_argument("--only", nargs="+", choices=list(JOBS), default=list(JOBS), help="the rows to run")
+    parser.add_argument("--runs", type=int, default=9, help="of which each figure is the median")
     arguments = parser.parse_args()
     jobs = [JOBS[name] for name in arguments.only]
     if arguments.device == "cpu":
@@ -134,7 +134,7 @@ def main() -> None:
     print(
         "| Prompts | Samples | Step | attnd, tokens/s | SDPA | attnd, ms a step | SDPA | Error |\n" + "|---" * 8 + "|"
     )
-    errors = [compare(job, arguments.device) for job in jobs]
+    errors = [compare(job, arguments.device, arguments.runs) for job in jobs]
     if not all(error <= TOLERANCE for error in errors):
         raise SystemExit(f"attnd's logits differ from SDPA's by more than {TOLERANCE}")
 
