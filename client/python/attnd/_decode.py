@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 
 from attnd import _native
-from attnd._calls import make_rows, make_scales
+from attnd._calls import make_scales
 from attnd._engine import Engine
 from attnd._tensors import dtype_of
 from attnd._types import Row
 
 
 class DecodeStep:
-    """Rows of one token each, which are checked once and then run for every layer.
+    """Rows of one token each, which are run for every layer.
 
     A layer costs one allocation and one launch. Python checks little of what it is given, so this is not for users.
     Tensors are [rows, heads, 1, head_dim], and must be like the q and k that it is made with.
     """
 
     def __init__(
-        self, engine: Engine, rows: Iterable[Row], q: torch.Tensor, k: torch.Tensor, scales: tuple[float, float] | None
+        self, engine: Engine, rows: list[Row], q: torch.Tensor, k: torch.Tensor, scales: tuple[float, float] | None
     ) -> None:
         size, heads, _, dim = q.shape
         self._submit: Callable[..., _native.Work] = engine._engine.submit
-        self._rows = make_rows(rows)
+        self._rows = rows
         self._scales = make_scales(scales)
         self._dtype = int(dtype_of("q.dtype", q.dtype))
         self._shapes = (size, heads, dim), (size, k.shape[1], dim), (size, 1, heads, dim)

@@ -109,6 +109,18 @@ def test_forward_passes_with_copies_crops_and_resets(family):
     assert_close(resume(model, twin, IDS[rows, 40:]), want[rows, 40:])
 
 
+def test_single_tokens_across_a_page_a_crop_and_a_change_of_mode():
+    model = make_model("llama")
+    want = model(IDS).logits
+    attach(model, pages=1)
+    past = StaticCache(model.config, 80)
+    resume(model, past, IDS[:, :28])
+    for column in [28, 29, 30, 29, *range(30, 36)]:
+        past.crop(column - int(past.get_seq_length()))
+        with torch.inference_mode(column == 32), torch.no_grad():
+            assert_close(resume(model, past, IDS[:, column : column + 1]), want[:, column : column + 1])
+
+
 def test_two_living_caches_keep_their_own_plans():
     model = make_model("llama")
     want = model(IDS).logits

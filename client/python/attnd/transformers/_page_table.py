@@ -26,9 +26,8 @@ class PageTable:
         self.pages = 0  # what the pool needs now, which under a window may be for one long pass
         self.lasting_pages = 0  # and from then on, until the rows are full
         self._window = window
-        self._ends: list[int] | None = (
-            None  # the rows' lengths, while they decode and have their last pages to themselves
-        )
+        # The rows' lengths, while they decode and have their last pages to themselves.
+        self._ends: list[int] | None = None
 
     def select(self, rows: list[int]) -> None:
         self.entries, self._ends = self.entries[rows], None

@@ -88,6 +88,8 @@ class Pool:
         self._pages = 0
         self._sides = {index: (self._allocate(0), self._allocate(0)) for index in layers}
         self._attention: Attention  # that of the last plan
+        self._sent: tuple[torch.Tensor, ...]  # its table, lengths and starts
+        self._sent_table: Ints | None = None
         self._planned: weakref.ref[Mask] | None = None
         self._borrowed = supplies.open_account(self)
 
@@ -112,11 +114,9 @@ class Pool:
         if self._pages > lasting and (kept := self._table.compact(lasting)) is not None:
             self._move(lasting, kept)
 
-        rows, table, tokens = len(mask.tokens), self._table.entries, np.array(mask.tokens)
-        packed = np.concatenate([table.ravel(), tokens + mask.positions, [0], tokens.cumsum()], dtype=np.int32)
-        entries, lengths, starts = torch.from_numpy(packed).to(self._device).split([table.size, rows, rows + 1])
+        rows = len(mask.tokens)
         self._attention = self._borrow(rows, rows * (mask.columns - mask.cached))
-        self._attention.plan(entries.view(table.shape), lengths, starts)
+        self._attention.plan(*self._tables_on_device(mask))
         self.real, self._planned = mask.real, weakref.ref(mask)
 
     def run(
@@ -159,6 +159,21 @@ class Pool:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise UnsupportedModel("a static cache on attnd cannot be saved: use a DynamicCache, which can")
+
+    def _tables_on_device(self, mask: Mask) -> tuple[torch.Tensor, ...]:
+        """While rows decode within their pages, the table is the same array, and only the lengths change."""
+        table, rows = self._table.entries, len(mask.tokens)
+        if table is self._sent_table and set(mask.tokens) == {1}:
+            self._sent[1].add_(1)
+            return self._sent
+        tokens = np.array(mask.tokens)
+        packed = np.concatenate([table.ravel(), tokens + mask.positions, [0], tokens.cumsum()], dtype=np.int32)
+        with torch.inference_mode(False):  # or it could not be changed outside that mode
+            sent = torch.from_numpy(packed).to(self._device, non_blocking=True)
+            entries, lengths, starts = sent.split([table.size, rows, rows + 1])
+        self._sent = entries.view(table.shape), lengths, starts
+        self._sent_table = table if set(mask.tokens) == {1} else None
+        return self._sent
 
     def _check(self, mask: Mask) -> None:
         if not self.fits(mask):
