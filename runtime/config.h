@@ -23,6 +23,8 @@ struct CacheConfig {
   uint32_t pages = 0;
   uint64_t bytes = 0;
   uint32_t scheduler_pages = 0;  // of those, the ones that the engine never allocates
+  // Keeps every bit in 12.25 a value. It needs bf16, a head dim of 64, 128 or 256, and pages of 8 tokens or more.
+  bool packed = false;
 };
 
 struct Limits {

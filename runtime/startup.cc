@@ -36,6 +36,8 @@ void check_settings(const EngineConfig& config) {
           "page_size is {}, but must be a power of two up to 256", cache.page_size);
   require(cache.dtype == DType::kBF16 || cache.dtype == DType::kF16 || cache.dtype == DType::kFP8,
           "the cache's dtype is {}, but must be bf16, f16 or fp8", name_of(cache.dtype));
+  require(!cache.packed || layout_of(cache).can_pack(), "the cache is {}, with heads of {} and pages of {}, but {}",
+          name_of(cache.dtype), cache.head_dim, cache.page_size, abi::kPackingNeeds);
   require(cache.pages == 0 || cache.bytes == 0, "the cache's size is given both in pages and in bytes");
 
   const Limits& limits = config.limits;
@@ -76,7 +78,7 @@ void size_pool(CacheConfig& cache, uint64_t default_bytes) {
 
 abi::PoolLayout layout_of(const CacheConfig& cache) {
   const uint32_t page_shift = std::countr_zero(cache.page_size);
-  return {cache.layers, cache.pages, cache.kv_heads, cache.head_dim, page_shift, cache.dtype};
+  return {cache.layers, cache.pages, cache.kv_heads, cache.head_dim, page_shift, cache.dtype, cache.packed};
 }
 
 std::unique_ptr<Backend> start_backend(EngineConfig& config) try {

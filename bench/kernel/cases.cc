@@ -79,6 +79,13 @@ std::vector<Case> gpu_cases() {
                 {.name = "extend-2048", .groups = {"extend"}, .rows = rows(1, 16384, 2048), .compute_bound = true},
                 ragged_extend,
                 token_pages});
+  for (Case shape : std::vector(cases)) {
+    if (shape.cache_dtype() != DType::kBF16 || shape.page_size == 1 || shape.batch_invariant) continue;
+    shape.name = "packed-" + shape.name;
+    shape.groups = {"packed"};
+    shape.packed = true;
+    cases.push_back(shape);
+  }
   for (Case& shape : cases) shape.groups.emplace_back("gpu");
   return cases;
 }

@@ -26,6 +26,7 @@ struct Case {
   uint32_t head_dim = 128;
   DType dtype = DType::kBF16;  // of the inputs and the results
   bool fp8 = false;            // the cache; otherwise it is `dtype` too
+  bool packed = false;
   uint32_t page_size = 16;
   uint32_t window = 0;
   uint32_t shared = 0;  // leading tokens, in whole pages, that all rows have in common

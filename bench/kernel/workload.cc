@@ -74,7 +74,7 @@ std::vector<std::vector<PageId>> shuffled_tables(const Case& shape, uint32_t poo
 }  // namespace
 
 CacheConfig cache_layout(const Case& shape) {
-  return {shape.layers(), shape.kv_heads, shape.head_dim, shape.cache_dtype(), shape.page_size};
+  return {shape.layers(), shape.kv_heads, shape.head_dim, shape.cache_dtype(), shape.page_size, 0, 0, 0, shape.packed};
 }
 
 Workload::Workload(Case shape, uint32_t pool_pages)

@@ -20,7 +20,13 @@ struct TensorView {
   constexpr std::byte* at(uint32_t index) const { return data + offset(index); }
 };
 
-// The keys or the values of a pool: [page][slot][K/V head], with no padding and no swizzle.
+struct CacheFormat {
+  DType dtype;
+  bool packed = false;
+};
+
+// The keys or the values of a pool: [page][slot][K/V head], with no padding and no swizzle. A packed pool's pages are
+// as in attnd's own, and only the slots that start a group can be found this way.
 struct CacheView {
   std::byte* data;
   uint64_t head_stride;

@@ -16,8 +16,10 @@ Launcher::Launcher(const abi::PoolLayout& layout, uint32_t blocks, uint32_t part
       partials_(sizeof(float) * partial_floats(layout.head_dim) * partials),
       workspaces_(sizeof(Workspace) * blocks) {}
 
-void Launcher::run(const abi::PlanHeader& plan, const abi::Views& views, const abi::StepArgs& step, DType cache) {
-  layout_.dtype = cache;
+void Launcher::run(const abi::PlanHeader& plan, const abi::Views& views, const abi::StepArgs& step,
+                   abi::CacheFormat cache) {
+  layout_.dtype = cache.dtype;
+  layout_.packed = cache.packed;
   const auto* words = reinterpret_cast<const uint32_t*>(&plan);
   const auto* items = reinterpret_cast<const abi::Item*>(&plan + 1);
 

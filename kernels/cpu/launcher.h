@@ -15,7 +15,7 @@ class Launcher {
   // The layout gives only the sizes of a page.
   Launcher(const abi::PoolLayout& layout, uint32_t blocks, uint32_t partials);
 
-  void run(const abi::PlanHeader& plan, const abi::Views& views, const abi::StepArgs& step, DType cache);
+  void run(const abi::PlanHeader& plan, const abi::Views& views, const abi::StepArgs& step, abi::CacheFormat cache);
 
  private:
   abi::PoolLayout layout_;

@@ -9,10 +9,11 @@ option(ATTND_PLAIN_BARRIERS "Build slower kernels that racecheck and synccheck c
 add_library(attnd_cuda STATIC backend.cc launched/launcher.cc)
 target_link_libraries(attnd_cuda PUBLIC attnd_abi PRIVATE CUDA::cudart_static)
 
-function(attnd_add_kernel kernel folder cache dim timeline)
+function(attnd_add_kernel kernel folder cache packed dim timeline)
   add_library(${kernel} OBJECT ${folder}/kernel.cu)
   target_link_libraries(${kernel} PRIVATE attnd_abi)
-  target_compile_definitions(${kernel} PRIVATE ATTND_CACHE=k${cache} ATTND_DIM=${dim} ATTND_TIMELINE=${timeline}
+  target_compile_definitions(${kernel} PRIVATE ATTND_CACHE=k${cache} ATTND_PACKED=${packed} ATTND_DIM=${dim}
+                                               ATTND_TIMELINE=${timeline}
                                                ATTND_PLAIN_BARRIERS=$<BOOL:${ATTND_PLAIN_BARRIERS}>)
   target_compile_options(${kernel} PRIVATE -Xptxas=-v --compress-mode=size)
   set_property(TARGET ${kernel}
@@ -20,10 +21,12 @@ function(attnd_add_kernel kernel folder cache dim timeline)
   target_sources(attnd_cuda PRIVATE $<TARGET_OBJECTS:${kernel}>)
 endfunction()
 
-foreach(cache BF16 F16 FP8)
+foreach(folder resident launched)
   foreach(dim 64 128 256)
-    attnd_add_kernel(attnd_resident_${cache}_${dim} resident ${cache} ${dim} false)
-    attnd_add_kernel(attnd_launched_${cache}_${dim} launched ${cache} ${dim} false)
+    foreach(cache BF16 F16 FP8)
+      attnd_add_kernel(attnd_${folder}_${cache}_${dim} ${folder} ${cache} false ${dim} false)
+    endforeach()
+    attnd_add_kernel(attnd_${folder}_packed_${dim} ${folder} BF16 true ${dim} false)
   endforeach()
 endforeach()
-attnd_add_kernel(attnd_resident_with_timeline resident BF16 128 true)
+attnd_add_kernel(attnd_resident_with_timeline resident BF16 false 128 true)

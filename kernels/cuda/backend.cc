@@ -12,20 +12,23 @@ namespace {
 
 constexpr int kNaNBytes = 0xFF;  // in every format
 
-template <DType kCache>
+template <DType kCache, bool kPacked = false>
 Kernel kernel_of_dim(uint32_t dim) {
-  return dim == 64 ? kernel_for<kCache, 64>() : dim == 128 ? kernel_for<kCache, 128>() : kernel_for<kCache, 256>();
+  return dim == 64    ? kernel_for<kCache, kPacked, 64>()
+         : dim == 128 ? kernel_for<kCache, kPacked, 128>()
+                      : kernel_for<kCache, kPacked, 256>();
 }
 
 Kernel kernel_of(const BackendConfig& config) {
   const abi::PoolLayout& layout = config.layout;
   const uint32_t dim = abi::padded(layout.head_dim);
   if (config.keeps_timeline) {
-    if (layout.dtype == DType::kBF16 && dim == 128) return kernel_for<DType::kBF16, 128, true>();
-    throw std::runtime_error("only the kernel for bf16 and head dims from 68 to 128 can keep a timeline");
+    if (layout.dtype == DType::kBF16 && !layout.packed && dim == 128)
+      return kernel_for<DType::kBF16, false, 128, true>();
+    throw std::runtime_error("only the kernel for unpacked bf16 and head dims from 68 to 128 can keep a timeline");
   }
   switch (layout.dtype) {
-    case DType::kBF16: return kernel_of_dim<DType::kBF16>(dim);
+    case DType::kBF16: return layout.packed ? kernel_of_dim<DType::kBF16, true>(dim) : kernel_of_dim<DType::kBF16>(dim);
     case DType::kF16: return kernel_of_dim<DType::kF16>(dim);
     default: return kernel_of_dim<DType::kFP8>(dim);
   }

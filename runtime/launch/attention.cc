@@ -15,9 +15,7 @@ auto on_device(auto call) try { return call(); } catch (const std::runtime_error
 
 std::unique_ptr<Device> make_device(const Config& config) {
   if (const Objection objection = validate(config)) throw std::invalid_argument(objection->message);
-  const abi::PoolLayout layout{.kv_heads = config.kv_heads,
-                               .head_dim = config.head_dim,
-                               .page_shift = static_cast<uint32_t>(std::countr_zero(config.page_size))};
+  const abi::PoolLayout layout = layout_of(config, /*packed=*/false);
   const parallel::Limits limits{.kv_heads = config.kv_heads,
                                 .group = config.q_heads / config.kv_heads,
                                 .page_shift = layout.page_shift,
@@ -46,11 +44,20 @@ abi::CacheView cache_of(const View<4>& view) {
           static_cast<uint32_t>(stride_in_bytes(view, 1))};
 }
 
+abi::CacheView cache_of(const abi::PoolLayout& layout, const PackedCache& cache, abi::Side side) {
+  return {static_cast<std::byte*>(cache.data) + layout.side_offset(0, 0, 0, side),
+          layout.side_offset(0, 0, 1, abi::kKey), static_cast<uint32_t>(cache.page_stride), layout.vector_bytes()};
+}
+
 abi::Scale scale_of(const Scale& scale) {
   return {scale.on_device.empty() ? nullptr : scale.on_device.data(), scale.on_device.size() > 1, scale.value};
 }
 
-abi::Views views_of(const Layer& layer) {
+abi::Views views_of(const Config& config, const Layer& layer) {
+  const auto cache = [&](abi::Side side) {
+    return layer.packed ? cache_of(layout_of(config, /*packed=*/true), *layer.packed, side)
+                        : cache_of(side == abi::kKey ? layer.k_cache : layer.v_cache);
+  };
   const std::array<Scale, 2> scales = layer.cache_scales.value_or(std::array<Scale, 2>());
   return {.q = tensor_of(layer.q),
           .k = layer.k ? tensor_of(*layer.k) : abi::TensorView{},
@@ -58,8 +65,8 @@ abi::Views views_of(const Layer& layer) {
           .out = tensor_of(layer.out),
           .lse = layer.lse ? tensor_of(*layer.lse) : abi::TensorView{},
           .tokens = static_cast<uint32_t>(layer.q.shape[0]),
-          .cache = {cache_of(layer.k_cache), cache_of(layer.v_cache)},
-          .pages = static_cast<uint32_t>(layer.k_cache.shape[0]),
+          .cache = {cache(abi::kKey), cache(abi::kValue)},
+          .pages = static_cast<uint32_t>(layer.packed ? layer.packed->pages : layer.k_cache.shape[0]),
           .scales = {scale_of(scales[0]), scale_of(scales[1])},
           .sinks = layer.sinks ? layer.sinks->data() : nullptr};
 }
@@ -130,8 +137,14 @@ Result<> Attention::plan(const Tables& tables, CudaStream stream) {
 
 Result<> Attention::run(const Layer& layer, CudaStream stream) {
   if (Objection objection = validate(config_, layer)) return *std::move(objection);
-  on_device([&] { device().run(views_of(layer), step_of(config_, layer), layer.k_cache.dtype, stream); });
+  const abi::CacheFormat format = {layer.packed ? DType::kBF16 : layer.k_cache.dtype, layer.packed.has_value()};
+  on_device([&] { device().run(views_of(config_, layer), step_of(config_, layer), format, stream); });
   return config_.gpu ? Result<>() : check(stream);
+}
+
+Result<uint32_t> Attention::packed_page_bytes() const {
+  if (Objection objection = validate_packing(config_)) return *std::move(objection);
+  return static_cast<uint32_t>(layout_of(config_, /*packed=*/true).page_bytes());
 }
 
 Result<> Attention::check(CudaStream stream) {

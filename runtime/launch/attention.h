@@ -57,6 +57,13 @@ struct Scale {
   std::span<const float> on_device;  // takes the place of `value`: one for all K/V heads, or one for each
 };
 
+// A pool of bf16 in attnd's lossless packed form. Each page has `Attention::packed_page_bytes`, and starts as zeros.
+struct PackedCache {
+  void* data;
+  int64_t pages;
+  int64_t page_stride;  // in bytes
+};
+
 // One layer's tensors and options.
 struct Layer {
   View<3> q;                 // [tokens, q_heads, head_dim]
@@ -71,6 +78,7 @@ struct Layer {
   float softcap = 0;
   std::optional<std::span<const float>> sinks;  // [q_heads]
   std::optional<std::array<Scale, 2>> cache_scales;
+  std::optional<PackedCache> packed;  // takes the place of `k_cache` and `v_cache`
 };
 
 class Device;
@@ -90,6 +98,9 @@ class Attention {
   Result<> run(const Layer& layer, CudaStream stream = nullptr);
   // Waits for the stream, and refuses the first thing that the device has found wrong since the last check.
   Result<> check(CudaStream stream = nullptr);
+
+  // Refused unless the head dim is 64, 128 or 256, and a page has 8 tokens or more.
+  Result<uint32_t> packed_page_bytes() const;
 
   const Config& config() const { return config_; }
 

@@ -20,7 +20,7 @@ class CpuDevice final : public Device {
                                               *plan_.at<abi::PlanHeader>(), fault_);
   }
 
-  void run(const abi::Views& views, const abi::StepArgs& step, DType cache, CudaStream /*stream*/) override {
+  void run(const abi::Views& views, const abi::StepArgs& step, abi::CacheFormat cache, CudaStream /*stream*/) override {
     const abi::PlanHeader& plan = *plan_.at<abi::PlanHeader>();
     if (fault_.kind == abi::Fault::kNothing) fault_ = abi::fault_of(plan, views.tokens, views.pages);
     launcher_.run(plan, views, step, cache);

@@ -40,7 +40,7 @@ class CudaDevice final : public Device {
           "launch the planner");
   }
 
-  void run(const abi::Views& views, const abi::StepArgs& step, DType cache, CudaStream stream) override {
+  void run(const abi::Views& views, const abi::StepArgs& step, abi::CacheFormat cache, CudaStream stream) override {
     const GpuScope scope(gpu_);
     launcher_.run(views, step, cache, static_cast<cudaStream_t>(stream));
   }

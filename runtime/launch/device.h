@@ -18,7 +18,7 @@ class Device {
   const parallel::Limits& limits() const { return limits_; }
 
   virtual void plan(const parallel::Tables& tables, CudaStream stream) = 0;
-  virtual void run(const abi::Views& views, const abi::StepArgs& step, DType cache, CudaStream stream) = 0;
+  virtual void run(const abi::Views& views, const abi::StepArgs& step, abi::CacheFormat cache, CudaStream stream) = 0;
   // Waits for the stream, and returns the first fault since the last time.
   virtual abi::Fault take_fault(CudaStream stream) = 0;
 

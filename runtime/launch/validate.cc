@@ -5,8 +5,6 @@
 #include <bit>
 #include <cmath>
 
-#include "attnd/kernels/abi/pool.h"
-
 namespace attnd::ops {
 namespace {
 
@@ -43,7 +41,22 @@ Objection check_view(const char* name, const View<kRank>& view, DType dtype, std
   return malformed("{} starts at {}, but that must be a multiple of {} bytes", name, view.data, alignment);
 }
 
+Objection check_packed(const Config& config, DType dtype, const PackedCache& cache) {
+  if (Objection objection = validate_packing(config)) return objection;
+  if (dtype != DType::kBF16) return malformed("q.dtype is {}, but {}", name_of(dtype), abi::kPackingNeeds);
+  if (cache.pages < 1 || cache.pages > INT32_MAX)
+    return malformed("cache has {} pages, but must have 1 to {}", cache.pages, INT32_MAX);
+  const auto bytes = static_cast<int64_t>(layout_of(config, /*packed=*/true).page_bytes());
+  if (cache.page_stride < bytes || cache.page_stride > UINT32_MAX) {
+    return malformed("cache's pages are {} bytes apart, but that must be from {} to under 4 GiB", cache.page_stride,
+                     bytes);
+  }
+  return check_view<3>("cache", {cache.data, DType::kFP8, {2, 1, 1}, {cache.page_stride, 1, 1}}, DType::kFP8,
+                       {2, 1, 1});
+}
+
 Objection check_caches(const Config& config, const Layer& layer) {
+  if (layer.packed) return check_packed(config, layer.q.dtype, *layer.packed);
   const DType dtype = layer.k_cache.dtype == DType::kFP8 ? DType::kFP8 : layer.q.dtype;
   const int64_t pages = layer.k_cache.shape[0];
   if (pages < 1 || pages > INT32_MAX) return malformed("k_cache has {} pages, but must have 1 to {}", pages, INT32_MAX);
@@ -73,8 +86,8 @@ Objection check_options(const Config& config, const Layer& layer) {
     return malformed("sinks has {} values, but must have {}", layer.sinks->size(), config.q_heads);
   }
   if (!layer.cache_scales) return {};
-  if (layer.k_cache.dtype != DType::kFP8) {
-    return malformed("cache_scales is given, but the cache is {} and not FP8", name_of(layer.k_cache.dtype));
+  if (layer.packed || layer.k_cache.dtype != DType::kFP8) {
+    return malformed("cache_scales is given, but the cache is {} and not FP8", name_of(layer.q.dtype));
   }
   for (const Scale& scale : *layer.cache_scales) {
     if (const size_t count = scale.on_device.size(); count > 1 && count != config.kv_heads) {
@@ -88,6 +101,21 @@ Objection check_options(const Config& config, const Layer& layer) {
 }
 
 }  // namespace
+
+abi::PoolLayout layout_of(const Config& config, bool packed) {
+  return {1,
+          1,
+          config.kv_heads,
+          config.head_dim,
+          static_cast<uint32_t>(std::countr_zero(config.page_size)),
+          DType::kBF16,
+          packed};
+}
+
+Objection validate_packing(const Config& config) {
+  if (layout_of(config, /*packed=*/false).can_pack()) return {};
+  return malformed("head_dim is {} and page_size is {}, but {}", config.head_dim, config.page_size, abi::kPackingNeeds);
+}
 
 Objection validate(const Config& config) {
   for (const Objection& objection :

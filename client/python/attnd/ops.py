@@ -11,6 +11,7 @@ from torch import Tensor
 from attnd import _native
 from attnd._calls import flag, real, whole
 from attnd._errors import EngineError, Malformed
+from attnd._packed import unpack
 
 __all__ = ["Attention"]
 
@@ -54,6 +55,7 @@ class Attention:
             0 if window is None else whole("window", window),
             flag("batch_invariant", batch_invariant),
         )
+        self._page = page_size, kv_heads, head_dim
         self._number = next(_NUMBERS)
         _OBJECTS[self._number] = self
 
@@ -70,7 +72,7 @@ class Attention:
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        cache: tuple[Tensor, Tensor],
+        cache: tuple[Tensor, Tensor] | Tensor,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         scale: float | None = None,
@@ -80,10 +82,12 @@ class Attention:
     ) -> Tensor:
         """Appends k and v to the cache and then attends, as the last plan says. Returns `out`.
 
-        q, k and v are [tokens, heads, head_dim], and the two caches are [pages, page_size, kv_heads, head_dim].
+        q, k and v are [tokens, heads, head_dim], and the two caches are [pages, page_size, kv_heads, head_dim]. A packed
+        cache is one tensor of uint8, [pages, packed_page_bytes].
         """
-        if not isinstance(cache, (tuple, list)) or len(cache) != 2:
-            raise Malformed("cache must be a pair of tensors: the keys and the values")
+        sides = (cache, None) if isinstance(cache, Tensor) and cache.dtype == torch.uint8 else cache
+        if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+            raise Malformed("cache must be a pair of tensors, the keys and the values, or else packed pages of uint8")
         if out is None:
             out = q.new_empty(q.shape) if isinstance(q, Tensor) else q
         scale = None if scale is None else real("scale", scale)
@@ -92,10 +96,21 @@ class Attention:
         if torch.compiler.is_compiling():
             tensors = [each if isinstance(each, Tensor) else None for each in scales]
             numbers = [None if isinstance(each, Tensor) else each for each in scales]
-            torch.ops.attnd.run(self._number, q, k, v, *cache, out, lse, scale, softcap, sinks, *tensors, *numbers)
+            torch.ops.attnd.run(self._number, q, k, v, *sides, out, lse, scale, softcap, sinks, *tensors, *numbers)
         else:  # going through the op would double the host's time
-            self._native.run(q, k, v, *cache, out, lse, scale, softcap, sinks, *scales, self._stream())
+            self._native.run(q, k, v, *sides, out, lse, scale, softcap, sinks, *scales, self._stream())
         return out
+
+    @property
+    def packed_page_bytes(self) -> int:
+        """The size of a page in a packed cache, which keeps every bit of bf16 and is quicker to read."""
+        return self._native.packed_page_bytes()
+
+    def unpack(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy of a packed cache's keys and values, each [pages, page_size, kv_heads, head_dim]."""
+        if not isinstance(cache, Tensor) or (cache.dtype, cache.shape[1:]) != (torch.uint8, (self.packed_page_bytes,)):
+            raise Malformed(f"cache must be a tensor of uint8, [pages, {self.packed_page_bytes}]")
+        return unpack(cache, *self._page)
 
     def check(self) -> None:
         """Waits for the current stream, and raises `BadPosition` if a table, a length or the starts were wrong."""
@@ -134,7 +149,7 @@ def _run(
     k: Tensor | None,
     v: Tensor | None,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     out: Tensor,
     lse: Tensor | None,
     scale: float | None,

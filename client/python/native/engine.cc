@@ -27,6 +27,7 @@ EngineConfig config_of(const nb::kwargs& settings) {
   set("pages", config.cache.pages);
   set("bytes", config.cache.bytes);
   set("scheduler_pages", config.cache.scheduler_pages);
+  set("pack", config.cache.packed);
   set("batch_invariant", config.batch_invariant);
   set("cpu_threads", config.cpu_threads);
   set("max_rows", config.limits.rows);

@@ -51,6 +51,13 @@ class TensorReader {
     return {static_cast<const float*>(view.data), static_cast<size_t>(view.shape[0])};
   }
 
+  ops::PackedCache packed(const char* name, nb::handle tensor, int64_t page_bytes) const {
+    const ops::View<2> view = dense<2>(name, tensor, uint8_);
+    if (view.shape[1] != page_bytes)
+      raise_if_refused(malformed("{} has pages of {} bytes, but they must have {}", name, view.shape[1], page_bytes));
+    return {view.data, view.shape[0], view.shape[0] > 1 ? view.strides[0] : page_bytes};
+  }
+
   bool is_tensor(nb::handle object) const { return nb::isinstance(object, tensor_); }
 
  private:
@@ -96,6 +103,7 @@ class TensorReader {
   nb::object torch_ = nb::module_::import_("torch");
   nb::object tensor_ = torch_.attr("Tensor");
   nb::object int32_ = torch_.attr("int32");
+  nb::object uint8_ = torch_.attr("uint8");
   std::array<std::pair<nb::object, DType>, 4> floats_ = {{{torch_.attr("bfloat16"), DType::kBF16},
                                                           {torch_.attr("float16"), DType::kF16},
                                                           {torch_.attr("float8_e4m3fn"), DType::kFP8},
@@ -141,15 +149,25 @@ class TorchAttention {
     ops::Layer layer{.q = tensors_.view<3>("q", q),
                      .k = tensors_.optional_view<3>("k", k),
                      .v = tensors_.optional_view<3>("v", v),
-                     .k_cache = tensors_.view<4>("k_cache", k_cache),
-                     .v_cache = tensors_.view<4>("v_cache", v_cache),
                      .out = tensors_.view<3>("out", out),
                      .lse = tensors_.optional_view<2>("lse", lse),
                      .scale = scale,
                      .softcap = softcap};
+    if (v_cache.is_none()) {
+      layer.packed = tensors_.packed("cache", k_cache, packed_page_bytes());
+    } else {
+      layer.k_cache = tensors_.view<4>("k_cache", k_cache);
+      layer.v_cache = tensors_.view<4>("v_cache", v_cache);
+    }
     if (!sinks.is_none()) layer.sinks = tensors_.floats("sinks", sinks);
     if (!k_scale.is_none()) layer.cache_scales = {scale_of(k_scale), scale_of(v_scale)};
     raise_if_refused(call([&] { return attention_.run(layer, std::bit_cast<CudaStream>(stream)); }));
+  }
+
+  uint32_t packed_page_bytes() const {
+    Result<uint32_t> result = attention_.packed_page_bytes();
+    if (!result.ok()) raise_if_refused(result.refusal());
+    return result.value();
   }
 
   void check(uintptr_t stream) {
@@ -200,6 +218,7 @@ void define_ops(nb::module_& module) {
       .def("run", &TorchAttention::run, "q"_a.none(), "k"_a.none(), "v"_a.none(), "k_cache"_a.none(),
            "v_cache"_a.none(), "out"_a, "lse"_a.none(), "scale"_a.none(), "softcap"_a, "sinks"_a.none(),
            "k_scale"_a.none(), "v_scale"_a.none(), "stream"_a)
+      .def("packed_page_bytes", &TorchAttention::packed_page_bytes)
       .def("check", &TorchAttention::check);
 }
 

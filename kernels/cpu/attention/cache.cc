@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "attnd/kernels/cpu/attention/formats.h"
+#include "attnd/kernels/cpu/attention/packing.h"
 #include "attnd/kernels/cpu/attention/rope.h"
 
 namespace attnd::cpu {
@@ -56,9 +57,10 @@ void append(const Task& task, Range positions, Range heads) {
     if (const double scale = task.scale(vector.head, vector.side); scale != 1) {
       for (float& value : staging.values) value = saturate(value / scale);
     }
-    if (task.views != nullptr)
+    if (task.views != nullptr && !layout.packed)
       return store(layout.dtype, task.in_view(vector.position, vector.head, vector.side), 0, staging.values);
     store(layout.dtype, staging.stored.data(), 0, staging.values);
+    if (layout.packed) return pack(task, vector.position, vector.head, vector.side, staging.stored.data());
     std::byte* in_page = task.side(vector.position, vector.head, vector.side);
     for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kRunBytes) {
       std::memcpy(in_page + layout.slot_offset(vector.position, byte), staging.run(byte), kRunBytes);
@@ -72,7 +74,9 @@ void read(const Task& task, Range positions, Range heads) {
   Staging staging(layout);
   for_each_vector(task, positions, heads, [&](const Vector& vector) {
     const std::byte* in_page = task.side(vector.position, vector.head, vector.side);
-    for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kRunBytes) {
+    if (layout.packed)
+      restore(task, vector.position, vector.head, vector.side, reinterpret_cast<std::byte*>(staging.run(0)));
+    for (uint32_t byte = 0; !layout.packed && byte < layout.vector_bytes(); byte += kRunBytes) {
       std::memcpy(staging.run(byte), in_page + layout.slot_offset(vector.position, byte), kRunBytes);
     }
     load(layout.dtype, staging.stored.data(), 0, staging.values);

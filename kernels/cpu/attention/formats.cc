@@ -49,8 +49,16 @@ struct Narrow {
 };
 
 using F16 = Narrow<uint16_t, 10, 15, 0x7BFF>;
-using BF16 = Narrow<uint16_t, 7, 127, 0x7F7F>;
 using FP8 = Narrow<uint8_t, 3, 7, 0x7E>;
+
+// The top half of an F32. A value that goes from bf16 to bf16 keeps its bits, even if it is NaN.
+struct BF16 : Narrow<uint16_t, 7, 127, 0x7F7F> {
+  static float decode(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << kDropped); }
+  static uint16_t encode(float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    return bits % (1 << kDropped) == 0 ? bits >> kDropped : Narrow::encode(value);
+  }
+};
 
 struct F32 {
   using Stored = float;

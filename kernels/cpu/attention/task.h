@@ -61,6 +61,7 @@ struct Task {
 
   // Where one head's keys or values start, in the page that holds the row's `position`.
   std::byte* side(uint32_t position, uint32_t head, abi::Side side) const {
+    if (views != nullptr) return in_view(position & -layout.page_size(), head, side);
     const auto word = static_cast<int32_t>(item.table + (position >> layout.page_shift));
     return pool + layout.side_offset(step.layer, plan[word], head, side);
   }

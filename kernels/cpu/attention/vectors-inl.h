@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include "attnd/kernels/cpu/attention/packing.h"
 #include "attnd/kernels/cpu/attention/products-inl.h"
 #include "attnd/kernels/cpu/attention/tile.h"
 
@@ -31,8 +32,8 @@ class Vectors {
  public:
   Vectors(const Task& task, Range positions, abi::Side side)
       : pool_(task.pool), column_bytes_(task.layout.slot_offset(0, kColumnBytes)) {
-    if (task.views != nullptr) {
-      copy_from_view(task, positions, side);
+    if (task.views != nullptr || task.layout.packed) {
+      copy(task, positions, side);
       return;
     }
     for (uint32_t position = positions.begin; position < positions.end; ++position) {
@@ -60,14 +61,18 @@ class Vectors {
  private:
   static constexpr uint32_t kColumnBytes = 128;
 
-  // A caller's vectors have neither the padding nor the alignment that `load` needs.
-  void copy_from_view(const Task& task, Range positions, abi::Side side) {
+  // For packed vectors, and for a caller's, which have neither the padding nor the alignment that `load` needs.
+  void copy(const Task& task, Range positions, abi::Side side) {
     const size_t stored = task.layout.head_dim * sizeof(Stored);
-    const size_t padded = task.layout.vector_bytes();
+    const size_t padded = abi::padded(task.layout.head_dim) * sizeof(Stored);
     for (uint32_t token = 0; token < positions.end - positions.begin; ++token) {
       std::byte* to = &copy_[starts_[token] = token * padded];
-      std::fill(std::copy_n(task.in_view(positions.begin + token, task.item.head, side), stored, to), to + padded,
-                std::byte{});
+      if (task.layout.packed) {
+        restore(task, positions.begin + token, task.item.head, side, to);
+      } else {
+        std::fill(std::copy_n(task.in_view(positions.begin + token, task.item.head, side), stored, to), to + padded,
+                  std::byte{});
+      }
     }
     pool_ = copy_.data();
     column_bytes_ = kColumnBytes;

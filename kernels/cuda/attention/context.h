@@ -68,6 +68,13 @@ struct Context {
   uint64_t* timeline;         // by abi::Moment; null unless the kernel keeps one
 };
 
+// The pool's layout for its strides, which the compiler can then fold. Its head dim is the padded one.
+template <typename V>
+constexpr abi::PoolLayout pool_of(const Context& context) {
+  const abi::PoolLayout& layout = context.layout;
+  return {layout.layers, layout.pages, layout.kv_heads, V::kDim, layout.page_shift, V::kCache, V::kPacked};
+}
+
 // One instantiation, as the host launches it.
 struct Kernel {
   const void* function;

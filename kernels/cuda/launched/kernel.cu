@@ -1,6 +1,6 @@
 // The launched kernel: one run of a plan on a caller's pool, with the resident kernel's loader and consumers.
 //
-// It is compiled once for each ATTND_CACHE and ATTND_DIM.
+// It is compiled once for each ATTND_CACHE, ATTND_PACKED and ATTND_DIM.
 #include "attnd/kernels/cuda/attention/roles/block.cuh"
 #include "attnd/kernels/cuda/launched/dispatcher.cuh"
 
@@ -41,12 +41,12 @@ __global__ void __launch_bounds__(V::kThreads, 1) launched(const __grid_constant
       [&](Shared<V>& shared) { retire_tasks(shared.queue); }, [&](Shared<V>&) { finish_unplanned(launch); });
 }
 
-template <DType kCache, uint32_t kDim>
+template <DType kCache, bool kPacked, uint32_t kDim>
 Kernel launched_kernel_for() {
-  using V = Variant<kCache, kDim, /*kWithTimeline=*/false, /*kWithViews=*/true>;
+  using V = Variant<kCache, kPacked, kDim, /*kWithTimeline=*/false, /*kWithViews=*/true>;
   return {reinterpret_cast<const void*>(launched<V>), V::kThreads, sizeof(Shared<V>), V::kTileTokens};
 }
 
-template Kernel launched_kernel_for<DType::ATTND_CACHE, ATTND_DIM>();
+template Kernel launched_kernel_for<DType::ATTND_CACHE, ATTND_PACKED, ATTND_DIM>();
 
 }  // namespace attnd::cuda

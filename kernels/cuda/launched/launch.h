@@ -28,7 +28,7 @@ struct ViewLaunch : ViewContext {
 };
 
 // It takes a ViewLaunch. Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
-template <DType kCache, uint32_t kDim>
+template <DType kCache, bool kPacked, uint32_t kDim>
 Kernel launched_kernel_for();
 
 }  // namespace attnd::cuda

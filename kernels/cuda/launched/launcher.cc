@@ -7,15 +7,16 @@
 namespace attnd::cuda {
 namespace {
 
-template <DType kCache>
+template <DType kCache, bool kPacked = false>
 Kernel launched_kernel_of_dim(uint32_t dim) {
-  if (dim == 64) return launched_kernel_for<kCache, 64>();
-  return dim == 128 ? launched_kernel_for<kCache, 128>() : launched_kernel_for<kCache, 256>();
+  if (dim == 64) return launched_kernel_for<kCache, kPacked, 64>();
+  return dim == 128 ? launched_kernel_for<kCache, kPacked, 128>() : launched_kernel_for<kCache, kPacked, 256>();
 }
 
-Kernel launched_kernel_of(DType cache, uint32_t head_dim) {
+Kernel launched_kernel_of(abi::CacheFormat cache, uint32_t head_dim) {
   const uint32_t dim = abi::padded(head_dim);
-  switch (cache) {
+  if (cache.packed) return launched_kernel_of_dim<DType::kBF16, true>(dim);
+  switch (cache.dtype) {
     case DType::kBF16: return launched_kernel_of_dim<DType::kBF16>(dim);
     case DType::kF16: return launched_kernel_of_dim<DType::kF16>(dim);
     default: return launched_kernel_of_dim<DType::kFP8>(dim);
@@ -28,7 +29,7 @@ size_t with_dry_runs(uint32_t partials) { return size_t{partials} + kMostBlocks 
 
 abi::Geometry Launcher::geometry(int gpu, uint32_t head_dim) {
   return {.blocks = std::min<uint32_t>(usable_gpu(gpu).multiProcessorCount, kMostBlocks),
-          .tile_tokens = launched_kernel_of(DType::kBF16, head_dim).tile_tokens};
+          .tile_tokens = launched_kernel_of({DType::kBF16}, head_dim).tile_tokens};
 }
 
 Launcher::Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32_t partials, abi::PlanHeader* plan,
@@ -44,7 +45,8 @@ Launcher::Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32
   fill(counters_.get(), 0, sizeof(Counters));
 
   // This also loads the kernels, which at a first launch would wait for all that the GPU runs.
-  for (const DType cache : {DType::kBF16, DType::kF16, DType::kFP8}) {
+  constexpr abi::CacheFormat kFormats[] = {{DType::kBF16}, {DType::kBF16, true}, {DType::kF16}, {DType::kFP8}};
+  for (const abi::CacheFormat cache : kFormats) {
     const Kernel kernel = launched_kernel_of(cache, layout.head_dim);
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
           "load the kernel");
@@ -89,13 +91,15 @@ bool Launcher::describe(const abi::Views& views, abi::Side side, DType cache, Te
   return true;
 }
 
-void Launcher::run(const abi::Views& views, const abi::StepArgs& step, DType cache, cudaStream_t stream) const {
+void Launcher::run(const abi::Views& views, const abi::StepArgs& step, abi::CacheFormat cache,
+                   cudaStream_t stream) const {
   ViewLaunch launch = blank_;
-  launch.layout.dtype = cache;
+  launch.layout.dtype = cache.dtype;
+  launch.layout.packed = cache.packed;
   launch.views = views;
   launch.step = step;
-  launch.has_maps = describe(views, abi::kKey, cache, launch.maps[abi::kKey]) &&
-                    describe(views, abi::kValue, cache, launch.maps[abi::kValue]);
+  launch.has_maps = !cache.packed && describe(views, abi::kKey, cache.dtype, launch.maps[abi::kKey]) &&
+                    describe(views, abi::kValue, cache.dtype, launch.maps[abi::kValue]);
   const Kernel kernel = launched_kernel_of(cache, launch.layout.head_dim);
   void* arguments[] = {&launch};
   check(

@@ -14,7 +14,7 @@ class Launcher {
   Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32_t partials, abi::PlanHeader* plan,
            abi::Fault* fault, cudaStream_t stream);
 
-  void run(const abi::Views& views, const abi::StepArgs& step, DType cache, cudaStream_t stream) const;
+  void run(const abi::Views& views, const abi::StepArgs& step, abi::CacheFormat cache, cudaStream_t stream) const;
 
  private:
   bool describe(const abi::Views& views, abi::Side side, DType cache, TensorMap& map) const;

@@ -3,7 +3,7 @@
 //   ring -> poller -> relay -> dispatcher -> tasks -> loader -> tiles -> (widener) -> consumers -> retirer -> ring
 //                           -> stagers -> stage ----------------------------------------^
 //
-// It is compiled once for each ATTND_CACHE and ATTND_DIM, and once more with ATTND_TIMELINE.
+// It is compiled once for each ATTND_CACHE, ATTND_PACKED and ATTND_DIM, and once more with ATTND_TIMELINE.
 #include "attnd/kernels/cuda/attention/roles/block.cuh"
 #include "attnd/kernels/cuda/resident/dispatcher.cuh"
 #include "attnd/kernels/cuda/resident/input_stager.cuh"
@@ -23,12 +23,12 @@ __global__ void __launch_bounds__(V::kThreads, 1) resident(const __grid_constant
       });
 }
 
-template <DType kCache, uint32_t kDim, bool kKeepsTimeline>
+template <DType kCache, bool kPacked, uint32_t kDim, bool kKeepsTimeline>
 Kernel kernel_for() {
-  using V = Variant<kCache, kDim, kKeepsTimeline>;
+  using V = Variant<kCache, kPacked, kDim, kKeepsTimeline>;
   return {reinterpret_cast<const void*>(resident<V>), V::kThreads, sizeof(Shared<V>), V::kTileTokens};
 }
 
-template Kernel kernel_for<DType::ATTND_CACHE, ATTND_DIM, ATTND_TIMELINE>();
+template Kernel kernel_for<DType::ATTND_CACHE, ATTND_PACKED, ATTND_DIM, ATTND_TIMELINE>();
 
 }  // namespace attnd::cuda

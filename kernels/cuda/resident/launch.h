@@ -47,7 +47,7 @@ struct Launch : Context {
 };
 
 // It takes a Launch. Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
-template <DType kCache, uint32_t kDim, bool kKeepsTimeline = false>
+template <DType kCache, bool kPacked, uint32_t kDim, bool kKeepsTimeline = false>
 Kernel kernel_for();
 
 }  // namespace attnd::cuda

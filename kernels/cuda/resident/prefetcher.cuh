@@ -81,7 +81,7 @@ class Prefetcher {
 
   // The kLongestRun tokens at `position_`, a run a lane.
   ATTND_DEVICE void fetch(bool keeps) {
-    const abi::PoolLayout& layout = launch_.layout;
+    const abi::PoolLayout layout = pool_of<V>(launch_);
     PrefetchedTiles<V>& prefetched = shared_.prefetched;
     const uint32_t tile = first_tile_ + tiles_;
     const uint32_t run = run_tokens(launch_);
@@ -100,7 +100,7 @@ class Prefetcher {
 #pragma unroll
       for (const abi::Side side : {abi::kKey, abi::kValue}) {
         const std::byte* from = keys + side * layout.side_bytes();
-        std::byte* to = shared_.loaded_tile(side, tile) + position % kTile * kVectorBytes;
+        std::byte* to = shared_.loaded_tile(side, tile) + V::landing_offset(position % kTile);
         keeps ? copy_bulk(to, from, run * kVectorBytes, prefetched.landed, l2_policy(/*read_once=*/true))
               : prefetch_to_l2(from, run * kVectorBytes);
       }

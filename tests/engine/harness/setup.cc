@@ -1,7 +1,10 @@
 #include "attnd/tests/engine/harness/setup.h"
 
+#include <bit>
 #include <cstdlib>
 #include <sstream>
+
+#include "attnd/kernels/abi/pool.h"
 
 namespace attnd::testing {
 
@@ -12,6 +15,10 @@ std::chrono::nanoseconds default_park_after() {
 
 EngineConfig config_of(const Setup& setup) {
   const bool maybe_sanitized = default_park_after().count() == 0;
+  const char* pack = std::getenv("ATTND_TEST_PACK");
+  const abi::PoolLayout layout = {.head_dim = setup.head_dim,
+                                  .page_shift = static_cast<uint32_t>(std::countr_zero(setup.page_size)),
+                                  .dtype = setup.dtype};
   return {.backend = on_gpu() ? BackendChoice::kCuda : BackendChoice::kCpu,
           .cache = {.layers = setup.layers,
                     .kv_heads = setup.kv_heads,
@@ -19,7 +26,8 @@ EngineConfig config_of(const Setup& setup) {
                     .dtype = setup.dtype,
                     .page_size = setup.page_size,
                     .pages = setup.pages,
-                    .scheduler_pages = setup.scheduler_pages},
+                    .scheduler_pages = setup.scheduler_pages,
+                    .packed = pack != nullptr && std::string(pack) == "on" && layout.can_pack()},
           .limits = setup.limits,
           .batch_invariant = setup.batch_invariant,
           .park_after = setup.park_after,

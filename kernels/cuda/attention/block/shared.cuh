@@ -30,9 +30,9 @@ struct Shared {
   RingBarriers<kFP8Slots> fp8_barriers[2];
 
   ATTND_DEVICE void init() {
-    queue.init(1 + kConsumers * kWarps + (V::kWidens ? kWarps : 0));
-    key_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
-    value_barriers.init(V::kWidens ? kWidenerWarpsASide : 1);
+    queue.init(1 + kConsumers * kWarps + (V::kConverts ? kWarps : 0));
+    key_barriers.init(V::kConverts ? kWidenerWarpsASide : 1);
+    value_barriers.init(V::kConverts ? kWidenerWarpsASide : 1);
     for (auto& barriers : fp8_barriers) barriers.init(1);
     prefetched.landed.init(1);
   }

@@ -15,6 +15,13 @@ constexpr Owner kBoth = 2;
 // Every tile ring's number of slots divides this.
 constexpr uint32_t kTileCycle = 12;
 
+// A caller's table was checked when it was planned, but may have changed since.
+template <typename V>
+ATTND_DEVICE uint32_t within_cache(const Context& context, uint32_t page) {
+  if constexpr (V::kOnViews) return min(page, with_views<V>(context).views.pages - 1);
+  return page;
+}
+
 struct Task {
   abi::Item item;
   abi::StepArgs step;
@@ -50,11 +57,14 @@ struct Task {
     return item.op == abi::Op::kAttend && !(V::kOnViews && is_dry_run);
   }
 
-  // A caller's table was checked when it was planned, but may have changed since.
+  template <typename V>
+  ATTND_DEVICE uint32_t table_entry(const Context& context, uint32_t entry) const {
+    return V::kOnViews ? __ldcg(table + entry) : word(context, item.table + entry);
+  }
+
   template <typename V>
   ATTND_DEVICE uint32_t page(const Context& context, uint32_t entry) const {
-    if constexpr (V::kOnViews) return min(__ldcg(table + entry), with_views<V>(context).views.pages - 1);
-    return word(context, item.table + entry);
+    return within_cache<V>(context, table_entry<V>(context, entry));
   }
 
   // The rotary frequencies, then the sinks.
@@ -73,6 +83,14 @@ struct Task {
     return slot<V>() * context.geometry.partials() + partial;
   }
 };
+
+// Where one head's keys or values start in a page.
+template <typename V>
+ATTND_DEVICE std::byte* side_of(const Context& context, const Task& task, uint32_t page, uint32_t head,
+                                abi::Side side) {
+  if constexpr (V::kOnViews) return with_views<V>(context).views.cache[side].at(page, 0, head);
+  return context.pool + pool_of<V>(context).side_offset(task.step.layer, page, head, side);
+}
 
 // The consumers take turns, so that one loads its queries and writes its results while the other streams. A merge
 // waits for other blocks, so after a narrow item it leaves the consumer whose turn is next free for the next command.
@@ -141,7 +159,7 @@ class TaskQueue {
   // For the readers: the same, and says when this warp is done with each.
   template <typename Run>
   ATTND_DEVICE void read(Run run) {
-    watch([&](Task& task) {
+    watch([&](Task & task) __attribute__((always_inline)) {
       run(task);
       task.done.arrive_as_warp();
     });

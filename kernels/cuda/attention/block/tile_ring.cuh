@@ -8,18 +8,21 @@ namespace attnd::cuda {
 // A tile's readers make this many arrivals between them, however many warps they are.
 constexpr uint32_t kReleases = 2 * kWarps;
 
+// Stands in for a task's owner, as the first reader of a packed tile.
+constexpr Owner kRestorer = kBoth + 1;
+
 template <uint32_t kSlots>
 struct RingBarriers {
   static_assert(kTileCycle % kSlots == 0);
 
   // A barrier tells only odd phases from even, and a consumer that starts its task early may be many laps ahead of the
   // other. So each owner has its own, whose every phase it sees.
-  Barrier full[kBoth + 1][kSlots];
+  Barrier full[kRestorer + 1][kSlots];
   Barrier empty[kSlots];
 
   ATTND_DEVICE void init(uint32_t writer_warps) {
     for (uint32_t slot = 0; slot < kSlots; ++slot) {
-      for (auto& of_owner : full) of_owner[slot].init(writer_warps);
+      for (Owner owner = 0; owner <= kRestorer; ++owner) full[owner][slot].init(owner == kRestorer ? 1 : writer_warps);
       empty[slot].init(kReleases);
     }
   }
@@ -81,7 +84,7 @@ class TileReader {
   ATTND_DEVICE void seek(const Task& task) { slot_ = uniform(task.tiles_before) % kSlots; }
 
   // Waits for the next tile to be full.
-  ATTND_DEVICE const std::byte* acquire(Owner owner) {
+  ATTND_DEVICE std::byte* acquire(Owner owner) {
     ring_.barriers.full[owner][slot_].wait(phases_.next(owner, slot_));
     return ring_.tiles[slot_];
   }
@@ -89,10 +92,18 @@ class TileReader {
   // Each warp that read the tile gives its share of kReleases.
   ATTND_DEVICE void release(uint32_t share) {
     ring_.barriers.empty[slot_].arrive_as_warp(share);
-    slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1;
+    advance();
+  }
+
+  // For the restorer, in place of that.
+  ATTND_DEVICE void hand_to(Owner owner) {
+    ring_.barriers.full[owner][slot_].arrive_as_warp();
+    advance();
   }
 
  private:
+  ATTND_DEVICE void advance() { slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1; }
+
   TileRing<kSlots, kTileBytes> ring_;
   uint32_t slot_ = 0;
   FullPhases<kSlots> phases_;

@@ -20,6 +20,7 @@ struct KeyAndValue {
 // Whether whole runs of tokens can be copied in bulk. Otherwise every tile is gathered.
 template <typename V>
 ATTND_DEVICE bool copies_runs(const Context& context) {
+  if constexpr (V::kPacked) return true;
   if constexpr (V::kOnViews) return with_views<V>(context).has_maps;
   return run_tokens(context) >= kShortestRun;
 }
@@ -38,7 +39,7 @@ class TileSource {
     } else {
       table_ = reinterpret_cast<const uint32_t*>(context.arena + task.plan);
       first_entry_ = task.item.table;
-      head_ = context.pool + context.layout.side_offset(task.step.layer, 0, task.item.head, abi::kKey);
+      head_ = context.pool + pool_of<V>(context).side_offset(task.step.layer, 0, task.item.head, abi::kKey);
     }
   }
 
@@ -70,15 +71,19 @@ class TileSource {
 
   // Copies this lane's run to its place in the tile.
   ATTND_DEVICE void copy_run(abi::Side side, std::byte* tile, Barrier& landed, uint64_t policy) const {
-    std::byte* to = tile + own_token() * kVectorBytes;
-    if constexpr (V::kOnViews) {
+    std::byte* to = tile + V::landing_offset(own_token());
+    if constexpr (V::kOnViews && V::kPacked) {
+      const uint32_t slot = (start_ + own_token()) & (context_.layout.page_size() - 1);
+      copy_bulk(to, with_views<V>(context_).views.cache[side].at(page_, slot, head_number_),
+                run_tokens(context_) * kVectorBytes, landed, policy);
+    } else if constexpr (V::kOnViews) {
       const ViewContext& context = with_views<V>(context_);
       const uint32_t element =
           head_number_ * static_cast<uint32_t>(context.views.cache[side].head_stride / size_of(V::kCache));
       const uint32_t slot = (start_ + own_token()) & (context.layout.page_size() - 1);
       copy_box(to, &context.maps[side], {element, 0, 0, slot / 8, page_}, landed, policy);
     } else {
-      copy_bulk(to, own_keys() + side * context_.layout.side_bytes(), run_tokens(context_) * kVectorBytes, landed,
+      copy_bulk(to, own_keys() + side * pool_of<V>(context_).side_bytes(), run_tokens(context_) * kVectorBytes, landed,
                 policy);
     }
   }
@@ -108,7 +113,7 @@ class TileSource {
   // The same for all of it, from pages under 8 tokens. A lane takes every eighth token, so that only the page varies.
   ATTND_DEVICE void gather_all(std::byte* keys, std::byte* values) const {
     constexpr uint32_t kBatch = 4;  // pages that it looks up at once
-    const abi::PoolLayout& layout = context_.layout;
+    const abi::PoolLayout layout = pool_of<V>(context_);
 #pragma unroll 1
     for (uint32_t row = lane() / kChunks; row < 8; row += kLanes / kChunks) {
       const KeyAndValue in_page = chunk_in_small_page(row);
@@ -146,7 +151,7 @@ class TileSource {
 
   // A page of one layer is at most 1 GiB, so this is one instruction.
   ATTND_DEVICE uint64_t page_offset(uint32_t page) const {
-    return uint64_t{page} * static_cast<uint32_t>(context_.layout.page_bytes());
+    return uint64_t{page} * static_cast<uint32_t>(pool_of<V>(context_).page_bytes());
   }
 
   // A caller's vectors have no padding.
@@ -162,8 +167,8 @@ class TileSource {
       return {cache[abi::kKey].at(page, slot, head_number_) + chunk_byte(),
               cache[abi::kValue].at(page, slot, head_number_) + chunk_byte()};
     }
-    const std::byte* key = head_ + page_offset(page) + context_.layout.slot_offset(position, chunk_byte());
-    return {key, key + context_.layout.side_bytes()};
+    const std::byte* key = head_ + page_offset(page) + pool_of<V>(context_).slot_offset(position, chunk_byte());
+    return {key, key + pool_of<V>(context_).side_bytes()};
   }
 
   // The same in two steps, for pages under 8 tokens: first as if it were in page 0.
@@ -179,13 +184,13 @@ class TileSource {
               first.value + uint64_t{page} * cache[abi::kValue].page_stride};
     }
     const std::byte* key = first.key + page_offset(page);
-    return {key, key + context_.layout.side_bytes()};
+    return {key, key + pool_of<V>(context_).side_bytes()};
   }
 
   // As Task::page does. It is apart from the load, which would otherwise be waited for at once.
   ATTND_DEVICE void keep_in_cache(Pages& pages) const {
 #pragma unroll
-    for (uint32_t& id : pages.ids) id = min(id, with_views<V>(context_).views.pages - 1);
+    for (uint32_t& id : pages.ids) id = within_cache<V>(context_, id);
   }
 
   // The page of each run of the tile at `start`, as far as they are the item's.

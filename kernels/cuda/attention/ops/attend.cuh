@@ -77,8 +77,8 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
     if (is_dry_run) return query_tile;
     const std::byte* tile = ring.acquire(owner);
     const bool maybe_gathered =
-        softmax.is_edge(tile_start) || (V::kOnViews ? !copies_runs<V>(context) : !context.layout.swizzled());
-    if (!V::kWidens && maybe_gathered) show_shared_to_async_proxy();
+        softmax.is_edge(tile_start) || (V::kOnViews ? !copies_runs<V>(context) : !pool_of<V>(context).swizzled());
+    if (!V::kConverts && maybe_gathered) show_shared_to_async_proxy();
     return tile;
   };
 

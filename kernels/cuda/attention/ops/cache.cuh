@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attnd/kernels/cuda/attention/ops/inputs.cuh"
+#include "attnd/kernels/cuda/attention/ops/packing.cuh"
 #include "attnd/kernels/cuda/attention/ops/rope.cuh"
 #include "attnd/kernels/cuda/ptx/copy.cuh"
 
@@ -26,7 +27,7 @@ class Entries {
   // Calls `visit` for each of this warp's batches. The last warp takes the first: in decode, the first has q to load.
   template <typename Visit>
   ATTND_DEVICE void for_each_batch(Visit visit) {
-    const abi::PoolLayout& layout = context_.layout;
+    const abi::PoolLayout layout = pool_of<V>(context_);
     for (uint32_t first = (kWarps - 1 - warp()) * kBatch; first < count_; first += kWarps * kBatch) {
       size_ = min(kBatch, count_ - first);
       const uint32_t entry = first + min(lane(), size_ - 1);
@@ -50,19 +51,64 @@ class Entries {
     return side == abi::kKey ? task_.step.k_scale : task_.step.v_scale;
   }
 
+  ATTND_DEVICE void store(uint32_t i, const Stored& key, const Stored& value) const {
+    if constexpr (V::kPacked) {
+      for_each_span(i, [&](uint32_t quad, abi::Side side, PackedSpan to) {
+        pack_span<V::kSpan>((side == abi::kKey ? key : value).quads[quad], to);
+      });
+    } else {
+      for_each_quad(i, [&](uint32_t quad, std::byte* to_key, std::byte* to_value) {
+        store_quad<V::kCache>(to_key, key.quads[quad]);
+        store_quad<V::kCache>(to_value, value.quads[quad]);
+      });
+    }
+  }
+
+  ATTND_DEVICE void load(uint32_t i, Stored& key, Stored& value) const {
+    if constexpr (V::kPacked) {
+      for_each_span(i, [&](uint32_t quad, abi::Side side, PackedSpan from) {
+        (side == abi::kKey ? key : value).quads[quad] = restore_span<V::kSpan>(from);
+      });
+    } else {
+      for_each_quad(i, [&](uint32_t quad, const std::byte* from_key, const std::byte* from_value) {
+        key.quads[quad] = load_quad<V::kCache>(from_key);
+        value.quads[quad] = load_quad<V::kCache>(from_value);
+      });
+    }
+  }
+
+ private:
+  // A span is one of each lane's quads.
+  template <typename Visit>
+  ATTND_DEVICE void for_each_span(uint32_t i, Visit visit) const {
+    const abi::PoolLayout layout = pool_of<V>(context_);
+    const uint32_t slot = from_lane(position_, i) % abi::PackedGroup::kSlots;
+#pragma unroll
+    for (const abi::Side side : {abi::kKey, abi::kValue}) {
+      std::byte* first = side_of<V>(context_, task_, page_, head_, side);
+#pragma unroll
+      for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
+        const uint32_t value = quad * V::kSpan;
+        visit(quad, side,
+              PackedSpan{from_lane(first + layout.body_offset(position_, value), i),
+                         from_lane(first + layout.tail_offset(head_, side, position_, value), i), slot});
+      }
+    }
+  }
+
   // Calls `visit` with the number of each of the lane's quads, and where the pool has it for the key and the value.
   template <typename Visit>
   ATTND_DEVICE void for_each_quad(uint32_t i, Visit visit) const {
-    const abi::PoolLayout& layout = context_.layout;
+    const abi::PoolLayout layout = pool_of<V>(context_);
     if constexpr (V::kOnViews) {
       const auto vector = [&](abi::Side side) {
-        const std::byte* own =
-            with_views<V>(context_).views.cache[side].at(page_, position_ & (layout.page_size() - 1), head_);
-        return reinterpret_cast<std::byte*>(from_lane(reinterpret_cast<uintptr_t>(own), i));
+        return from_lane(
+            with_views<V>(context_).views.cache[side].at(page_, position_ & (layout.page_size() - 1), head_), i);
       };
       std::byte* key = vector(abi::kKey);
       std::byte* value = vector(abi::kValue);
-      for_each_dim(layout.head_dim, [&](uint32_t quad, uint32_t byte) { visit(quad, key + byte, value + byte); });
+      for_each_dim(context_.layout.head_dim,
+                   [&](uint32_t quad, uint32_t byte) { visit(quad, key + byte, value + byte); });
     } else {
       std::byte* keys = context_.pool + from_lane(layout.side_offset(task_.step.layer, page_, head_, abi::kKey), i);
       const uint32_t position = from_lane(position_, i);
@@ -73,7 +119,6 @@ class Entries {
     }
   }
 
- private:
   template <typename Visit>
   static ATTND_DEVICE void for_each_dim(uint32_t dims, Visit visit) {
 #pragma unroll
@@ -102,7 +147,7 @@ ATTND_DEVICE auto to_cache(Vector<V::kDim> vector, float scale) {
 #pragma unroll
     for (float& x : vector.x) x = without_overflow(__fdiv_rn(x, scale), isfinite(x));
   }
-  return vector.template encoded<V::kCache>();
+  return vector.template encoded<V::kCache, V::kPacked>();
 }
 
 template <typename V>
@@ -141,37 +186,32 @@ ATTND_DEVICE void append(const Context& context, const Task& task) {
       if (!entries.has(i)) break;
       const auto key = to_cache<V>(vectors[i], entries.scale(i, abi::kKey));
       const auto value = to_cache<V>(vectors[kBatch + i], entries.scale(i, abi::kValue));
-      entries.for_each_quad(i, [&](uint32_t quad, std::byte* to_key, std::byte* to_value) {
-        store_quad<V::kCache>(to_key, key.quads[quad]);
-        store_quad<V::kCache>(to_value, value.quads[quad]);
-      });
+      entries.store(i, key, value);
     }
   });
 }
 
-// After an append, each thread reads the bytes that it wrote, and so needs no barrier.
+// After an append, each warp reads the bytes that it wrote, and so needs no wider barrier.
 template <typename V>
 ATTND_DEVICE void read_back(const Context& context, const Task& task) {
   constexpr uint32_t kBatch = Entries<V>::kBatch;
   const abi::StepArgs& step = task.step;
   Entries<V> entries(context, task);
+  if (V::kPacked) __syncwarp();
   entries.for_each_batch([&] {
     typename Entries<V>::Stored keys[kBatch];
     typename Entries<V>::Stored values[kBatch];
 #pragma unroll
-    for (uint32_t i = 0; i < kBatch; ++i) {
-      entries.for_each_quad(i, [&](uint32_t quad, const std::byte* key, const std::byte* value) {
-        keys[i].quads[quad] = load_quad<V::kCache>(key);
-        values[i].quads[quad] = load_quad<V::kCache>(value);
-      });
-    }
+    for (uint32_t i = 0; i < kBatch; ++i) entries.load(i, keys[i], values[i]);
     with_format<V>(step.output_dtype, [&]<DType kType>(Format<kType>) {
 #pragma unroll
       for (uint32_t i = 0; i < kBatch; ++i) {
         if (!entries.has(i)) break;
         const uint32_t index = entries.index(i);
-        from_cache<V>(keys[i], step.k_scale).template write<kType>(step.k_rd, index, context.layout.head_dim);
-        from_cache<V>(values[i], step.v_scale).template write<kType>(step.v_rd, index, context.layout.head_dim);
+        from_cache<V>(keys[i], step.k_scale)
+            .template write<kType, V::kPacked>(step.k_rd, index, context.layout.head_dim);
+        from_cache<V>(values[i], step.v_scale)
+            .template write<kType, V::kPacked>(step.v_rd, index, context.layout.head_dim);
       }
     });
   });
@@ -199,8 +239,10 @@ ATTND_DEVICE void copy_page(const Context& context, const Task& task) {
   const uint32_t from = task.page<V>(context, 0);
   const uint32_t to = task.page<V>(context, 1);
   for (uint32_t layer = task.item.begin; layer < task.item.end; ++layer) {
-    const auto page = [&](uint32_t id) { return context.pool + context.layout.side_offset(layer, id, 0, abi::kKey); };
-    copy_bytes(page(to), page(from), context.layout.page_bytes());
+    const auto page = [&](uint32_t id) {
+      return context.pool + pool_of<V>(context).side_offset(layer, id, 0, abi::kKey);
+    };
+    copy_bytes(page(to), page(from), pool_of<V>(context).page_bytes());
   }
   show_global_to_async_proxy();
 }

@@ -63,13 +63,20 @@ ATTND_DEVICE uint2 fp8_to_f16(uint32_t bits) {
   return wide;
 }
 
-template <DType kType>
+// With kKeepsNaN, even a NaN that came from bf16 has its old bits in bf16.
+template <DType kType, bool kKeepsNaN>
 ATTND_DEVICE Quad encode(const float* x) {
   if constexpr (kType == DType::kF32) {
     return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
   } else if constexpr (kType == DType::kFP8) {
     const auto code = [&](int i) { return isinf(x[i]) ? NAN : x[i]; };  // it has no infinity
     return {__nv_fp8x4_e4m3(float4{code(0), code(1), code(2), code(3)}).__x};
+  } else if constexpr (kType == DType::kBF16 && kKeepsNaN) {
+    const auto own = [&](int i) {
+      return __float_as_uint(x[i]) % 0x10000 == 0 ? __float_as_uint(x[i])
+                                                  : pack<kType>(0, saturate(x[i], kMost<kType>));
+    };
+    return {__byte_perm(own(0), own(1), 0x7632), __byte_perm(own(2), own(3), 0x7632)};
   } else {
     return {pack<kType>(saturate(x[0], kMost<kType>), saturate(x[1], kMost<kType>)),
             pack<kType>(saturate(x[2], kMost<kType>), saturate(x[3], kMost<kType>))};

@@ -45,19 +45,19 @@ struct Vector {
     return vector;
   }
 
-  template <DType kType>
+  template <DType kType, bool kKeepsNaN = false>
   ATTND_DEVICE Stored encoded() const {
     Stored stored;
 #pragma unroll
-    for (uint32_t i = 0; i < kQuads; ++i) stored.quads[i] = encode<kType>(x + 4 * i);
+    for (uint32_t i = 0; i < kQuads; ++i) stored.quads[i] = encode<kType, kKeepsNaN>(x + 4 * i);
     return stored;
   }
 
   // Writes vector number `index` of a dense tensor.
-  template <DType kType>
+  template <DType kType, bool kKeepsNaN = false>
   ATTND_DEVICE void write(void* tensor, uint32_t index, uint32_t dims) const {
-    encoded<kType>().template store<kType>(static_cast<std::byte*>(tensor) + size_t{index} * (dims * size_of(kType)),
-                                           dims);
+    encoded<kType, kKeepsNaN>().template store<kType>(
+        static_cast<std::byte*>(tensor) + size_t{index} * (dims * size_of(kType)), dims);
   }
 
   float x[kSize];

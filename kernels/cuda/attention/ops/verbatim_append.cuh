@@ -8,7 +8,7 @@ namespace attnd::cuda {
 
 template <typename V>
 ATTND_DEVICE bool is_verbatim(const Context& context, const abi::StepArgs& step) {
-  return !V::kWidens && step.input_dtype == V::kCache && (step.k_rd == nullptr || step.output_dtype == V::kCache) &&
+  return !V::kConverts && step.input_dtype == V::kCache && (step.k_rd == nullptr || step.output_dtype == V::kCache) &&
          step.rope_pairs == 0 && context.layout.head_dim == V::kDim;
 }
 
@@ -18,7 +18,7 @@ ATTND_DEVICE void append_verbatim(const Context& context, const Task& task) {
   constexpr uint32_t kChunks = V::kCacheVectorBytes / kChunkBytes;
   constexpr uint32_t kStride = kWarpgroupThreads / kChunks;  // in entries, each one head of one token
   constexpr uint32_t kBatch = 8;                             // that a thread has in flight
-  const abi::PoolLayout& layout = context.layout;
+  const abi::PoolLayout layout = pool_of<V>(context);
   const abi::Item& item = task.item;
   const abi::StepArgs& step = task.step;
   const uint32_t chunk = thread_in_warpgroup() % kChunks;

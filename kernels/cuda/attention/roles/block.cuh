@@ -3,6 +3,7 @@
 
 #include "attnd/kernels/cuda/attention/roles/consumer.cuh"
 #include "attnd/kernels/cuda/attention/roles/loader.cuh"
+#include "attnd/kernels/cuda/attention/roles/restorer.cuh"
 #include "attnd/kernels/cuda/attention/roles/widener.cuh"
 
 namespace attnd::cuda {
@@ -15,8 +16,6 @@ ATTND_DEVICE void run_block(const Context& context, Prologue prologue, Dispatche
   static_assert(sizeof(Shared<V>) <= 227 * 1024);
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<V>*>(memory);
-  // Lets the compiler fold the pool's strides.
-  __builtin_assume(context.layout.dtype == V::kCache && abi::padded(context.layout.head_dim) == V::kDim);
 
   if (threadIdx.x == 0) {
     shared.init();
@@ -42,6 +41,9 @@ ATTND_DEVICE void run_block(const Context& context, Prologue prologue, Dispatche
   } else if constexpr (V::kWidens) {
     shrink_registers_to<V::kWidenerRegisters>();
     run_widener(shared);
+  } else if constexpr (V::kPacked) {
+    shrink_registers_to<V::kWidenerRegisters>();
+    run_restorer(context, shared);
   }
 }
 

@@ -14,7 +14,7 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
   TileReader keys(shared.keys());
   TileReader values(shared.values());
 
-  shared.queue.read([&](Task& task) {
+  shared.queue.read([&](Task & task) __attribute__((always_inline)) {  // a call would serialise wgmma
     const Owner owner = uniform(task.owner);
     const bool is_own = owner == consumer.number || owner == kBoth;
     const auto op = static_cast<abi::Op>(uniform(static_cast<uint32_t>(task.item.op)));

@@ -38,7 +38,11 @@ class Loader {
     source.for_each_tile([&] {
       const uint32_t start = source.start();
       if (is_gathered || source.held().begin != start || start + kTile > old_end) {
-        assemble_tile(task, source, old_end);
+        if constexpr (V::kPacked) {
+          copy_edge_tile(task, source, old_end);
+        } else {
+          assemble_tile(task, source, old_end);
+        }
       } else if (!V::kOnViews && tile < guessed_tiles && was_guessed(source, task.tiles_before + tile)) {
         const TileToFill keys = keys_.acquire(reader());
         keys.full.arrive_as_warp();
@@ -96,6 +100,30 @@ class Loader {
     values.full.arrive_as_warp_expecting((bulk.end - bulk.begin) * kVectorBytes);
   }
 
+  // The same for a packed pool, whose restorer drops the tokens that are not the item's. So whole runs will do.
+  ATTND_DEVICE void copy_edge_tile(Task& task, const TileSource<V>& source, uint32_t old_end) {
+    const uint32_t start = source.start();
+    const Range held = source.held();
+    const uint32_t run = run_tokens(context_);
+    const Range runs = {(held.begin & -run) - start, ((held.end + run - 1) & -run) - start};
+    const uint32_t first_fresh = old_end < held.end ? (max(old_end, held.begin) & -run) - start : runs.end;
+
+    const TileToFill keys = keys_.acquire(reader());
+    const TileToFill values = values_.acquire(reader());
+    if (owner_ != kBoth) throttle_.admit(context_, task);
+    throttle_.follow(keys);
+    copy_runs(source, {runs.begin, first_fresh}, keys, abi::kKey);
+    copy_runs(source, {runs.begin, first_fresh}, values, abi::kValue);
+    if (first_fresh < runs.end) {
+      task.appended.wait(task.parity);
+      show_global_to_async_proxy();
+      copy_runs(source, {first_fresh, runs.end}, keys, abi::kKey);
+      copy_runs(source, {first_fresh, runs.end}, values, abi::kValue);
+    }
+    keys.full.arrive_as_warp_expecting((runs.end - runs.begin) * kVectorBytes);
+    values.full.arrive_as_warp_expecting((runs.end - runs.begin) * kVectorBytes);
+  }
+
   // `tokens` count from the tile's start.
   ATTND_DEVICE void copy_runs(const TileSource<V>& source, Range tokens, const TileToFill& tile, abi::Side side) const {
     const uint32_t token = source.own_token();
@@ -113,7 +141,7 @@ class Loader {
     return true;
   }
 
-  ATTND_DEVICE Owner reader() const { return V::kWidens ? kBoth : owner_; }
+  ATTND_DEVICE Owner reader() const { return V::kWidens ? kBoth : V::kPacked ? kRestorer : owner_; }
 
   const Context& context_;
   Shared<V>& shared_;
