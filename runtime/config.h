@@ -92,6 +92,9 @@ struct Statistics {
   // Looking ahead, as of when the GPU was last idle. The second over the first is the hit rate.
   uint64_t guessed_tiles = 0;
   uint64_t used_tiles = 0;
+  // In a packed cache: the keys and values appended, or their halves at a head dim of 256, and those that were wide.
+  uint64_t packed_vectors = 0;
+  uint64_t wide_vectors = 0;
 
   // Now.
   uint64_t ring_depth = 0;  // commands in flight

@@ -62,9 +62,10 @@ void exit_within(std::chrono::milliseconds limit) {
 
 void log_description(const Description& engine) {
   const CacheConfig& cache = engine.cache;
-  spdlog::info("attnd {} on {} ({}): layers {}, K/V heads {}, head dim {}, {}, {} pages of {} tokens, {:.1f} MiB",
+  spdlog::info("attnd {} on {} ({}): layers {}, K/V heads {}, head dim {}, {}{}, {} pages of {} tokens, {:.1f} MiB",
                engine.version, engine.backend, engine.device, cache.layers, cache.kv_heads, cache.head_dim,
-               name_of(cache.dtype), cache.pages, cache.page_size, static_cast<double>(cache.bytes) / 0x1p20);
+               cache.packed ? "packed " : "", name_of(cache.dtype), cache.pages, cache.page_size,
+               static_cast<double>(cache.bytes) / 0x1p20);
 }
 
 void serve(Flags flags) {

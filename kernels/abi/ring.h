@@ -54,6 +54,7 @@ struct Ring {
   alignas(128) uint64_t parks;        // how many launches of the kernel have decided to leave
   uint64_t begun;                     // one more than the last command whose own launch has started all its blocks
   alignas(128) LookAhead look_ahead;  // as of when the ring last ran empty
+  uint64_t wide_vectors;              // appended to a packed pool; it may lag a command behind
 };
 
 }  // namespace attnd::abi

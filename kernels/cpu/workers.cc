@@ -110,7 +110,8 @@ void Workers::run_plan(const abi::Command& command, uint64_t number, uint32_t bl
     if (is_late && !abi::move_to(item, step.positions[item.token], kTileTokens)) {
       abi::report_stray(ring_, number, item.token);
     }
-    const Task task{item, step, layout_, pool_, arena_.at<uint32_t>(command.plan), arena_.at<float>(step.constants)};
+    Task task{item, step, layout_, pool_, arena_.at<uint32_t>(command.plan), arena_.at<float>(step.constants)};
+    task.wide_vectors = &ring_.wide_vectors;
     run_item(task, number, workspaces_.at<Workspace>()[block]);
   }
 }

@@ -189,6 +189,7 @@ class CudaBackend final : public Backend {
                         .scratch = {means_.get(), denominators_.get(), stages_.get()},
                         .tickets = relay_->tickets,
                         .used_prefetches = &relay_->look_ahead.used_tiles,
+                        .wide_vectors = &relay_->wide_vectors,
                         .timeline = config.keeps_timeline ? timeline_->data() : nullptr}};
     made.ring = ring_.get();
     made.relay = relay_.get();

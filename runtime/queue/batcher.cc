@@ -55,6 +55,9 @@ uint64_t Batcher::add(Job& job) {
   if (work.appends || work.group > 0) {
     if (statistics_.steps++ == config_.test_hooks.hang_after) stop_taking_commands();
     statistics_.tokens += job.shape->tokens();
+    const abi::PoolLayout& layout = config_.planner.layout;
+    if (work.appends && layout.packed)
+      statistics_.packed_vectors += uint64_t{job.shape->tokens()} * 2 * layout.kv_heads * layout.spans();
   }
   job.number = ++added_jobs_;
   queued_.push_back(&job);
@@ -271,6 +274,7 @@ Statistics Batcher::statistics() const {
   const abi::LookAhead look_ahead = abi::look_ahead(backend_.ring());
   statistics.guessed_tiles = look_ahead.guessed_tiles;
   statistics.used_tiles = look_ahead.used_tiles;
+  statistics.wide_vectors = std::atomic_ref(backend_.ring().wide_vectors).load();
   return statistics;
 }
 

@@ -200,6 +200,7 @@ v1::DescribeResponse to_reply(const Description& description) {
   cache.set_kv_heads(description.cache.kv_heads);
   cache.set_head_dim(description.cache.head_dim);
   cache.set_dtype(static_cast<v1::DType>(description.cache.dtype));
+  cache.set_packed(description.cache.packed);
   cache.set_page_size(description.cache.page_size);
   cache.set_pages(description.cache.pages);
   cache.set_scheduler_pages(description.cache.scheduler_pages);

@@ -183,6 +183,8 @@ void add_cache_flags(Group group, CacheConfig& cache, std::optional<std::string>
   group.number("--head-dim", shape.head_dim, fmt::format("A multiple of 4 up to 256 (default {})", cache.head_dim));
   group.choice("--kv-dtype", cache.dtype, {{"bf16", DType::kBF16}, {"f16", DType::kF16}, {"fp8", DType::kFP8}},
                "How keys and values are stored (default bf16)");
+  group.choice("--pack", cache.packed, {{"on", true}, {"off", false}},
+               "Pack bf16 without loss, so that decode reads a quarter less (default off)");
   group.limit("--page-size", cache.page_size, "Tokens a page, a power of two up to 256");
   CLI::Option* pages = group.number("--pages", cache.pages, "The cache's size in pages");
   group

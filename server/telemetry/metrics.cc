@@ -94,6 +94,9 @@ std::vector<prometheus::MetricFamily> Metrics::Collect() const {
   counter("attnd_parks_total", "Times that the kernel has left the GPU.", now.parks);
   counter("attnd_look_ahead_tiles_total", "Tiles fetched for a step that had not come yet.", now.guessed_tiles);
   counter("attnd_look_ahead_hits_total", "Those of them that the next step used.", now.used_tiles);
+  counter("attnd_packed_vectors_total", "Keys and values appended to a packed cache.", now.packed_vectors);
+  counter("attnd_wide_vectors_total", "Those of them that are no quicker to read than unpacked ones.",
+          now.wide_vectors);
   gauge("attnd_ring_depth", "Commands in flight.", now.ring_depth);
   gauge("attnd_names", "Open names.", now.names);
   gauge("attnd_sequences", "Sequences of all names.", now.sequences);

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm import _custom_ops
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -20,6 +21,7 @@ from vllm.v1.attention.backend import (
 
 from attnd._errors import UnsupportedModel
 from attnd._native import __version__
+from attnd._packed import token_bytes
 from attnd.ops import Attention
 
 if TYPE_CHECKING:
@@ -30,6 +32,18 @@ if TYPE_CHECKING:
 
 _LOG = init_logger("vllm.attnd")  # vLLM prints only the loggers under its own
 _FP8 = ("fp8", "fp8_e4m3")
+
+
+def _pool_is_attnds_alone(config: VllmConfig) -> bool:
+    """Connectors cut pages by head, a speculator's model writes plain slots, and recurrent states size the pages."""
+    speculator = config.speculative_config
+    has_draft_layers = speculator is not None and not speculator.method.startswith(("ngram", "suffix"))
+    has_connector = config.kv_transfer_config is not None or config.cache_config.kv_offloading_size is not None
+    return not (has_draft_layers or has_connector or config.model_config.is_hybrid)
+
+
+def _wants_packing(config: VllmConfig) -> bool:
+    return bool(config.additional_config.get("attnd_pack", False))
 
 
 class Kind(NamedTuple):

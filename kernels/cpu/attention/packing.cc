@@ -1,7 +1,7 @@
 #include "attnd/kernels/cpu/attention/packing.h"
 
 #include <array>
-#include <bit>
+#include <atomic>
 #include <cstring>
 
 namespace attnd::cpu {
@@ -55,6 +55,7 @@ void pack(const Task& task, uint32_t position, uint32_t head, abi::Side side, co
     }
     const PackedHeader header = header_for({high.data(), group.span});
     put(body + group.header(slot), header);
+    if (header.is_wide != 0 && task.wide_vectors != nullptr) ++std::atomic_ref(*task.wide_vectors);
     for (uint32_t i = 0; i < group.span; i += 8) {
       const auto [a, b] = get<std::array<uint32_t, 2>>(&high[i]);
       put(body + PackedGroup::nibbles(slot, i),

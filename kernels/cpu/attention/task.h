@@ -34,7 +34,8 @@ struct Task {
   const float* constants;  // the step's
   // For a caller's pool and tensors, which take the place of `pool` and of the step's pointers.
   const abi::Views* views = nullptr;
-  const uint32_t* table = nullptr;  // the row's
+  const uint32_t* table = nullptr;   // the row's
+  uint64_t* wide_vectors = nullptr;  // counts those appended to attnd's own packed pool
 
   // One key or value of a caller's pool. Its table was checked when it was planned, but may have changed since.
   std::byte* in_view(uint32_t position, uint32_t head, abi::Side side) const {

@@ -65,6 +65,7 @@ struct Context {
   Scratch scratch;
   Tickets* tickets;           // by slot
   uint64_t* used_prefetches;  // counts the prefetched tiles that a command wanted
+  uint64_t* wide_vectors;     // counts those appended to attnd's own packed pool
   uint64_t* timeline;         // by abi::Moment; null unless the kernel keeps one
 };
 

@@ -21,6 +21,7 @@ struct Relay {
   uint64_t parks;
   uint64_t idle_before;  // the poller found the ring empty, with every command before this one complete
   alignas(128) abi::LookAhead look_ahead;
+  uint64_t wide_vectors;
 
   // For launches of one command.
   OfferBoard board;

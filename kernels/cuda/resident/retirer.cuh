@@ -22,6 +22,7 @@ ATTND_DEVICE void run_retirer(const Launch& launch, TaskQueue& queue) {
       launch.relay->tickets[slot].count = 0;
       store_release_sys(launch.ring->acknowledgements[slot].completed, command + 1);
       mark<V>(launch, abi::kAcknowledged);
+      if (V::kPacked) store_relaxed_sys(launch.ring->wide_vectors, load_relaxed_gpu(launch.relay->wide_vectors));
     }
     __syncwarp();
   });

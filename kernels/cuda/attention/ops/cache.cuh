@@ -54,7 +54,8 @@ class Entries {
   ATTND_DEVICE void store(uint32_t i, const Stored& key, const Stored& value) const {
     if constexpr (V::kPacked) {
       for_each_span(i, [&](uint32_t quad, abi::Side side, PackedSpan to) {
-        pack_span<V::kSpan>((side == abi::kKey ? key : value).quads[quad], to);
+        const bool is_wide = pack_span<V::kSpan>((side == abi::kKey ? key : value).quads[quad], to);
+        if (!V::kOnViews && is_wide && lane() == 0) add_relaxed_gpu(*context_.wide_vectors, 1);
       });
     } else {
       for_each_quad(i, [&](uint32_t quad, std::byte* to_key, std::byte* to_value) {

@@ -21,9 +21,9 @@ ATTND_DEVICE uint2 interleave(uint32_t low, uint32_t high) {
   return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
 }
 
-// Lanes past a short span repeat its values.
+// Returns whether it is wide. Lanes past a short span repeat its values.
 template <uint32_t kSpan>
-ATTND_DEVICE void pack_span(Quad own, PackedSpan to) {
+ATTND_DEVICE bool pack_span(Quad own, PackedSpan to) {
   constexpr abi::PackedGroup kGroup = {kSpan};
   constexpr uint32_t kRepeats = 4 * kLanes / kSpan;
   const Quad quad =
@@ -52,6 +52,7 @@ ATTND_DEVICE void pack_span(Quad own, PackedSpan to) {
     if (header.is_wide)
       word_at(to.tail + kGroup.tail_nibbles(to.slot, value)) = abi::join_nibbles(high, next, abi::kTailBits);
   }
+  return header.is_wide;
 }
 
 template <uint32_t kSpan>
