@@ -85,6 +85,15 @@ def test_an_fp8_cache_has_the_checkpoints_scales(serve):
     assert served.error(prompts(40, 2)) < 0.3 < unscaled / 2  # FP8 has three bits
 
 
+@pytest.mark.parametrize("speculator", [None, "ngram", "draft_model"])
+def test_a_packed_cache_unless_a_draft_model_writes_it(serve, speculator):
+    drafts = {"speculative_config": {"method": speculator, "num_speculative_tokens": 2}} if speculator else {}
+    served = serve(seeded("qwen3"), dtype="bfloat16", additional_config={"attnd_pack": True}, **drafts)
+    [width] = served.llms[0].apply_model(lambda model: model.model.layers[0].self_attn.attn.kv_cache.shape[3])
+    assert width == (128 if speculator == "draft_model" else 132)
+    assert served.error(prompts(70, 2, 9), n=2) < 8 * TOLERANCE  # bf16 has three bits fewer than f16
+
+
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_chains_of_drafts(serve, method):
     served = serve(seeded("qwen3"), speculative_config={"method": method, "num_speculative_tokens": 3})

@@ -8,6 +8,11 @@ from torch import Tensor
 _SLOTS, _CHUNK, _UNIT = 8, 16, 32
 
 
+def token_bytes(head_dim: int) -> int:
+    """Of one key or value, with its tail and its headers."""
+    return 2 * head_dim + 4 * max(head_dim // 128, 1)
+
+
 def _spread(lines: Tensor, bits: int) -> Tensor:
     """From [..., 16 bytes of nibbles] to those bits of the 32 high bytes."""
     words = lines.unflatten(-1, (4, 4))

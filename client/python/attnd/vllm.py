@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 from vllm import _custom_ops
-from vllm.config import get_current_vllm_config
+from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -18,6 +18,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     max_decode_query_len,
 )
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from attnd._errors import UnsupportedModel
 from attnd._native import __version__
@@ -34,16 +35,13 @@ _LOG = init_logger("vllm.attnd")  # vLLM prints only the loggers under its own
 _FP8 = ("fp8", "fp8_e4m3")
 
 
-def _pool_is_attnds_alone(config: VllmConfig) -> bool:
+def _may_pack(config: VllmConfig) -> bool:
     """Connectors cut pages by head, a speculator's model writes plain slots, and recurrent states size the pages."""
     speculator = config.speculative_config
     has_draft_layers = speculator is not None and not speculator.method.startswith(("ngram", "suffix"))
     has_connector = config.kv_transfer_config is not None or config.cache_config.kv_offloading_size is not None
-    return not (has_draft_layers or has_connector or config.model_config.is_hybrid)
-
-
-def _wants_packing(config: VllmConfig) -> bool:
-    return bool(config.additional_config.get("attnd_pack", False))
+    is_wanted = config.additional_config.get("attnd_pack", False)
+    return is_wanted and not (has_draft_layers or has_connector or config.model_config.is_hybrid)
 
 
 class Kind(NamedTuple):
@@ -138,6 +136,7 @@ class Impl(AttentionImpl[Step]):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
+        Backend.last_model_may_pack = _may_pack(get_current_vllm_config())
         _LOG.info_once("Using attnd %s for attention.", __version__)
 
     def forward(
@@ -165,7 +164,7 @@ class Impl(AttentionImpl[Step]):
             query,
             key,
             value,
-            self._sides(kv_cache),
+            self._pages(kv_cache) if self._is_packed(kv_cache) else self._sides(kv_cache),
             output,
             scale=self.scale,
             softcap=self.logits_soft_cap,
@@ -177,8 +176,22 @@ class Impl(AttentionImpl[Step]):
         self, layer: Layer, key: Tensor | None, value: Tensor | None, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         """Some speculators call this themselves."""
+        if self._is_packed(kv_cache):
+            raise UnsupportedModel(
+                "this model writes the cache itself, which attnd has packed: set attnd_pack to false"
+            )
         _custom_ops.reshape_and_cache_flash(
             key, value, *self._sides(kv_cache), slot_mapping, self.kv_cache_dtype, layer._k_scale, layer._v_scale
+        )
+
+    def _is_packed(self, kv_cache: Tensor) -> bool:
+        return kv_cache.shape[3] > 2 * self.head_size
+
+    @staticmethod
+    def _pages(kv_cache: Tensor) -> Tensor:
+        """Of a packed cache, in which attnd orders a page's bytes for itself."""
+        return kv_cache.as_strided((len(kv_cache), kv_cache.shape[1:].numel()), (kv_cache.stride(0), 1)).view(
+            torch.uint8
         )
 
     def _sides(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,6 +202,7 @@ class Impl(AttentionImpl[Step]):
 
 class Backend(AttentionBackend):
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8]
+    last_model_may_pack = False  # vLLM asks for the specs after it has made the model, and then shows no config
 
     @staticmethod
     def get_name() -> str:
@@ -205,6 +219,19 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: AttentionSpec | None = None) -> list[int]:
         return [16, 32, 64, 128, 256]  # vLLM splits any multiple of one into pages of that
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """Those in which a page's bytes lie together, as a packed one's must."""
+        return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, KVCacheLayout.BLNHC, KVCacheLayout.BLHNC
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        config = get_current_vllm_config_or_none()
+        may_pack = cls.last_model_may_pack if config is None else _may_pack(config)
+        packs = may_pack and spec.dtype == torch.bfloat16 and spec.head_size in (64, 128, 256)
+        _LOG.info_once("attnd's cache is %s.", "packed" if packs else "not packed")
+        return replace(spec, state_content_bytes=2 * token_bytes(spec.head_size)) if packs else spec
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:

@@ -24,7 +24,7 @@ TEST_CASE("An engine describes itself", "[lifecycle]") {
   CHECK_FALSE(description.device.empty());
   CHECK_FALSE(description.batch_invariant);
   CHECK(description.cache.pages == 90);
-  CHECK(description.cache.bytes == 90 * 3 * 32 * 4 * 128 * 2 * 2);
+  CHECK(description.cache.bytes == 90 * 3 * 32 * 4 * (description.cache.packed ? 260 : 256) * 2);
   CHECK(description.free_pages == 70);
 }
 
