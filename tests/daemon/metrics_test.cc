@@ -30,6 +30,15 @@ std::string scrape(const Daemon& daemon) {
   return page;
 }
 
+TEST_CASE("A packed cache is named in the log, and its vectors are counted", "[metrics]") {
+  const Daemon daemon({"--pack", "on"});
+  Scheduler s(daemon);
+  s.run({row(1, 0, 20)});
+  CHECK_THAT(daemon.err(), ContainsSubstring("packed bf16"));
+  CHECK(s.client.describe().cache().packed());
+  CHECK(s.metric("packed_vectors_total") == 20 * 2 * kKvHeads);
+}
+
 TEST_CASE("Metrics count what was done, by call, stream and lane", "[metrics]") {
   const TempFolder folder;
   const Daemon daemon({"--metrics-listen", "127.0.0.1:0", "--lane", folder.path("lane")});

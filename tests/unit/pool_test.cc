@@ -39,6 +39,25 @@ TEST_CASE("Every chunk of the pool belongs to exactly one token's key or value",
   CHECK(std::ranges::count(owners, 1) == std::ssize(owners));
 }
 
+TEST_CASE("Every byte of a packed page belongs to exactly one group's body or tail", "[pool]") {
+  const abi::PoolLayout layout{1, 1, 3, GENERATE(64U, 128U, 256U), GENERATE(3U, 4U, 8U), DType::kBF16, true};
+  std::vector<uint8_t> owners(layout.bytes());
+  const auto claim = [&](uint64_t first, uint32_t bytes) {
+    for (uint32_t byte = 0; byte < bytes; ++byte) owners.at(first + byte) += first % kChunkBytes == 0 ? 1 : 2;
+  };
+  for (uint32_t side = 0; side < 2 * layout.kv_heads; ++side) {
+    const auto which = static_cast<abi::Side>(side % 2);
+    const uint64_t first = layout.side_offset(0, 0, side / 2, which);
+    for (uint32_t slot = 0; slot < layout.page_size(); slot += abi::PackedGroup::kSlots) {
+      for (uint32_t value = 0; value < layout.head_dim; value += layout.group().span) {
+        claim(first + layout.body_offset(slot, value), layout.group().body_bytes());
+        claim(first + layout.tail_offset(side / 2, which, slot, value), layout.group().tail_bytes());
+      }
+    }
+  }
+  CHECK(std::ranges::count(owners, 1) == std::ssize(owners));
+}
+
 TEST_CASE("Pages of 8 tokens or more, laid end to end, make one swizzled tile", "[pool]") {
   const uint32_t head_dim = GENERATE(64, 128, 256);
   const uint32_t page_shift = GENERATE(3, 4, 6);

@@ -27,7 +27,7 @@ EngineConfig config_of(const Setup& setup) {
                     .page_size = setup.page_size,
                     .pages = setup.pages,
                     .scheduler_pages = setup.scheduler_pages,
-                    .packed = pack != nullptr && std::string(pack) == "on" && layout.can_pack()},
+                    .packed = setup.packed.value_or(pack != nullptr && std::string(pack) == "on" && layout.can_pack())},
           .limits = setup.limits,
           .batch_invariant = setup.batch_invariant,
           .park_after = setup.park_after,

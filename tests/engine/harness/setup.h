@@ -27,6 +27,7 @@ struct Setup {
   uint64_t first_command = 0;
   std::optional<std::chrono::nanoseconds> park_after = default_park_after();
   bool look_ahead = looks_ahead_by_default();
+  std::optional<bool> packed;  // by default, if ATTND_TEST_PACK is "on" and the cache can be
 };
 
 // For the backend under test, with NaN in every page of the engine's and in scratch.
