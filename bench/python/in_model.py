@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -50,9 +51,22 @@ def microseconds(*runs: Callable[[], object], samples: int = 41, rest: float = 0
 
 
 class Case:
-    """Each of `prompts` has `samples` rows, which then have `own` tokens, the last `new` of them new."""
+    """Each of `prompts` has `samples` rows, which then have `own` tokens, the last `new` of them new.
 
-    def __init__(self, prompts: int, samples: int, prompt: int, own: int, new: int = 1, fp8: bool = False) -> None:
+    The pool repeats `vectors`, which is [K or V, count, head dim], or else is random.
+    """
+
+    def __init__(
+        self,
+        prompts: int,
+        samples: int,
+        prompt: int,
+        own: int,
+        new: int = 1,
+        fp8: bool = False,
+        vectors: Tensor | None = None,
+    ) -> None:
+        self.dim = HEAD_DIM if vectors is None else vectors.shape[2]
         self.prompts, self.samples, self.rows = prompts, samples, prompts * samples
         self.prompt, self.length, self.new = prompt, prompt + own, new
         shared, pages = prompts * prompt // PAGE, (prompts * prompt + self.rows * own) // PAGE
@@ -61,14 +75,16 @@ class Case:
         self.table = torch.cat([first, ids[shared:].view(self.rows, -1)], 1)
         self.lengths = torch.full([self.rows], self.length, dtype=torch.int32, device="cuda")
         self.starts = torch.arange(self.rows + 1, dtype=torch.int32, device="cuda") * new
-        pool = normal(0.5, 2, pages, PAGE, KV_HEADS, HEAD_DIM).to(torch.float8_e4m3fn if fp8 else torch.bfloat16)
+        pool = normal(0.5, 2, pages, PAGE, KV_HEADS, self.dim).to(torch.float8_e4m3fn if fp8 else torch.bfloat16)
+        if vectors is not None:
+            pool = vectors[:, torch.arange(pool[0, ..., 0].numel(), device="cuda") % vectors.shape[1]].view_as(pool)
         self.copies = min(CALLS, 1 + int(-(-BYTES_BETWEEN_USES // pool.nbytes)))
         self.pools = [pool.clone() for _ in range(self.copies)]
-        self.attention = Attention(q_heads=Q_HEADS, kv_heads=KV_HEADS, head_dim=HEAD_DIM, page_size=PAGE)
+        self.attention = Attention(q_heads=Q_HEADS, kv_heads=KV_HEADS, head_dim=self.dim, page_size=PAGE)
         self.plan()
 
         tokens = self.rows * new
-        self.qkv = torch.cat([normal(3, tokens, Q_HEADS, HEAD_DIM), normal(0.5, tokens, 2 * KV_HEADS, HEAD_DIM)], 1)
+        self.qkv = torch.cat([normal(3, tokens, Q_HEADS, self.dim), normal(0.5, tokens, 2 * KV_HEADS, self.dim)], 1)
         got = self.attnd(0, self.qkv)
         self.attention.check()
         self.check(got)
@@ -87,7 +103,7 @@ class Case:
         tokens = [self.new - 1, len(out) - 1]
         k, v = self.dense([0, -1]).double()
         q, new_k, _ = self.qkv[tokens].double().split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
-        want = (q.view(2, KV_HEADS, GROUP, HEAD_DIM) @ k.mT / HEAD_DIM**0.5).softmax(-1) @ v
+        want = (q.view(2, KV_HEADS, GROUP, self.dim) @ k.mT / self.dim**0.5).softmax(-1) @ v
         error = float((out[tokens].double().view_as(want) - want).norm() / want.norm())
         if not error < 0.01 or not torch.allclose(k[:, :, -1], new_k, rtol=0.07, atol=0.002):
             raise SystemExit(f"an append is lost, or an output has a relative error of {error:.2g}")
@@ -97,6 +113,25 @@ class Case:
         keys, values = self.pools[call % self.copies]
         return self.attention.run(q, k, v, (keys, values))
 
+    def packed(self) -> Attend:
+        """On a packed copy of the pool, which must give the same bits."""
+        filler = Attention(q_heads=KV_HEADS, kv_heads=KV_HEADS, head_dim=self.dim, page_size=PAGE, max_rows=512)
+        ids = torch.arange(513, dtype=torch.int32, device="cuda")
+        first = torch.empty(self.pools[0].shape[1], filler.packed_page_bytes, dtype=torch.uint8, device="cuda")
+        for pages, plain in zip(first.split(512), self.pools[0].split(512, 1), strict=True):
+            filler.plan(ids[: len(pages), None], torch.full_like(ids[: len(pages)], PAGE), ids[: len(pages) + 1] * PAGE)
+            k, v = plain.flatten(1, 2)
+            filler.run(k, k, v, pages)
+        caches = [first] + [first.clone() for _ in range(1, self.copies)]
+
+        def attend(call: int, qkv: Tensor) -> Tensor:
+            q, k, v = qkv.split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
+            return self.attention.run(q, k, v, caches[call % self.copies])
+
+        if not torch.equal(attend(0, self.qkv), self.attnd(0, self.qkv)):
+            raise SystemExit("a packed cache gives other bits")
+        return attend
+
     def cudnn(self) -> Attend:
         """On contiguous K and V. An extend has no mask, and as many keys as its average token sees."""
         first = self.dense(slice(None))
@@ -104,7 +139,7 @@ class Case:
         seen = self.length - self.new // 2
 
         def attend(call: int, qkv: Tensor) -> Tensor:
-            cache, by_row = caches[call % len(caches)], qkv.view(self.rows, self.new, -1, HEAD_DIM).transpose(1, 2)
+            cache, by_row = caches[call % len(caches)], qkv.view(self.rows, self.new, -1, self.dim).transpose(1, 2)
             cache[:, :, :, -self.new :] = by_row[:, Q_HEADS:].unflatten(1, (2, -1)).transpose(0, 1)
             k, v = cache[:, :, :, :seen]
             return (
@@ -153,7 +188,7 @@ def in_a_layer() -> None:
             gate, value = (rms_norm(x, [HIDDEN]) @ up.T).chunk(2, 1)
             x = x + (silu(gate) * value) @ down.T
 
-    print("| Rows x context | cuDNN | attnd | x cuDNN |\n|---|---:|---:|---:|")
+    print("| Rows x context | cuDNN | attnd | x cuDNN | Packed | x cuDNN |\n|---|---:|---:|---:|---:|---:|")
     shapes = [(1, 1024), (1, 4096), (1, 16384), (8, 4096), (8, 16384), (32, 4096), (128, 1024), (128, 1040)]
     for rows, context, fp8 in [*((*shape, False) for shape in shapes), (32, 4096, True)]:
         case, x = Case(rows, 1, 0, context, fp8=fp8), normal(1, rows, HIDDEN)
@@ -161,14 +196,20 @@ def in_a_layer() -> None:
             lambda _, qkv: qkv[:, :Q_HEADS],
             case.cudnn() if not fp8 else Case(rows, 1, 0, context).cudnn(),
             case.attnd,
+            *([] if fp8 else [case.packed()]),
         ]
-        without, *both = microseconds(*(partial(layers, attend, x) for attend in attends))
-        report(f"{rows} x {context:,}{', FP8' * fp8}", *((each - without) / CALLS for each in both))
+        without, *others = microseconds(*(partial(layers, attend, x) for attend in attends))
+        report(
+            f"{rows} x {context:,}{', FP8' * fp8}", *((each - without) / CALLS for each in others), own=len(others) - 1
+        )
 
 
-def report(name: str, *times: float) -> None:
-    """cuDNN's is the first, and attnd's the last."""
-    print(f"| {name} |", *(f"{each:,.1f} |" for each in times), f"{times[-1] / times[0]:.3f} |", flush=True)
+def report(name: str, *times: float, own: int = 1) -> None:
+    """The last `own` are attnd's, and are also given as multiples of the first."""
+    cells = [f"{each:,.1f}" for each in times[:-own]] + [
+        f"{each:,.1f} | {each / times[0]:.3f}" for each in times[-own:]
+    ]
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def shared_prompts() -> None:
@@ -186,6 +227,23 @@ def extends() -> None:
         case = Case(1, 1, 0, old + new, new)
         runs = (partial(case.repeat, attend, 2) for attend in (case.cudnn(), case.attnd))
         report(f"{new:,}, {old:,}", *(each / 2 for each in microseconds(*runs, samples=9, rest=0.02)))
+
+
+def packing(saved: Path | None) -> None:
+    """Dependent calls with nothing between."""
+    some, every = normal(0.5, 2, 2, 1 << 16, HEAD_DIM)
+    some[:, ::20, :2] *= 2**-30
+    every[:, :, :2] *= 2**-30
+    kinds = {"Normal": None, "One vector in 20 wide": some, "All wide, as random bits are": every}
+    kinds |= {name: each.cuda() for name, each in ({} if saved is None else torch.load(saved)).items()}
+    print("| K and V | Step | cuDNN | Unpacked | x cuDNN | Packed | x cuDNN |\n|---|---|---:|---:|---:|---:|---:|")
+    for name, vectors in kinds.items():
+        case = Case(32, 1, 0, 4096 * HEAD_DIM // (HEAD_DIM if vectors is None else vectors.shape[2]), vectors=vectors)
+        runs = (partial(case.repeat, attend) for attend in (case.cudnn(), case.attnd, case.packed()))
+        report(f"{name} | 32 x {case.length:,}", *(each / CALLS for each in microseconds(*runs, samples=11)), own=2)
+    case = Case(1, 1, 0, 16384, 2048)
+    runs = (partial(case.repeat, attend, 2) for attend in (case.cudnn(), case.attnd, case.packed()))
+    report("Normal | 2,048 after 14,336", *(each / 2 for each in microseconds(*runs, samples=9, rest=0.02)), own=2)
 
 
 def host_microseconds(call: Callable[[], object]) -> float:
@@ -215,18 +273,19 @@ def planning() -> None:
 
 
 def main() -> None:
-    parts = {"layer": in_a_layer, "shared": shared_prompts, "extend": extends, "plan": planning}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
+    parser.add_argument("--vectors", type=Path, help="real keys and values to pack, as packing.py saves them")
+    parts: dict[str, Callable[[], None]] = {"layer": in_a_layer, "shared": shared_prompts, "extend": extends}
+    parts |= {"packed": lambda: packing(arguments.vectors), "plan": planning}
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("in_model.py needs a GPU")
     torch.manual_seed(0)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        for name, part in parts.items():
-            if only in (None, name):
-                part()
-                print()
+        for name in arguments.only:
+            parts[name]()
+            print()
 
 
 if __name__ == "__main__":

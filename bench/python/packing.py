@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from attnd._packed import headers_of
 from attnd.ops import Attention
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-0.5B"]
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-160m"]
 TEXT = Path(__file__).parents[2] / "docs/api.md"
 PAGE = 16
 
@@ -50,16 +50,21 @@ def wide_shares(k: Tensor, v: Tensor) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--save", type=Path, help="a file for a sample of each model's vectors, for in_model.py")
+    arguments, samples = parser.parse_args(), {}
     print("| Model | Head dim | Wide keys, % | In the worst layer | Wide values, % | In the worst layer |")
     print("|---" + "|---:" * 5 + "|")
-    for name in parser.parse_args().models:
+    for name in arguments.models:
         cache = cache_of(name, 1024)
+        samples[name] = cache.flatten(1, 3)[:, torch.randperm(cache[0, ..., 0].numel())[:8192]]
         shares = torch.tensor([wide_shares(k, v) for k, v in cache.unbind(1)])
         print(
             f"| {name} | {cache.shape[-1]} |",
             *(f"{each.mean():.3f} | {each.max():.3f} |" for each in shares.T),
             flush=True,
         )
+    if arguments.save:
+        torch.save(samples, arguments.save)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,6 @@
 
 #include "attnd/kernels/cuda/attention/block/tile_ring.cuh"
 
-#ifndef LAG
-#define LAG 1
-#endif
 namespace attnd::cuda {
 
 template <typename V>
@@ -32,7 +29,7 @@ class Throttle {
   ATTND_DEVICE void end_command() { tiles_ = ticket_ = 0; }
 
  private:
-  static constexpr uint32_t kLag = (32 << 10) / (V::kTileTokens * V::kCacheVectorBytes) + (V::kPacked ? LAG : 0);
+  static constexpr uint32_t kLag = (32 << 10) / (V::kTileTokens * V::kCacheVectorBytes);
   static_assert(kLag <= (V::kWidens ? V::kFP8Slots : V::kKeySlots), "or a barrier moves on before it is looked at");
   // After every lap of this many tiles a block draws a ticket, which tells it how many laps all blocks have done.
   static constexpr uint32_t kLap = 4 * kLag;

@@ -39,10 +39,11 @@ template <uint32_t kSlots>
 class FullPhases {
  public:
   // The parity of the barrier's next use.
+  ATTND_DEVICE uint32_t peek(Owner owner, uint32_t slot) const { return parities_ >> (owner * kSlots + slot) & 1; }
+
   ATTND_DEVICE uint32_t next(Owner owner, uint32_t slot) {
-    const uint32_t barrier = owner * kSlots + slot;
-    const uint32_t parity = parities_ >> barrier & 1;
-    parities_ ^= 1U << barrier;
+    const uint32_t parity = peek(owner, slot);
+    parities_ ^= 1U << (owner * kSlots + slot);
     return parity;
   }
 
@@ -87,6 +88,14 @@ class TileReader {
   ATTND_DEVICE std::byte* acquire(Owner owner) {
     ring_.barriers.full[owner][slot_].wait(phases_.next(owner, slot_));
     return ring_.tiles[slot_];
+  }
+
+  // The tile after that one, or null if it is not yet full.
+  ATTND_DEVICE std::byte* peek(Owner owner) const {
+    const uint32_t slot = slot_ + 1 == kSlots ? 0 : slot_ + 1;
+    return __all_sync(kAllLanes, ring_.barriers.full[owner][slot].has_ended(phases_.peek(owner, slot)))
+               ? ring_.tiles[slot]
+               : nullptr;
   }
 
   // Each warp that read the tile gives its share of kReleases.

@@ -8,6 +8,12 @@
 #include "attnd/kernels/cuda/attention/block/tile_source.cuh"
 #include "attnd/kernels/cuda/attention/ops/packing.cuh"
 
+#ifndef PIPE
+#define PIPE 1
+#endif
+#ifndef AHEAD
+#define AHEAD 1
+#endif
 namespace attnd::cuda {
 
 // In a step, each lane has a unit of 32 values: eight lanes that unit of a group's slots.
@@ -22,45 +28,28 @@ class HalfTile {
                 : 0;
   }
 
-  ATTND_DEVICE void restore(std::byte* tile) const {
-    std::byte* half = tile + start_ % V::kTileTokens * V::kOperandVectorBytes;
-    const std::byte* first_body = half + V::landing_offset(0) + own_group() * group().body_bytes();
-    const auto body = [&](uint32_t step) { return first_body + step * kStepGroups * group().body_bytes(); };
-    const auto header_at = [&](uint32_t step) { return body(step) + group().header(slot()); };
+  // Starts to bring the tails of a landed tile's wide vectors to L2.
+  ATTND_DEVICE void prefetch_tails(std::byte* tile) const { prefetch(wide_steps(half_in(tile), held_steps())); }
 
-    // A bit for each step. The tokens that are not the item's become zeros: their slots may hold NaN, which a weight of
-    // 0 would not cancel.
-    uint32_t held = 0;
-    uint32_t wide = 0;
-#pragma unroll
-    for (uint32_t step = 0; step < kSteps; ++step) {
-      held |= (position_at(step, own_group()) + slot() - task_.item.begin < task_.item.end - task_.item.begin) << step;
-      wide |= (reinterpret_cast<const abi::PackedHeader*>(header_at(step))->is_wide != 0) << step;
+  // If it has wide vectors, it calls `meanwhile` as it waits for their tails.
+  template <typename Meanwhile>
+  ATTND_DEVICE void restore(std::byte* tile, Meanwhile meanwhile) const {
+    std::byte* half = half_in(tile);
+    const uint32_t held = held_steps();
+    const uint32_t wide = wide_steps(half, held);
+    if (__any_sync(kAllLanes, wide != 0)) {
+      restore_with_tails(half, held, wide, meanwhile);
+    } else {
+      restore_bodies(half, held);
     }
-    wide &= held;
-    for (uint32_t left = __reduce_or_sync(kAllLanes, wide); left != 0; left &= left - 1) {
-      const uint4* tail = tail_at(__ffs(left) - 1);
-      if (wide & left & -left) prefetch_line(tail);
-    }
-
-#pragma unroll 2
-    for (uint32_t step = 0; step < kSteps; ++step) {
-      uint32_t header = 0;
-      uint4 lines[3] = {};
-      if (held >> step & 1) {
-        header = *reinterpret_cast<const uint32_t*>(header_at(step));
-        const std::byte* unit = body(step) + group().low_byte(slot(), first_value());
-#pragma unroll
-        for (uint32_t line = 0; line < 3; ++line)
-          lines[line] = *reinterpret_cast<const uint4*>(unit + line * kLineBytes);
-      }
-      __syncwarp();
-      write_unit(half + step * kStepBytes, std::bit_cast<abi::PackedHeader>(header), lines);
-    }
-    for (uint32_t left = __reduce_or_sync(kAllLanes, wide); left != 0;) left = add_tails(half, left, wide);
   }
 
  private:
+  struct Unit {
+    uint32_t header;
+    uint4 lines[3];
+  };
+
   static constexpr abi::PackedGroup group() { return {V::kSpan}; }
   static constexpr uint32_t kUnitValues = abi::PackedGroup::kUnitValues;
   static constexpr uint32_t kLineBytes = abi::PackedGroup::kLineBytes;
@@ -84,19 +73,101 @@ class HalfTile {
     return abi::swizzled_offset(slot(), lane() / 8 * 2 * kUnitValues, 0) ^ byte;
   }
 
-  static ATTND_DEVICE void write_unit(std::byte* to, abi::PackedHeader header, const uint4 (&lines)[3]) {
-    const uint32_t low[] = {lines[0].x, lines[0].y, lines[0].z, lines[0].w,
-                            lines[1].x, lines[1].y, lines[1].z, lines[1].w};
-    const uint32_t nibbles[] = {lines[2].x, lines[2].y, lines[2].z, lines[2].w};
-    const uint32_t bases = header.base * abi::kEachByte;
+  ATTND_DEVICE std::byte* half_in(std::byte* tile) const {
+    return tile + start_ % V::kTileTokens * V::kOperandVectorBytes;
+  }
+
+  static ATTND_DEVICE const std::byte* body_at(const std::byte* half, uint32_t step) {
+    return half + V::landing_offset(0) + (step * kStepGroups + own_group()) * group().body_bytes();
+  }
+
+  // These two have a bit for each of this lane's steps. The tokens that are not the item's become zeros: their slots
+  // may hold NaN, which a weight of 0 would not cancel.
+  ATTND_DEVICE uint32_t held_steps() const {
+    const uint32_t begin = task_.item.begin;
+    const uint32_t count = task_.item.end - begin;
+    if (start_ >= begin && start_ + V::kTileTokens / 2 - begin <= count) return (1U << kSteps) - 1;
+    uint32_t held = 0;
+#pragma unroll 1
+    for (uint32_t step = 0; step < kSteps; ++step)
+      held |= (position_at(step, own_group()) + slot() - begin < count) << step;
+    return held;
+  }
+
+  static ATTND_DEVICE uint32_t wide_steps(const std::byte* half, uint32_t held) {
+    uint32_t wide = 0;
+#pragma unroll
+    for (uint32_t step = 0; step < kSteps; ++step)
+      wide |= (reinterpret_cast<const abi::PackedHeader*>(body_at(half, step) + group().header(slot()))->is_wide != 0)
+              << step;
+    return wide & held;
+  }
+
+  static ATTND_DEVICE Unit read_unit(const std::byte* half, uint32_t step, uint32_t held) {
+    Unit unit = {};
+    if ((held >> step & 1) == 0) return unit;
+    const std::byte* body = body_at(half, step);
+    unit.header = *reinterpret_cast<const uint32_t*>(body + group().header(slot()));
+#pragma unroll
+    for (uint32_t line = 0; line < 3; ++line)
+      unit.lines[line] =
+          *reinterpret_cast<const uint4*>(body + group().low_byte(slot(), first_value()) + line * kLineBytes);
+    return unit;
+  }
+
+  // Every lane must have read its unit of that step.
+  static ATTND_DEVICE void write_unit(std::byte* half, uint32_t step, const Unit& unit, uint4 tail) {
+    const auto& [first, second, third] = unit.lines;
+    const uint32_t low[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+    const uint32_t nibbles[] = {third.x, third.y, third.z, third.w};
+    const uint32_t more[] = {tail.x, tail.y, tail.z, tail.w};
+    const auto header = std::bit_cast<abi::PackedHeader>(unit.header);
+    const auto four_values = [&](uint32_t word) {
+      const uint32_t high =
+          abi::split_nibbles(nibbles[word / 2], word % 2, abi::kBodyBits) + header.base * abi::kEachByte;
+      return interleave(low[word], high | abi::split_nibbles(more[word / 2], word % 2, abi::kTailBits));
+    };
+    std::byte* to = half + step * kStepBytes;
 #pragma unroll
     for (uint32_t chunk = 0; chunk < 4; ++chunk) {
-      const uint2 a = interleave(low[2 * chunk], abi::split_nibbles(nibbles[chunk], false, abi::kBodyBits) + bases);
-      const uint2 b = interleave(low[2 * chunk + 1], abi::split_nibbles(nibbles[chunk], true, abi::kBodyBits) + bases);
+      const uint2 a = four_values(2 * chunk);
+      const uint2 b = four_values(2 * chunk + 1);
       *reinterpret_cast<uint4*>(to + offset_of(chunk * kChunkBytes)) = {a.x, a.y, b.x, b.y};
     }
     if (const uint32_t value = header.patched - first_value(); value < kUnitValues)
       to[offset_of(2 * value + 1)] = std::byte{header.high_byte};
+  }
+
+  // Where there are registers for it, each step's unit is read while the one before is written.
+  static ATTND_DEVICE void restore_bodies(std::byte* half, uint32_t held) {
+    constexpr uint32_t kAhead = PIPE;
+    Unit ahead = kAhead == 0 ? Unit{} : read_unit(half, 0, held);
+#pragma unroll 2
+    for (uint32_t step = 0; step < kSteps; ++step) {
+      const Unit read = read_unit(half, step + kAhead, held);
+      __syncwarp();
+      write_unit(half, step, kAhead == 0 ? read : std::exchange(ahead, read), {});
+    }
+  }
+
+  template <typename Meanwhile>
+  ATTND_DEVICE void restore_with_tails(std::byte* half, uint32_t held, uint32_t wide, Meanwhile meanwhile) const {
+    constexpr uint32_t kAhead = 4;  // tails in flight
+    uint4 tails[kAhead];
+#pragma unroll
+    for (uint32_t i = 0; i < kAhead; ++i) tails[i] = load_tail(i, wide);
+    prefetch(wide >> kAhead << kAhead);
+    meanwhile();
+#pragma unroll 1
+    for (uint32_t first = 0; first < kSteps; first += kAhead) {
+#pragma unroll
+      for (uint32_t i = 0; i < kAhead; ++i) {
+        const Unit unit = read_unit(half, first + i, held);
+        __syncwarp();
+        write_unit(half, first + i, unit, tails[i]);
+        tails[i] = load_tail(first + i + kAhead, wide);
+      }
+    }
   }
 
   ATTND_DEVICE const uint4* tail_at(uint32_t step) const {
@@ -108,30 +179,18 @@ class HalfTile {
                                           group().tail_nibbles(slot(), first_value()));
   }
 
-  // For the first few of `steps`, whose tails are in flight together. Returns the others.
-  ATTND_DEVICE uint32_t add_tails(std::byte* half, uint32_t steps, uint32_t wide) const {
-    constexpr uint32_t kBatch = V::kWidenerRegisters > 40 ? 4 : 2;
-    uint4 lines[kBatch] = {};
-#pragma unroll
-    for (uint32_t i = 0, left = steps; i < kBatch && left != 0; ++i, left &= left - 1) {
+  // Zeros, unless this lane's vector is wide.
+  ATTND_DEVICE uint4 load_tail(uint32_t step, uint32_t wide) const {
+    if (!__any_sync(kAllLanes, wide >> step & 1)) return {};
+    const uint4* tail = tail_at(step);
+    return wide >> step & 1 ? __ldcg(tail) : uint4{};
+  }
+
+  ATTND_DEVICE void prefetch(uint32_t wide) const {
+    for (uint32_t left = __reduce_or_sync(kAllLanes, wide); left != 0; left &= left - 1) {
       const uint4* tail = tail_at(__ffs(left) - 1);
-      if (wide & left & -left) lines[i] = __ldcg(tail);
+      if (wide & left & -left) prefetch_line(tail);
     }
-#pragma unroll
-    for (uint32_t i = 0; i < kBatch && steps != 0; ++i, steps &= steps - 1) {
-      if ((wide & steps & -steps) == 0) continue;
-      const uint32_t nibbles[] = {lines[i].x, lines[i].y, lines[i].z, lines[i].w};
-#pragma unroll
-      for (uint32_t chunk = 0; chunk < 4; ++chunk) {
-        const uint2 a = interleave(0, abi::split_nibbles(nibbles[chunk], false, abi::kTailBits));
-        const uint2 b = interleave(0, abi::split_nibbles(nibbles[chunk], true, abi::kTailBits));
-        uint4& bits =
-            *reinterpret_cast<uint4*>(half + (__ffs(steps) - 1) * kStepBytes + offset_of(chunk * kChunkBytes));
-        bits = {bits.x | a.x, bits.y | a.y, bits.z | b.x, bits.w | b.y};
-      }
-    }
-    __syncwarp();
-    return steps;
   }
 
   const Context& context_;
@@ -150,7 +209,12 @@ ATTND_DEVICE void run_restorer(const Context& context, Shared<V>& shared) {
     for (uint32_t start = uniform(task.item.begin) / V::kTileTokens * V::kTileTokens; start < uniform(task.item.end);
          start += V::kTileTokens) {
       const HalfTile<V> half(context, task, side, start);
-      half.restore(tiles.acquire(kRestorer));
+      const HalfTile<V> next(context, task, side, start + V::kTileTokens);
+      // A restorer that waits for tails falls behind, and so finds the next tile there. Its tails then come in time.
+      half.restore(tiles.acquire(kRestorer), [&] {
+        if (!AHEAD || start + V::kTileTokens >= uniform(task.item.end)) return;
+        if (std::byte* landed = tiles.peek(kRestorer)) next.prefetch_tails(landed);
+      });
       show_shared_to_async_proxy();
       tiles.hand_to(uniform(task.owner));
     }
