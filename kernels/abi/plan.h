@@ -19,7 +19,7 @@ enum class Op : uint8_t {
   // The queries attend to positions [begin, end), as far as causality and the window let each. With `appends`, the
   // item first does as kAppend for its head and those of the positions that are the row's new tokens.
   kAttend,
-  // Joins the partial results of `pieces` kAttend items, in order. A block's merges come after its other items.
+  // Folds `pieces` partial results of each query, in order. A block's merges come after its other items.
   kMerge,
   // Writes k and v to positions [begin, end) of every head, then does as kRead if the step has k_rd.
   kAppend,
@@ -36,6 +36,13 @@ enum class Op : uint8_t {
   kPoison,
 };
 
+// Whether an attend item's positions are cut as cuts.h says, and what becomes of the pieces.
+enum class Cuts : uint8_t {
+  kNone,
+  kFolded,  // into one result; they are the first pieces that its queries have
+  kApart,   // each gives a partial result, `stride` after the one before
+};
+
 // A token whose row shares an item with other rows.
 struct Member {
   uint32_t token;  // in the step's tensors
@@ -45,7 +52,8 @@ struct Member {
 struct alignas(16) Item {
   Op op = Op::kNothing;
   bool appends = false;
-  uint8_t step = 0;       // which of the command's steps
+  uint8_t step = 0;  // which of the command's steps
+  Cuts cuts = Cuts::kNone;
   uint32_t next = kNone;  // the block's next item
 
   // The row.

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "attnd/kernels/abi/cuts.h"
 #include "attnd/kernels/abi/late_position.h"
 #include "attnd/kernels/abi/ring_access.h"
 #include "attnd/kernels/cpu/attention/attention.h"
@@ -120,19 +121,21 @@ void Workers::run_item(const Task& task, uint64_t number, Workspace& work) {
   const abi::Item& item = task.item;
   const size_t scratch = number % abi::kCommandSlots * geometry_.partials();
   float* partials = partials_.at<float>() + scratch * partial_floats(layout_.head_dim);
-  const auto flag = [&](uint32_t partial) { return std::atomic_ref(flags_.at<uint64_t>()[scratch + partial]); };
+  const auto flag = [&](uint32_t i) {  // of the item's partial results, line by line
+    const uint32_t partial = item.partial + i / item.queries * item.stride + i % item.queries;
+    return std::atomic_ref(flags_.at<uint64_t>()[scratch + partial]);
+  };
 
   switch (item.op) {
     case abi::Op::kAttend:
       attend(task, partials, work);
       if (item.partial == abi::kNone) break;
-      for (uint32_t i = 0; i < item.queries; ++i) flag(item.partial + i) = number + 1;
+      for (uint32_t i = 0; i < abi::results_of(item) * item.queries; ++i) flag(i) = number + 1;
       flagged_.ring();
       break;
     case abi::Op::kMerge:
       for (uint32_t i = 0; i < item.pieces * item.queries; ++i) {
-        const uint32_t partial = item.partial + i / item.queries * item.stride + i % item.queries;
-        flagged_.wait([&] { return flag(partial) == number + 1 || aborted(); });
+        flagged_.wait([&] { return flag(i) == number + 1 || aborted(); });
       }
       if (!aborted()) merge(task, partials);
       break;

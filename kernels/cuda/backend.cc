@@ -52,7 +52,9 @@ class CudaBackend final : public Backend {
         kernel_(kernel_of(config)),
         geometry_{.blocks = std::min<uint32_t>(properties_.multiProcessorCount, kMostBlocks),
                   .tile_tokens = kernel_.tile_tokens},
-        means_(allocate_on_device<float>(partials() * abi::padded(config.layout.head_dim), "partial results")),
+        sums_(allocate_on_device<float>(partials() * abi::padded(config.layout.head_dim), "partial results")),
+        folds_(allocate_on_device<float>(geometry_.blocks * fold_floats(abi::padded(config.layout.head_dim)),
+                                         "partial results")),
         pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
         launch_(make_launch(config)),
         launched_end_(config.first_command) {
@@ -186,7 +188,7 @@ class CudaBackend final : public Backend {
                         .pool = pool_.get(),
                         .arena = arena_.get(),
                         .host_arena = host_arena_.get(),
-                        .scratch = {means_.get(), denominators_.get(), stages_.get()},
+                        .scratch = {sums_.get(), denominators_.get(), folds_.get(), stages_.get()},
                         .tickets = relay_->tickets,
                         .used_prefetches = &relay_->look_ahead.used_tiles,
                         .wide_vectors = &relay_->wide_vectors,
@@ -226,7 +228,7 @@ class CudaBackend final : public Backend {
     for (uint32_t layer = 0; config.zeroed_pages > 0 && layer < layout.layers; ++layer) {
       fill(pool_.get() + layout.side_offset(layer, 0, 0, abi::kKey), 0, config.zeroed_pages * layout.page_bytes());
     }
-    fill(means_.get(), kUnwritten & 0xFF, partials() * abi::padded(layout.head_dim) * sizeof(float));
+    fill(sums_.get(), kUnwritten & 0xFF, partials() * abi::padded(layout.head_dim) * sizeof(float));
     fill(denominators_.get(), kUnwritten & 0xFF, partials() * sizeof(Denominator));
     fill(timeline_.get(), 0, sizeof(abi::Timeline));
     fill(stages_.get(), 0, abi::kCommandSlots * sizeof(Stage));
@@ -261,7 +263,8 @@ class CudaBackend final : public Backend {
   OnDevice<abi::Timeline> timeline_ = allocate_on_device<abi::Timeline>(1, "the timeline");
   OnDevice<Denominator> denominators_ = allocate_on_device<Denominator>(partials(), "partial results");
   OnDevice<Stage> stages_ = allocate_on_device<Stage>(abi::kCommandSlots, "staged inputs");
-  OnDevice<float> means_;
+  OnDevice<float> sums_;
+  OnDevice<float> folds_;
   OnDevice<std::byte> pool_;
 
   Launch launch_;

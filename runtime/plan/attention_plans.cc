@@ -48,7 +48,7 @@ class AttentionPlanner {
                             .tile_shift = static_cast<uint32_t>(std::countr_zero(config_.geometry.tile_tokens)),
                             .rows = static_cast<uint32_t>(rows.size()),
                             .batch_invariant = config_.batch_invariant,
-                            .may_share = !work_.is_late,
+                            .is_late = work_.is_late,
                             .spares_scratch = false,
                             .hidden_queries = config_.geometry.hidden_queries};
     for (const StepRow& row : rows) limits.tokens += row.shape.tokens;

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "attnd/kernels/abi/cuts.h"
 #include "attnd/kernels/abi/query.h"
 #include "attnd/tests/reference/random.h"
 #include "attnd/tests/support/testing.h"
@@ -70,6 +71,14 @@ class ViewStep {
 
   uint32_t row_of(uint32_t token) const { return std::ranges::upper_bound(starts_, token) - starts_.begin() - 1; }
 
+  bool write_partials(const Item& item, uint32_t i, Piece piece) {
+    for (uint32_t index = item.partial + i; piece.begin < item.end; index += item.stride, piece.begin = piece.end) {
+      if (item.cuts == abi::Cuts::kApart) piece.end = std::min(item.end, abi::piece_end(piece.begin));
+      if (index >= limits_.partials() || !partials_.emplace(index, piece).second) return false;
+    }
+    return true;
+  }
+
   // Each returns the first rule that is broken.
   std::string conclude(const Piece& whole) {
     const uint32_t token = whole.query / (limits_.group * limits_.kv_heads);
@@ -81,6 +90,7 @@ class ViewStep {
   std::string attend(const Item& item) {
     if (item.op != Op::kAttend || item.queries > abi::kWideQueries || item.begin >= item.end)
       return "an item is malformed";
+    if (item.cuts == abi::Cuts::kApart && item.begin != abi::piece_begin(item.begin)) return "a piece is cut in two";
     if (item.appends) appended_ += item.end - std::max(item.begin, item.position);
     for (uint32_t i = 0; i < item.queries; ++i) {
       const Piece piece{query_at(item, i), item.begin, item.end};
@@ -95,7 +105,7 @@ class ViewStep {
       }
       if (item.partial == abi::kNone) {
         if (std::string broken = conclude(piece); !broken.empty()) return broken;
-      } else if (item.partial + i >= limits_.partials() || !partials_.emplace(item.partial + i, piece).second) {
+      } else if (!write_partials(item, i, piece)) {
         return "a partial result is outside scratch, or written twice";
       }
     }
@@ -203,6 +213,14 @@ TEST_CASE("Nested prefixes are each read once, in whatever order their rows come
   }
   step.plan_and_check();
   CHECK(step.tiles == 8 * ((1024 + 2 * 4096) / 128 + 32 + 15));
+}
+
+TEST_CASE("An invariant step that would need too much scratch still has a plan", "[parallel][invariance]") {
+  const auto [rows, shared, own, tokens] = GENERATE(table<uint32_t, uint32_t, uint32_t, uint32_t>(
+      {{1, 0, 1 << 20, 256}, {32, 1 << 16, 1 << 20, 1}, {1, 0, 1 << 30, 4}}));
+  ViewStep step({.kv_heads = 8, .group = 4, .page_shift = 8, .blocks = 132, .tile_shift = 7, .batch_invariant = true});
+  for (uint32_t row = 0; row < rows; ++row) step.add(shared + own, tokens, 0, row > 0 ? shared : 0);
+  step.plan_and_check();
 }
 
 TEST_CASE("Appends go first if a row reads or writes a page that another writes", "[parallel]") {

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "attnd/kernels/abi/command.h"
+#include "attnd/kernels/abi/cuts.h"
 
 namespace attnd::testing {
 namespace {
@@ -88,6 +89,7 @@ class Replay {
 
   struct Partial {
     const Item* writer = nullptr;
+    Derivation derivation;
     Query query;
     bool awaits_merge = false;
   };
@@ -133,7 +135,7 @@ class Replay {
 
   void claim(uint64_t index, Partial partial) {
     require(partial_at(index).writer == nullptr, "no part of scratch is written twice");
-    scratch_[index] = partial;
+    scratch_[index] = std::move(partial);
   }
 
   bool can_start(const Item& item) {
@@ -202,11 +204,21 @@ class Replay {
                 "a new token is appended by its reader or an earlier command");
       }
     }
+    require((item.cuts != abi::Cuts::kNone) == config_.batch_invariant, "just the invariant items have cuts");
+    std::vector<Derivation> results(1);
+    for (uint32_t begin = item.begin; begin < item.end; begin = results.back().pieces.back().second) {
+      if (item.cuts == abi::Cuts::kApart && begin != item.begin) results.emplace_back();
+      results.back().pieces.emplace_back(begin,
+                                         std::min(item.end, config_.batch_invariant ? abi::piece_end(begin) : kNone));
+    }
+    require(results.size() == abi::results_of(item), "an item has as many results as the backends think");
     for (uint32_t i = 0; i < item.queries; ++i) {
-      if (item.partial == kNone) {
-        write_output(item, query_of(item, i), {item.first_query, item.queries, {{item.begin, item.end}}});
-      } else {
-        claim(uint64_t{item.partial} + i, {&item, query_of(item, i), true});
+      for (uint64_t line = 0; line < results.size(); ++line) {
+        if (item.partial == kNone) {
+          write_output(item, query_of(item, i), results[line]);
+        } else {
+          claim(item.partial + line * item.stride + i, {&item, results[line], query_of(item, i), true});
+        }
       }
     }
   }
@@ -217,32 +229,29 @@ class Replay {
       for (uint64_t piece = 0; piece < item.pieces; ++piece) {
         Partial& partial = partial_at(item.partial + piece * item.stride + i);
         require(std::exchange(partial.awaits_merge, false), "no partial result is merged twice");
-        const Item& writer = *partial.writer;
         require(partial.query == query_of(item, i), "a merge joins its own query's results");
-        derivation.first_query = writer.first_query;
-        derivation.queries = writer.queries;
-        derivation.pieces.emplace_back(writer.begin, writer.end);
+        require(piece == 0 || partial.derivation.pieces.size() == 1, "only the first result is itself a fold");
+        std::ranges::copy(partial.derivation.pieces, std::back_inserter(derivation.pieces));
       }
-      write_output(item, query_of(item, i), std::move(derivation));
+      write_output(item, query_of(item, i), derivation);
     }
   }
 
-  void write_output(const Item& item, const Query& query, Derivation derivation) {
+  void write_output(const Item& item, const Query& query, const Derivation& derivation) {
     const Work& work = work_of(item);
     const uint32_t end = query.row->position + query.token + 1;
     const uint32_t begin = work.window == 0 ? 0 : end - std::min(end, work.window);
+    Derivation& output = outputs_[item.step][query.output];
+    require(output.pieces.empty(), "no output is written twice");
     uint32_t covered = begin;
     for (const auto& piece : derivation.pieces) {
       const uint32_t from = std::max(piece.first, begin);
       const uint32_t to = std::min(piece.second, end);
       if (from >= to) continue;
       require(std::exchange(covered, to) == from, "a query's pieces follow each other with no gap and no overlap");
+      output.pieces.emplace_back(from, to);
     }
     require(covered == end, "a query's pieces reach its own token");
-
-    Derivation& output = outputs_[item.step][query.output];
-    require(output.pieces.empty(), "no output is written twice");
-    output = std::move(derivation);
   }
 
   std::span<const StepShape* const> steps_;

@@ -12,9 +12,7 @@ namespace attnd::testing {
 
 // How a query's output came about. Equal derivations do the same arithmetic in the same order.
 struct Derivation {
-  uint32_t first_query = 0;  // of the last item that held it
-  uint32_t queries = 0;
-  std::vector<std::pair<uint32_t, uint32_t>> pieces;  // their positions, as they were joined
+  std::vector<std::pair<uint32_t, uint32_t>> pieces;  // the positions that it sees of each, as they were folded
 
   bool operator==(const Derivation&) const = default;
 };

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "attnd/kernels/abi/cuts.h"
 #include "attnd/tests/reference/random.h"
 #include "attnd/tests/support/testing.h"
 #include "attnd/tests/unit/plan_replay.h"
@@ -191,19 +192,19 @@ TEST_CASE("No block gets much more than its share of the work", "[planner]") {
   if (rows.size() == 1) CHECK(std::ranges::count(plan.items, Op::kMerge, &Item::op) == 0);
 }
 
-TEST_CASE("Under batch invariance a row is cut the same way in any company", "[planner][invariance]") {
+TEST_CASE("Under batch invariance a token is cut the same way in any step, on any backend", "[planner][invariance]") {
   const Geometry geometry = GENERATE(from_range(kGeometries));
-  size_t split_rows = 0;
+  size_t cut_rows = 0;
   for (uint64_t seed = 0; seed < 200; ++seed) {
     CAPTURE(geometry.blocks, geometry.tile_tokens, seed);
     Random random(seed);
     const PlannerConfig config = any_config(random, geometry, true);
     const Work work = any_attention(random);
     const Row row = any_rows(random, 0)[0];
-    Steps alone(config);
-    alone.add(work, {row});
+    Steps alone(config_of(kGeometries[0], true, config.layout.kv_heads, 16));
+    alone.add(work, {{.position = row.position + row.tokens - 1}});
     const std::vector<Derivation> expected = alone.replay(alone.plan())[0];
-    split_rows += expected.back().pieces.size() > 1;
+    cut_rows += expected.back().pieces.size() > 1;
 
     Steps company(config);
     const Work other_work = any_attention(random);
@@ -214,7 +215,33 @@ TEST_CASE("Under batch invariance a row is cut the same way in any company", "[p
     const std::vector<Derivation> all = company.replay(company.plan())[1];
     REQUIRE(std::ranges::equal(std::span(all).last(expected.size()), expected));
   }
-  if (geometry.blocks > 5) CHECK(split_rows > 0);
+  CHECK(cut_rows > 20);
+}
+
+TEST_CASE("Pieces are numbered in order, and end on tiles", "[planner][invariance]") {
+  uint32_t number = 0;
+  for (uint32_t begin = 0; begin < 1U << 31; begin = abi::piece_end(begin), ++number) {
+    const uint32_t last = abi::piece_end(begin) - 1;
+    CHECK((abi::piece_number(begin) == number && abi::piece_number(last) == number));
+    CHECK((abi::piece_begin(last) == begin && begin % 512 == 0));
+  }
+  CHECK(abi::pieces_in(0, 131072) == 41);
+}
+
+TEST_CASE("Under batch invariance, samples of any lengths read their prompt once", "[planner][invariance]") {
+  const uint32_t prompt = GENERATE(4096, 16384);
+  Ancestors ancestors;
+  std::vector<Row> rows;
+  uint64_t own = 0;
+  for (uint32_t row = 0; row < 16; ++row) {
+    if (row > 0) ancestors[row] = {0, prompt};
+    rows.push_back({.position = prompt + 150 * row, .tokens = 1 + row % 2});
+    own += 150 * row + rows.back().tokens;
+  }
+  Steps steps(config_of(kGeometries[0], true, 8, 16));
+  steps.add({.appends = true, .group = 4}, rows, ancestors);
+  CHECK_NOTHROW(steps.replay(steps.plan()));
+  CHECK(positions_read(steps.plan()) == 8 * (prompt + own));
 }
 
 TEST_CASE("Plans of random prefix trees do each part once, and cut as if unshared when invariant",
@@ -240,7 +267,7 @@ TEST_CASE("Plans of random prefix trees do each part once, and cut as if unshare
     if (batch_invariant) REQUIRE((derivations == unshared.replay(unshared.plan())));
     cheaper_steps += positions_read(plans) < positions_read(unshared.plan());
   }
-  if (!batch_invariant || geometry.blocks > 1) CHECK(cheaper_steps > 0);
+  CHECK(cheaper_steps > 0);
 }
 
 TEST_CASE("Nested prefixes are each read once", "[planner][sharing]") {

@@ -18,6 +18,7 @@ struct Range {
   uint32_t begin;
   uint32_t end;
 
+  bool operator==(const Range&) const = default;
   bool empty() const { return begin >= end; }
   // The nearest part of `bounds`: empty, and at one end of them, if the two do not meet.
   Range within(Range bounds) const {

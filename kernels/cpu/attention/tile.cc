@@ -16,17 +16,17 @@ namespace attnd::cpu::HWY_NAMESPACE {
 // whose keys are transposed so that a score needs no sum across a register.
 constexpr uint32_t kManyQueries = 32;
 
-void score_few(const Task& task, const auto& keys, uint32_t tokens, Range next, Workspace& work) {
+void score_few(const Task& task, const auto& keys, Range tokens, Range next, Workspace& work) {
   for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) HWY_ATTR {
-    for (uint32_t token = 0; token < tokens; ++token) {
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) {
       if (!next.empty()) prefetch(task, next.begin++);
       dot<kRows>(work.query(first), keys, token, work.width, &work.weights[first * kTileTokens + token], kTileTokens);
     }
   });
 }
 
-Dense widen(const auto& vectors, uint32_t tokens, Workspace& work) {
-  for (size_t token = 0; token < tokens; ++token) {
+Dense widen(const auto& vectors, Range tokens, Workspace& work) {
+  for (size_t token = tokens.begin; token < tokens.end; ++token) {
     for (size_t dim = 0; dim < work.width; dim += kLanes) {
       hn::Store(vectors.load(token, dim), kFloats, &work.tile[token * work.width + dim]);
     }
@@ -34,9 +34,9 @@ Dense widen(const auto& vectors, uint32_t tokens, Workspace& work) {
   return {work.tile.data(), work.width};
 }
 
-void score_many(const Task& task, Dense keys, uint32_t tokens, Workspace& work) {
+void score_many(const Task& task, Dense keys, Range tokens, Workspace& work) {
   for (size_t dim = 0; dim < task.layout.head_dim; ++dim) {
-    for (size_t token = 0; token < tokens; ++token) {
+    for (size_t token = tokens.begin; token < tokens.end; ++token) {
       work.transposed_keys[dim * kTileTokens + token] = keys.data[token * keys.width + dim];
     }
   }
@@ -94,40 +94,40 @@ void add_values(size_t first, const auto& values, Range tokens, Workspace& work)
   add_product<kRows>(&work.weights[first * kTileTokens], kTileTokens, tokens, values, work.mean(first), work.width);
 }
 
+// Some of a tile's `positions`, counted from the multiple of kTileTokens that it starts at or after.
+Range in_tile(Range some, Range positions) {
+  const uint32_t start = positions.begin / kTileTokens * kTileTokens;
+  return {some.begin - start, some.end - start};
+}
+
 // From dot products to updated means.
 void accumulate(const Task& task, const auto& values, Range positions, Workspace& work) {
-  const auto seen = [&](size_t query) {
-    const Range range = work.visible[query].within(positions);
-    return Range{range.begin - positions.begin, range.end - positions.begin};
-  };
+  const auto seen = [&](size_t query) { return in_tile(work.visible[query].within(positions), positions); };
   for (size_t query = 0; query < task.item.queries; ++query) weigh(task.step, seen(query), query, work);
 
-  // A value that a query does not see may be NaN, which a weight of zero would not cancel. So a block takes together
-  // only the tokens that all of its queries see.
+  // A value that a query does not see may be NaN, which a weight of zero would not cancel. So a block's queries go
+  // together only if they see the same tokens. Either way, each has the same sums.
   for_each_block(task.item.queries, [&]<size_t kRows>(size_t first) {
-    const uint32_t begin = seen(first + kRows - 1).begin;
-    const Range common{begin, std::max(begin, seen(first).end)};
-    add_values<kRows>(first, values, common, work);
-    for (size_t query = first; query < first + kRows; ++query) {
-      add_values<1>(query, values, seen(query).within({0, common.begin}), work);
-      add_values<1>(query, values, seen(query).within({common.end, kTileTokens}), work);
-    }
+    if (seen(first) == seen(first + kRows - 1)) return add_values<kRows>(first, values, seen(first), work);
+    for (size_t query = first; query < first + kRows; ++query) add_values<1>(query, values, seen(query), work);
   });
 }
 
 template <typename Stored>
 void attend_tile_of(const Task& task, Range positions, Range next, Workspace& work) {
-  const uint32_t tokens = positions.end - positions.begin;
+  const Range tokens = in_tile(positions, positions);
   const Vectors<Stored> keys(task, positions, abi::kKey);
   const Vectors<Stored> values(task, positions, abi::kValue);
-  // The two ways round differently, so a shared item goes the way that one of its tokens would alone.
-  if ((task.item.is_shared() ? task.step.group : task.item.queries) < kManyQueries) {
+  if (task.item.queries < kManyQueries) {
     score_few(task, keys, tokens, next, work);
-    accumulate(task, values, positions, work);
-  } else {
-    score_many(task, widen(keys, tokens, work), tokens, work);
-    accumulate(task, widen(values, tokens, work), positions, work);
+    return accumulate(task, values, positions, work);
   }
+  if (task.item.cuts == abi::Cuts::kNone) {
+    score_many(task, widen(keys, tokens, work), tokens, work);
+  } else {  // the two ways round differently
+    score_few(task, widen(keys, tokens, work), tokens, next, work);
+  }
+  accumulate(task, widen(values, tokens, work), positions, work);
 }
 
 void attend_tile(const Task& task, Range positions, Range next, Workspace& work) {

@@ -26,7 +26,8 @@ HWY_INLINE Floats widen_fp8(hn::Vec<decltype(kHalves)> sign_extended) {
   return hn::PromoteTo(kFloats, f16) * hn::Set(kFloats, 1 << 8);
 }
 
-// A matrix with a row for each token. `Stored` is one of Highway's 16-bit floats, or int8_t for FP8.
+// A matrix with a row for each of a tile's tokens, of which it has those at `positions`.
+// `Stored` is one of Highway's 16-bit floats, or int8_t for FP8.
 template <typename Stored>
 class Vectors {
  public:
@@ -38,7 +39,7 @@ class Vectors {
     }
     for (uint32_t position = positions.begin; position < positions.end; ++position) {
       const size_t page = task.side(position, task.item.head, side) - pool_;
-      starts_[position - positions.begin] = page + task.layout.slot_offset(position, 0);
+      starts_[position % kTileTokens] = page + task.layout.slot_offset(position, 0);
     }
   }
 
@@ -65,12 +66,13 @@ class Vectors {
   void copy(const Task& task, Range positions, abi::Side side) {
     const size_t stored = task.layout.head_dim * sizeof(Stored);
     const size_t padded = abi::padded(task.layout.head_dim) * sizeof(Stored);
-    for (uint32_t token = 0; token < positions.end - positions.begin; ++token) {
+    for (uint32_t position = positions.begin; position < positions.end; ++position) {
+      const uint32_t token = position % kTileTokens;
       std::byte* to = &copy_[starts_[token] = token * padded];
       if (task.layout.packed) {
-        restore(task, positions.begin + token, task.item.head, side, to);
+        restore(task, position, task.item.head, side, to);
       } else {
-        std::fill(std::copy_n(task.in_view(positions.begin + token, task.item.head, side), stored, to), to + padded,
+        std::fill(std::copy_n(task.in_view(position, task.item.head, side), stored, to), to + padded,
                   std::byte{});
       }
     }

@@ -35,13 +35,16 @@ struct Stage {
 // no fence. Arithmetic never gives this NaN.
 constexpr uint32_t kUnwritten = ~0U;
 
-// Each array is indexed by the command's slot, and then as the plan says.
+// What a block's Folds take: the sums of the most queries, and a denominator for each of the four lanes that have one.
+constexpr size_t fold_floats(uint32_t padded_dim) { return size_t{abi::kWideQueries} * (padded_dim + 8); }
+
 struct Scratch {
-  // By partial result.
-  float* means;  // a padded head dim each
+  // By the command's slot, and then by partial result.
+  float* sums;  // of weighted values: a padded head dim each
   Denominator* denominators;
 
-  Stage* stages;
+  float* folds;   // by block
+  Stage* stages;  // by the command's slot
 };
 
 struct alignas(128) Tickets {

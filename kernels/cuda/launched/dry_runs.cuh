@@ -43,7 +43,7 @@ ATTND_DEVICE void post_dry_runs(const ViewLaunch& launch, TaskQueue& queue) {
     Task& task = queue.first(warp_in_block - 1);
     task.item = dry_item<V>(warp_in_block - 1, partial);
     task.step = launch.step;
-    task.step.out = launch.scratch.means + size_t{partial + 1} * V::kDim;
+    task.step.out = launch.scratch.sums + size_t{partial + 1} * V::kDim;
     task.step.lse = nullptr;
     task.owner = 1;
     task.is_dry_run = true;

@@ -34,13 +34,14 @@ abi::Geometry Launcher::geometry(int gpu, uint32_t head_dim) {
 
 Launcher::Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32_t partials, abi::PlanHeader* plan,
                    abi::Fault* fault, cudaStream_t stream)
-    : means_(allocate_on_device<float>(with_dry_runs(partials) * abi::padded(layout.head_dim), "partial results")),
+    : sums_(allocate_on_device<float>(with_dry_runs(partials) * abi::padded(layout.head_dim), "partial results")),
       denominators_(allocate_on_device<Denominator>(with_dry_runs(partials), "partial results")),
+      folds_(allocate_on_device<float>(geometry.blocks * fold_floats(abi::padded(layout.head_dim)), "partial results")),
       counters_(allocate_on_device<Counters>(1, "counters")) {
   const auto fill = [&](void* data, int byte, size_t bytes) {
     check(cudaMemsetAsync(data, byte, bytes, stream), "clear GPU memory");
   };
-  fill(means_.get(), kUnwritten & 0xFF, sizeof(float) * with_dry_runs(partials) * abi::padded(layout.head_dim));
+  fill(sums_.get(), kUnwritten & 0xFF, sizeof(float) * with_dry_runs(partials) * abi::padded(layout.head_dim));
   fill(denominators_.get(), kUnwritten & 0xFF, sizeof(Denominator) * with_dry_runs(partials));
   fill(counters_.get(), 0, sizeof(Counters));
 
@@ -57,7 +58,7 @@ Launcher::Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32
   blank_.layout = layout;
   blank_.geometry = geometry;
   blank_.arena = reinterpret_cast<std::byte*>(plan);
-  blank_.scratch = {means_.get(), denominators_.get()};
+  blank_.scratch = {sums_.get(), denominators_.get(), folds_.get()};
   blank_.tickets = &counters_->tickets;
   blank_.counters = counters_.get();
   blank_.planned_partials = partials;

@@ -19,8 +19,9 @@ class Launcher {
  private:
   bool describe(const abi::Views& views, abi::Side side, DType cache, TensorMap& map) const;
 
-  OnDevice<float> means_;
+  OnDevice<float> sums_;
   OnDevice<Denominator> denominators_;
+  OnDevice<float> folds_;
   OnDevice<Counters> counters_;
   void* encode_map_ = nullptr;  // the driver's cuTensorMapEncodeTiled
   ViewLaunch blank_ = {};

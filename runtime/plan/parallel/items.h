@@ -1,7 +1,7 @@
 // The last phases, which write the plan.
 //
 // The partial results of one K/V head of a tree are a table, with a column for each query and a line for each of its
-// pieces. A part that shares nothing is a tree by itself.
+// results. A part that shares nothing is a tree by itself.
 #pragma once
 
 #include "attnd/runtime/plan/parallel/load_balance.h"
@@ -11,23 +11,34 @@ namespace attnd::parallel {
 // A merge item has a query for each of a warpgroup's warps, or more.
 constexpr uint32_t kLeastMergeQueries = 4;
 
-ATTND_PHASE uint32_t lines_of(const Part& part) { return part.before + part.pieces; }
+ATTND_PHASE uint32_t lines_of(const Part& part) { return part.before + part.results; }
+
+// Under batch invariance a part has a result for each piece, but the item that starts its rows folds its own.
+ATTND_PHASE uint32_t results_of(const State& s, uint32_t p) {
+  const abi::Item item = item_of(s, p);
+  if (item.cuts == abi::Cuts::kApart) return abi::pieces_in(item.begin, item.end);
+  if (item.cuts == abi::Cuts::kNone || s.parts[p].items == 1) return s.parts[p].items;
+  const uint32_t block = last_at_most(s.room_starts, s.limits.blocks, s.part_starts[p]);
+  return 1 + abi::pieces_in(position_at(s, item, s.room_starts[block + 1] - s.part_starts[p]), item.end);
+}
 
 template <typename Team>
 ATTND_PHASE void assign_scratch(const State& s) {
+  const bool is_invariant = s.limits.batch_invariant;
+  if (is_invariant) Team::for_each(s.part_count, [&](uint32_t p) { s.parts[p].results = results_of(s, p); });
   Team::for_each(s.part_count, [&](uint32_t p) {
     Part& part = s.parts[p];
-    const Segment& segment = s.segments[part.segment];
-    uint32_t before = segment.cuts == 1 ? 0 : (p - s.first_parts[part.segment]) / parts_a_cut(s, segment);
-    uint32_t root = p - before * parts_a_cut(s, segment);
-    const uint32_t head = root - s.first_parts[part.segment];  // if it has a parent, it has one slice
-    for (uint32_t above = segment.parent; above != abi::kNone; above = s.segments[above].parent) {
+    if (!is_invariant) part.results = part.items;
+    const uint32_t head = p - s.first_parts[part.segment];  // if it has a parent, it has one slice
+    uint32_t root = p;
+    uint32_t before = 0;
+    for (uint32_t above = s.segments[part.segment].parent; above != abi::kNone; above = s.segments[above].parent) {
       root = s.first_parts[above] + head;
-      before += s.segments[above].cuts * s.parts[root].pieces;
+      before += is_invariant ? s.parts[root].results : s.parts[root].items;
     }
     part.root = root;
     part.before = before;
-    if (before + part.pieces > 1) Team::raise(s.parts[root].partial, before + part.pieces);
+    if (lines_of(part) > 1) Team::raise(s.parts[root].partial, lines_of(part));
   });
   Team::for_each(s.part_count, [&](uint32_t p) {
     const uint32_t lines = s.parts[p].partial;
@@ -39,23 +50,26 @@ ATTND_PHASE void assign_scratch(const State& s) {
   });
 }
 
-// That piece of a part, which has [first, end) of its cost.
-ATTND_PHASE abi::Item piece_of(const State& s, uint32_t p, uint32_t piece, uint32_t first, uint32_t end) {
+// That item of a part, which has [first, end) of its cost.
+ATTND_PHASE abi::Item piece_of(const State& s, uint32_t p, uint32_t number, uint32_t first, uint32_t end) {
   const Part part = s.parts[p];
   const Segment& segment = s.segments[part.segment];
-  abi::Item item = item_of(s, p);
-  if (part.pieces > 1) {
-    const uint32_t shift = s.limits.tile_shift;
-    const uint32_t first_tile = item.begin >> shift;
-    const uint32_t tile_cost = s.limits.tile_cost(item.queries);
-    item.begin = std::max(item.begin, (first_tile + first / tile_cost) << shift);
-    item.end = std::min(item.end, (first_tile + end / tile_cost) << shift);
+  const abi::Item whole = item_of(s, p);
+  abi::Item item = whole;
+  if (part.items > 1) {
+    item.begin = position_at(s, whole, first);
+    item.end = position_at(s, whole, end);
+  }
+  uint32_t line = part.before + number;
+  if (item.cuts != abi::Cuts::kNone && number > 0) {
+    item.cuts = abi::Cuts::kApart;
+    line = lines_of(part) - abi::pieces_in(item.begin, whole.end);
   }
   item.appends = item.appends && item.end > item.position;
 
   if (const Part& root = s.parts[part.root]; root.partial != abi::kNone) {
     item.stride = segment.parent == abi::kNone ? item.queries : s.segments[root.segment].tokens * s.limits.group;
-    item.partial = root.partial + (part.before + piece) * item.stride + column_of(s, segment);
+    item.partial = root.partial + line * item.stride + column_of(s, segment);
   }
   return item;
 }
@@ -119,21 +133,20 @@ ATTND_PHASE void write_pieces(const State& s, uint32_t block, abi::Item* items) 
   }
 }
 
-// A row's last part writes the merges for it, and for the next rows of its tree that have as many lines.
+// A row's own part writes the merges for it, and for the next rows of its tree that have as many lines.
 template <typename Team>
 ATTND_PHASE void write_merges(const State& s, uint32_t p, abi::Item* merges) {
   const Part part = s.parts[p];
   if (lines_of(part) == 1 || part.segment < shared_segments(s)) return;
   const Segment& segment = s.segments[part.segment];
-  const uint32_t from_end = s.first_parts[part.segment + 1] - p;
-  if (from_end > parts_a_cut(s, segment)) return;
+  const uint32_t head = p - s.first_parts[part.segment];
   const uint32_t share = round_up(divide_up(s.totals->merged_queries, s.limits.blocks), uint32_t{kLeastMergeQueries});
 
   uint32_t queries = 0;
   if (segment.parent != abi::kNone) {
     const uint32_t rows_a_merge = std::bit_floor(std::max(share / s.limits.group, 1U));
     const auto lines_at = [&](uint32_t place) {
-      return lines_of(s.parts[s.first_parts[shared_segments(s) + place + 1] - from_end]);
+      return lines_of(s.parts[s.first_parts[shared_segments(s) + place] + head]);
     };
     const auto follows = [&](uint32_t place) {
       return place < s.row_count && ((place - s.places[place].tree) & (rows_a_merge - 1)) != 0 &&
@@ -150,6 +163,7 @@ ATTND_PHASE void write_merges(const State& s, uint32_t p, abi::Item* merges) {
   const uint32_t column = column_of(s, segment);
   merge.op = abi::Op::kMerge;
   merge.appends = false;
+  merge.cuts = abi::Cuts::kNone;
   merge.begin = merge.end = 0;
   merge.pieces = lines_of(part);
   merge.stride = merge.queries;

@@ -19,7 +19,7 @@ struct Limits {
   uint32_t rows;
   uint32_t tokens;
   bool batch_invariant;
-  bool may_share = true;
+  bool is_late = false;  // each row's position is only the highest that it may have
   // On a caller's pool, scratch is sized for the worst step, so the planner is sparing with it. The engine instead runs
   // a step that needs too much as several commands.
   bool spares_scratch = true;
@@ -31,24 +31,29 @@ struct Limits {
   constexpr uint32_t token_partials() const {
     return (spares_scratch ? std::min(tokens, 2 * rows) : tokens) * (levels() + 1);
   }
-  // Where it is spared. Each cut between two blocks adds at most two pieces, and a row has at most a piece a block.
+  // What a plan may use. Each cut between two blocks adds at most two pieces. Under batch invariance no size is enough
+  // for every step, and the planner gives up cuts or sharing until the step fits.
   constexpr uint32_t partials() const {
-    if (batch_invariant) return rows * blocks * std::min(group, uint32_t{abi::kWideQueries});
-    return token_partials() * group * kv_heads + 2 * blocks * abi::kWideQueries;
+    const uint32_t for_cuts = 2 * blocks * abi::kWideQueries;
+    if (!spares_scratch) return rows > 1 ? UINT32_MAX : for_cuts;
+    return (token_partials() * group * kv_heads + for_cuts) * (batch_invariant ? 2 : 1);
   }
 
   // Each row has its own positions, and there are fewer shared prefixes than rows.
-  constexpr uint32_t uncut_parts() const { return kv_heads * (2 * rows + tokens * group / abi::kWideQueries); }
-  constexpr uint32_t parts() const { return uncut_parts() + (batch_invariant ? rows * blocks : 0); }
+  constexpr uint32_t parts() const { return kv_heads * (2 * rows + tokens * group / abi::kWideQueries); }
 
   // Where each kind of item starts in the plan, and then each kind of word.
   constexpr uint32_t first_merge() const { return parts() + 2 * blocks; }
-  constexpr uint32_t first_append() const { return first_merge() + uncut_parts() + blocks; }
+  constexpr uint32_t first_append() const { return first_merge() + parts() + blocks; }
   constexpr uint32_t highest_pages() const {
     return abi::item_offset(first_append() + rows + 2 * blocks) / sizeof(uint32_t);
   }
   constexpr uint32_t members() const { return highest_pages() + rows; }
   constexpr size_t plan_bytes() const { return members() * sizeof(uint32_t) + tokens * sizeof(abi::Member); }
+
+  constexpr uint32_t tiles_in(uint32_t begin, uint32_t end) const {
+    return ((end - 1) >> tile_shift) - (begin >> tile_shift) + 1;
+  }
 
   constexpr uint32_t tile_cost(uint32_t queries) const {
     return queries <= hidden_queries ? 1 : divide_up(queries, hidden_queries);
@@ -56,7 +61,7 @@ struct Limits {
 
   // The planner adds up a step's costs in 32 bits, so a page table can be only so wide.
   constexpr uint32_t most_width() const {
-    const uint64_t tiles = UINT32_MAX / uncut_parts() / tile_cost(abi::kWideQueries) - 1;
+    const uint64_t tiles = UINT32_MAX / parts() / tile_cost(abi::kWideQueries) - 1;
     return std::min<uint64_t>(tiles << tile_shift >> page_shift, INT32_MAX);
   }
 

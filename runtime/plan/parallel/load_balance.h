@@ -30,11 +30,7 @@ ATTND_PHASE void deal(const State& s) {
   Team::for_each(blocks, [&](uint32_t block) {
     s.loads[block] = 0;
     s.first_whole[block] = abi::kNone;
-    // Under batch invariance, rows that share read their last piece apart, out of L2. That overlaps other blocks'
-    // reads.
-    const bool is_reversed = s.limits.batch_invariant && s.sharing_tokens != 0 && block % 2 == 1;
-    for (uint32_t i = is_by_cost ? 0 : rounds; i-- > 0;) {
-      const uint32_t round = is_reversed ? rounds - 1 - i : i;
+    for (uint32_t round = is_by_cost ? 0 : rounds; round-- > 0;) {
       if (const uint32_t p = round * blocks + block; p < s.part_count) give(s, block, p);
     }
   });
@@ -52,15 +48,22 @@ ATTND_PHASE void deal(const State& s) {
   }
 }
 
+// Late rows are cut only once their positions are known, and then not where batch invariance needs it.
+ATTND_PHASE bool can_cut(const State& s, uint32_t p) {
+  if (!s.limits.batch_invariant) return true;
+  const abi::Item item = item_of(s, p);
+  return !s.limits.is_late && item.queries <= s.liberties.most_cut_queries && abi::piece_end(item.begin) < item.end;
+}
+
 // Returns the block's load. A part that cannot be cut is kept if half of it fits.
 ATTND_PHASE uint32_t keep_whole_parts(const State& s, uint32_t block, uint64_t most_cost) {
   uint32_t load = 0;
   uint32_t* link = &s.first_whole[block];
   for (uint32_t p = *link; p != abi::kNone; p = s.parts[p].next) {
     Part& part = s.parts[p];
-    if (load + (s.limits.batch_invariant ? part.cost / 2 : part.cost) > most_cost) continue;
+    if (load + (can_cut(s, p) ? part.cost : part.cost / 2) > most_cost) continue;
     load += part.cost;
-    part.pieces = 1;
+    part.items = 1;
     part.block = block;
     *std::exchange(link, &part.next) = p;
   }
@@ -68,12 +71,23 @@ ATTND_PHASE uint32_t keep_whole_parts(const State& s, uint32_t block, uint64_t m
   return load;
 }
 
-// The place on the line nearest to `at` where a block may start: between tiles or, under batch invariance, parts.
+// The place on the line nearest to `at` where a block may start: between tiles or, under batch invariance, pieces.
 ATTND_PHASE uint32_t nearest_start(const State& s, uint32_t at) {
   if (at >= s.part_starts[s.part_count]) return s.part_starts[s.part_count];
   const uint32_t p = last_at_most(s.part_starts, s.part_count, at);
-  const uint32_t grain = s.limits.batch_invariant ? s.parts[p].cost : s.limits.tile_cost(item_of(s, p).queries);
-  return s.part_starts[p] + (at - s.part_starts[p] + grain / 2) / grain * grain;
+  const abi::Item item = item_of(s, p);
+  const uint32_t tile_cost = s.limits.tile_cost(item.queries);
+  const uint32_t cost = at - s.part_starts[p];
+  uint32_t below = cost / tile_cost * tile_cost;
+  uint32_t above = below + tile_cost;
+  if (s.limits.batch_invariant) {
+    const uint32_t position = position_at(s, item, cost);
+    const uint32_t begin = can_cut(s, p) ? abi::piece_begin(position) : 0;
+    const uint32_t end = can_cut(s, p) ? abi::piece_end(position) : item.end;
+    below = begin <= item.begin ? 0 : s.limits.tiles_in(item.begin, begin) * tile_cost;
+    above = std::min(s.limits.tiles_in(item.begin, end) * tile_cost, s.parts[p].cost);
+  }
+  return s.part_starts[p] + (cost - below < above - cost ? below : above);
 }
 
 // Of the block that has that place on the line, among those that have any.
@@ -100,7 +114,7 @@ ATTND_PHASE void balance(State& s) {
   Team::prefix_sums(blocks, s.ranks,
                     [&](uint32_t block) { return s.room_starts[block] < s.room_starts[block + 1] ? 1U : 0U; });
   Team::for_each(s.part_count, [&](uint32_t p) {
-    if (on_line(p) > 0) s.parts[p].pieces = rank_at(s, s.part_starts[p + 1] - 1) - rank_at(s, s.part_starts[p]) + 1;
+    if (on_line(p) > 0) s.parts[p].items = rank_at(s, s.part_starts[p + 1] - 1) - rank_at(s, s.part_starts[p]) + 1;
   });
 }
 

@@ -9,11 +9,6 @@ ATTND_PHASE uint32_t slices_of(const State& s, const Segment& segment) {
   return divide_up(segment.tokens * s.limits.group, abi::kWideQueries);
 }
 
-// A segment's parts are numbered by cut, then by head, then by slice.
-ATTND_PHASE uint32_t parts_a_cut(const State& s, const Segment& segment) {
-  return slices_of(s, segment) * s.limits.kv_heads;
-}
-
 ATTND_PHASE uint32_t shared_segments(const State& s) { return s.levels * s.row_count; }
 
 // Where the segment's queries start among its tree's.
@@ -22,14 +17,12 @@ ATTND_PHASE uint32_t column_of(const State& s, const Segment& segment) {
   return (s.tokens_before[segment.place] - s.tokens_before[s.places[segment.place].tree]) * s.limits.group;
 }
 
-// Part `number` of a segment as one item, with no scratch.
+// Part `number` of a segment as one item, with no scratch. They are numbered by head, and then by slice.
 ATTND_PHASE abi::Item item_of(const State& s, uint32_t index, uint32_t number) {
   const Segment segment = s.segments[index];
   const Row row = s.rows[segment.row];
   const uint32_t group = s.limits.group;
   const uint32_t slices = slices_of(s, segment);
-  const uint32_t cut = segment.cuts == 1 ? 0 : number / parts_a_cut(s, segment);
-  number -= cut * parts_a_cut(s, segment);
   abi::Item item{.op = row.op,
                  .step = row.step,
                  .table = segment.row,
@@ -57,11 +50,8 @@ ATTND_PHASE abi::Item item_of(const State& s, uint32_t index, uint32_t number) {
     item.end = row.position + divide_up(item.first_query + item.queries, group);
   }
 
-  if (segment.cuts > 1) {
-    const KvSplit split =
-        slices > 1 ? KvSplit{item.begin, item.end, s.limits.tile_shift, segment.cuts} : split_of(s, row);
-    item.begin = split.start_of(segment.first_cut + cut);
-    item.end = split.start_of(segment.first_cut + cut + 1);
+  if (s.limits.batch_invariant && row.op == abi::Op::kAttend) {
+    item.cuts = segment.parent == abi::kNone ? abi::Cuts::kFolded : abi::Cuts::kApart;
   }
   return item;
 }
@@ -73,7 +63,13 @@ ATTND_PHASE abi::Item item_of(const State& s, uint32_t part) {
 
 ATTND_PHASE uint32_t cost_of(const State& s, const abi::Item& item) {
   if (item.op != abi::Op::kAttend) return 1;
-  return KvSplit{item.begin, item.end, s.limits.tile_shift}.tiles() * s.limits.tile_cost(item.queries);
+  return s.limits.tiles_in(item.begin, item.end) * s.limits.tile_cost(item.queries);
+}
+
+// The position in a part's item that has that much of its cost before it.
+ATTND_PHASE uint32_t position_at(const State& s, const abi::Item& item, uint32_t cost) {
+  const uint32_t tile = (item.begin >> s.limits.tile_shift) + cost / s.limits.tile_cost(item.queries);
+  return std::min(std::max(tile << s.limits.tile_shift, item.begin), item.end);
 }
 
 // Returns the cost of them all.
@@ -81,14 +77,9 @@ template <typename Team>
 ATTND_PHASE uint32_t list_parts(State& s) {
   const uint32_t segments = shared_segments(s) + s.row_count;
   s.make_parts(Team::prefix_sums(segments, s.first_parts, [&](uint32_t i) {
-    Segment& segment = s.segments[i];
-    if (s.limits.batch_invariant && segment.tokens != 0) {
-      const KvSplit split = split_of(s, s.rows[segment.row]);
-      segment.first_cut = split.piece_at(segment.begin);
-      segment.cuts = (i < shared_segments(s) ? split.piece_at(segment.end) : split.pieces) - segment.first_cut;
-    }
+    const Segment& segment = s.segments[i];
     if (segment.tokens * s.limits.group > abi::kWideQueries) Team::raise(s.totals->has_slices, 1);
-    return segment.cuts * parts_a_cut(s, segment);
+    return slices_of(s, segment) * s.limits.kv_heads;
   }));
   return Team::prefix_sums(s.part_count, s.part_starts, [&](uint32_t p) {
     const uint32_t segment = last_at_most(s.first_parts, segments, p);

@@ -6,12 +6,28 @@
 
 namespace attnd::parallel {
 
+// After a plan that needs too much scratch, it gives up the cuts of parts with many queries, then sharing, and then
+// all cuts. Such a plan needs no scratch.
+ATTND_PHASE Liberties fewer(Liberties liberties) {
+  constexpr uint32_t kFewQueries = 16;
+  if (liberties.most_cut_queries > kFewQueries) return {true, kFewQueries};
+  return {false, liberties.shares ? kFewQueries : 0};
+}
+
 // The state must have its rows, and its totals must be zeros but for what is known of those.
 template <typename Team>
 ATTND_PHASE void divide_work(State& s) {
-  find_segments<Team>(s);
-  balance<Team>(s);
-  assign_scratch<Team>(s);
+  const auto is_too_much = [&](uint32_t) {
+    if (s.totals->partials <= s.limits.partials()) return false;
+    s.totals->partials = s.totals->merged_queries = 0;
+    return true;
+  };
+  for (;; s.liberties = fewer(s.liberties)) {
+    find_segments<Team>(s);
+    balance<Team>(s);
+    assign_scratch<Team>(s);
+    if (!s.limits.batch_invariant || !Team::any_of(1, is_too_much)) return;
+  }
 }
 
 // Writes the attend items, merges and members where the limits say, and calls `for_row` with each row's number.

@@ -1,7 +1,7 @@
 // The phases that find the rows which start with the same pages, and divide every row into segments.
 #pragma once
 
-#include "attnd/runtime/plan/parallel/kv_split.h"
+#include "attnd/kernels/abi/cuts.h"
 #include "attnd/runtime/plan/parallel/workspace.h"
 
 namespace attnd::parallel {
@@ -9,39 +9,17 @@ namespace attnd::parallel {
 // Sharing costs a merge, which a shorter run of tiles, or a smaller part of a row, does not pay for.
 constexpr uint32_t kLeastSharedTiles = 2;
 constexpr uint32_t kLeastSharedPart = 16;  // one in this many
-// Under batch invariance, rows are cut whether or not the step needs it, so pieces are long enough to hide their
-// merges.
-constexpr uint32_t kInvariantPieceTiles = 8;
-
-// Cuts that depend on the row alone, and merges in a fixed order, give it the same bits in any company. A row of
-// several items a K/V head has as many pieces in each as this gives its first.
-ATTND_PHASE KvSplit split_of(const State& s, const Row& row) {
-  const Limits& limits = s.limits;
-  const uint32_t first_tokens = std::min(row.tokens, divide_up(uint32_t{abi::kWideQueries}, limits.group));
-  KvSplit split{limits.first_seen(row.position), row.position + first_tokens, limits.tile_shift};
-  if (row.op != abi::Op::kAttend || (limits.spares_scratch && row.tokens > 1)) return split;
-  const uint32_t items = divide_up(row.tokens * limits.group, abi::kWideQueries) * limits.kv_heads;
-  split.pieces = std::max(1U, std::min(limits.blocks / items, split.tiles() / kInvariantPieceTiles));
-  return split;
-}
 
 // Where the entries of a row's table end that others may read with it. A shared item has no mask, and only narrow rows
-// fit in one. Under batch invariance, a longer row might be computed in another way alone.
+// fit in one.
 ATTND_PHASE uint32_t sharable_end(const State& s, const Row& row) {
   const Limits& limits = s.limits;
   const uint32_t begin = limits.first_seen(row.position);
-  const bool can_share =
-      limits.may_share && row.op == abi::Op::kAttend && row.tokens * limits.group <= abi::kNarrowQueries &&
-      (!limits.batch_invariant || row.tokens == 1) && limits.first_seen(row.position + row.tokens - 1) == begin &&
-      row.position - begin >= kLeastSharedTiles << limits.tile_shift;
+  const bool can_share = s.liberties.shares && !limits.is_late && row.op == abi::Op::kAttend &&
+                         row.tokens * limits.group <= abi::kNarrowQueries &&
+                         limits.first_seen(row.position + row.tokens - 1) == begin &&
+                         row.position - begin >= kLeastSharedTiles << limits.tile_shift;
   return can_share ? row.position >> limits.page_shift : 0;
-}
-
-// Equal for rows that start at one position, if their cuts are the same.
-ATTND_PHASE uint32_t cut_kind(const State& s, const Row& row) {
-  return s.limits.batch_invariant
-             ? KvSplit{s.limits.first_seen(row.position), row.position + 1, s.limits.tile_shift}.tiles()
-             : 0;
 }
 
 ATTND_PHASE uint32_t page_at(const State& s, const Row& row, uint32_t entry) {
@@ -66,7 +44,7 @@ ATTND_PHASE bool sort_by_tables(const State& s) {
     const uint32_t begin = s.limits.first_seen(row.position);
     const uint32_t entry = begin >> s.limits.page_shift;
     // Its step, and what else tells that two rows with the same first page cannot share.
-    const uint32_t group = cut_kind(s, row) << 16 | begin % 256 << 8 | row.step;
+    const uint32_t group = begin % 256 << 8 | row.step;
     s.keys[r] = {group, entry, rows > 1 ? page_at(s, row, entry) : abi::kNone, r};
     s.places[r] = {.tree = r};
     return s.keys[r].page != abi::kNone;
@@ -119,11 +97,8 @@ ATTND_PHASE uint32_t shared_end_of(const State& s, const Row& a, const Row& b, u
   const Limits& limits = s.limits;
   const uint32_t begin = limits.first_seen(a.position);
   uint32_t end = common << limits.page_shift >> limits.tile_shift << limits.tile_shift;
-  if (end <= begin || begin != limits.first_seen(b.position) || cut_kind(s, a) != cut_kind(s, b)) return 0;
-  if (limits.batch_invariant) {
-    const KvSplit split = split_of(s, a);
-    end = split.start_of(split.piece_at(end));
-  }
+  if (limits.batch_invariant) end = abi::piece_begin(end);
+  if (end <= begin || begin != limits.first_seen(b.position)) return 0;
   const uint32_t shorter = std::min(a.position, b.position) - begin;
   return end - begin >= std::max(kLeastSharedTiles << limits.tile_shift, shorter / kLeastSharedPart) ? end : 0;
 }
@@ -194,10 +169,11 @@ ATTND_PHASE bool share_level(const State& s, uint32_t level) {
 template <typename Team>
 ATTND_PHASE void find_segments(State& s) {
   const uint32_t rows = s.row_count;
+  s.sharing_tokens = s.levels = 0;
   if (sort_by_tables<Team>(s)) find_trees<Team>(s);
   if (s.sharing_tokens != 0) {
     s.levels = std::clamp(s.limits.token_partials() / s.sharing_tokens, 1U, s.limits.levels() + 1) - 1;
-  } else if (!s.limits.batch_invariant) {  // the rows go back to their own order, in which a host's inputs arrive
+  } else {  // the rows go back to their own order, in which a host's inputs arrive
     Team::for_each(rows, [&](uint32_t i) { s.keys[i].row = i; });
   }
 

@@ -50,24 +50,22 @@ struct Segment {
   uint32_t begin;
   uint32_t end;
   uint32_t parent;  // the segment that ends where it begins, or kNone
-  // Which pieces of its rows' KvSplit it has.
-  uint16_t first_cut = 0;
-  uint16_t cuts = 1;
 };
 
-// A segment's positions, or one of its cuts, for one K/V head and up to 128 queries. It becomes one item or, except
-// under batch invariance, may become several.
+// A segment's positions for one K/V head and up to 128 queries. It becomes one item, or several.
 struct Part {
   uint32_t segment;
   uint32_t cost;
-  uint32_t pieces;   // 0 if it is not yet given to blocks
+  uint32_t items;    // 0 if it is not yet given to blocks
   uint32_t block;    // that takes it whole, or kNone if it is on the line
   uint32_t next;     // that block's next whole part, or kNone
   uint32_t root;     // the first part that has all of its tree's queries
-  uint32_t before;   // the pieces of the parts that come before it in its rows
+  uint32_t results;  // of each query
+  uint32_t before;   // the results of the parts that come before it in its rows
   uint32_t partial;  // for a root: how many results a query can have, and then where those start
-  uint32_t padding;  // to an odd number of words, so that a warp's parts lie in different banks of shared memory
 };
+static_assert(sizeof(Part) / sizeof(uint32_t) % 2 == 1,
+              "a warp's parts should lie in different banks of shared memory");
 
 struct Totals {
   uint32_t bad_starts;  // the row, plus one
@@ -160,6 +158,12 @@ struct Memory {
   std::byte* spare;
 };
 
+// What a plan may do that takes scratch.
+struct Liberties {
+  bool shares = true;
+  uint32_t most_cut_queries = abi::kWideQueries;  // in a part that goes to several blocks
+};
+
 // What every phase works on.
 struct State : Workspace {
   ATTND_PHASE State(const Limits& limits, uint32_t row_count, Memory memory)
@@ -180,6 +184,7 @@ struct State : Workspace {
   const Limits& limits;
   const uint32_t row_count;
   const uint32_t written_mask = written_slots(row_count) - 1;
+  Liberties liberties;
   uint32_t sharing_tokens = 0;
   uint32_t levels = 0;  // of shared segments
 

@@ -148,20 +148,22 @@ class TaskQueue {
   // For the retirer: visits each task as it is posted, until the launch ends.
   template <typename Visit>
   ATTND_DEVICE void watch(Visit visit) {
-    for (uint32_t count = 0;; ++count) {
-      Task& task = tasks_[count % kDepth];
-      task.posted.wait(parity_of(count));
-      if (uniform(task.ends_launch)) return;
-      visit(task);
-    }
+    follow([&](Task& task) { return visit(task), true; });
   }
 
   // For the readers: the same, and says when this warp is done with each.
   template <typename Run>
   ATTND_DEVICE void read(Run run) {
-    watch([&](Task & task) __attribute__((always_inline)) {
-      run(task);
-      task.done.arrive_as_warp();
+    read_in_turns([&](Task& task) { return run(task), true; });
+  }
+
+  // The same for a reader that may take several turns at a task. Each returns whether it was the last.
+  template <typename Turn>
+  ATTND_DEVICE void read_in_turns(Turn turn) {
+    follow([&](Task & task) __attribute__((always_inline)) {
+      const bool is_done = turn(task);
+      if (is_done) task.done.arrive_as_warp();
+      return is_done;
     });
   }
 
@@ -169,6 +171,16 @@ class TaskQueue {
   static constexpr uint32_t kDepth = 8;
 
   static ATTND_DEVICE uint32_t parity_of(uint32_t count) { return count / kDepth % 2; }
+
+  template <typename Turn>
+  ATTND_DEVICE void follow(Turn turn) {
+    for (uint32_t count = 0;;) {
+      Task& task = tasks_[count % kDepth];
+      task.posted.wait(parity_of(count));
+      if (uniform(task.ends_launch)) return;
+      count += turn(task);
+    }
+  }
 
   Task tasks_[kDepth];
 };

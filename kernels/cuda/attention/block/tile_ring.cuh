@@ -81,8 +81,8 @@ class TileReader {
  public:
   ATTND_DEVICE explicit TileReader(TileRing<kSlots, kTileBytes> ring) : ring_(ring) {}
 
-  // Skips the tiles of other owners' tasks.
-  ATTND_DEVICE void seek(const Task& task) { slot_ = uniform(task.tiles_before) % kSlots; }
+  // Goes to that tile of the task, past those of other owners' tasks.
+  ATTND_DEVICE void seek(const Task& task, uint32_t tile) { slot_ = uniform(task.tiles_before + tile) % kSlots; }
 
   // Waits for the next tile to be full.
   ATTND_DEVICE std::byte* acquire(Owner owner) {

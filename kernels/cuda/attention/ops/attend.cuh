@@ -4,6 +4,7 @@
 // arrive from memory.
 #pragma once
 
+#include "attnd/kernels/abi/cuts.h"
 #include "attnd/kernels/cuda/attention/block/shared.cuh"
 #include "attnd/kernels/cuda/attention/block/tile_source.cuh"
 #include "attnd/kernels/cuda/attention/ops/results.cuh"
@@ -51,24 +52,36 @@ struct Products {
     commit_products();
   }
 
-  ATTND_DEVICE void finish() {
+  ATTND_DEVICE void finish_sum() {
     wait_for_products<0>();
-    pin(scores);
     pin(sums);
     pin(weights);
   }
+
+  ATTND_DEVICE void finish() {
+    finish_sum();
+    pin(scores);
+  }
 };
 
+// What a consumer keeps between the pieces of an item.
+struct Progress {
+  uint32_t tiles = 0;  // that are done; 0 again once all are
+  float units[2];      // as QueryLoader gives them
+};
+
+// Does the item's next piece. Without cuts, it is one piece.
 template <typename V, typename KeyReader, typename ValueReader>
 ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer consumer, std::byte* query_tile,
-                         KeyReader& keys, ValueReader& values) {
+                         KeyReader& keys, ValueReader& values, Progress& progress) {
+  const abi::Item& item = task.item;
   Softmax<V> softmax(task, consumer);
   const Owner owner = uniform(task.owner);
   const uint32_t releases = owner == kBoth ? 1 : kConsumers;
-  const uint32_t end = uniform(task.item.end);
-  uint32_t start = uniform(task.item.begin) / V::kTileTokens * V::kTileTokens;
-  keys.seek(task);
-  values.seek(task);
+  uint32_t start = uniform(item.begin / V::kTileTokens + progress.tiles) * V::kTileTokens;
+  const uint32_t end = uniform(item.cuts == abi::Cuts::kNone ? item.end : min(item.end, abi::piece_end(start)));
+  keys.seek(task, progress.tiles);
+  values.seek(task, progress.tiles);
   const bool is_dry_run = V::kOnViews && uniform(task.is_dry_run);
   const auto release = [&](auto& ring) {
     if (!is_dry_run) ring.release(releases);
@@ -83,16 +96,19 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   };
 
   // The queries.
-  float units[2] = {1, 1};
-  if (!is_dry_run) QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(units);
-  softmax.scale_by(units);
-  consumer.sync();
-  if (task.starts_command) mark<V>(context, abi::kQueriesIn);
+  const bool is_first = uniform(progress.tiles == 0);
+  if (is_first) {
+    progress.units[0] = progress.units[1] = 1;
+    if (!is_dry_run) QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(progress.units);
+    consumer.sync();
+    if (task.starts_command) mark<V>(context, abi::kQueriesIn);
+  }
+  softmax.scale_by(progress.units);
 
   // The first tile's scores.
   Products<V> products;
   const std::byte* first_keys = acquire(keys, start);
-  if (task.starts_command) mark<V>(context, abi::kFirstKeysIn);
+  if (is_first && task.starts_command) mark<V>(context, abi::kFirstKeysIn);
   products.start_scoring(query_tile, first_keys);
   products.finish();
   release(keys);
@@ -111,17 +127,29 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
     release(keys);
   }
 
-  // The last tile's sum.
+  // The last tile's sum, while the fold of the pieces before is fetched.
+  const bool is_last = end == uniform(item.end);
+  const bool is_apart = uniform(item.cuts == abi::Cuts::kApart);
+  const bool folds = uniform(!is_apart && !(is_first && is_last) && Share(task, consumer).in_warp() != 0);
+  Fold<V> fold(context, consumer);
+  if (folds && !is_first) fold.fetch();
   products.start_summing(acquire(values, start));
-  products.finish();
+  products.finish_sum();
   release(values);
-  mark<V>(context, abi::kStreamed);
-  consumer.sync();  // every warp's products have finished with the query tile
-  if (task.item.partial != abi::kNone) {
-    write_partials<V>(context, task, consumer, softmax, products.sums);
-  } else {
-    write_outputs<V>(context, task, consumer, softmax, products.sums, query_tile);
+  Denominator totals[] = {softmax.total(0), softmax.total(1)};
+  if (folds) fold.add(totals, products.sums);
+
+  // The results.
+  progress.tiles = is_last ? 0 : end / V::kTileTokens - item.begin / V::kTileTokens;
+  if (is_last) {
+    mark<V>(context, abi::kStreamed);
+    consumer.sync();  // every warp's products have finished with the query tile
+  } else if (!is_apart) {
+    return;
   }
+  if (item.partial == abi::kNone) return write_outputs<V>(context, task, consumer, totals, products.sums, query_tile);
+  const uint32_t result = is_apart ? abi::pieces_in(item.begin, end) - 1 : 0;
+  write_partials<V>(context, task, consumer, item.partial + result * item.stride, totals, products.sums);
 }
 
 }  // namespace attnd::cuda

@@ -1,6 +1,7 @@
 // The results of queries that attend to nothing: zeros for padding, and NaN for a bad row.
 #pragma once
 
+#include "attnd/kernels/abi/cuts.h"
 #include "attnd/kernels/cuda/attention/ops/results.cuh"
 
 namespace attnd::cuda {
@@ -26,11 +27,13 @@ ATTND_DEVICE void fill(const Context& context, const Task& task) {
       fill_output(with_views<V>(context), locate(context, task, query).index, bits);
       continue;
     }
-    const uint32_t index = task.in_scratch<V>(context, task.item.partial + query);
     const float2 pair = {__uint_as_float(bits), __uint_as_float(bits)};
-    if (lane() == 0) store_relaxed_gpu(reinterpret_cast<float2&>(context.scratch.denominators[index]), {0, pair.x});
-    auto* mean = reinterpret_cast<float2*>(context.scratch.means + size_t{index} * V::kDim);
-    for (uint32_t i = lane(); i < V::kDim / 2; i += kLanes) store_relaxed_gpu(mean[i], pair);
+    for (uint32_t result = abi::results_of(task.item); result-- > 0;) {
+      const uint32_t index = task.in_scratch<V>(context, task.item.partial + result * task.item.stride + query);
+      if (lane() == 0) store_relaxed_gpu(reinterpret_cast<float2&>(context.scratch.denominators[index]), {0, pair.x});
+      auto* sums = reinterpret_cast<float2*>(context.scratch.sums + size_t{index} * V::kDim);
+      for (uint32_t i = lane(); i < V::kDim / 2; i += kLanes) store_relaxed_gpu(sums[i], pair);
+    }
   }
 }
 

@@ -44,7 +44,7 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mer
         if (first_query + q * mergers.count >= item.queries) break;
         const float factor = conclude<V>(context, task, queries[q], totals[q], lane() == 0);
 #pragma unroll
-        for (float& x : sums[q].x) x *= factor;
+        for (float& x : sums[q].x) x = normalised(x, factor);
         sums[q].template write<kType>(out_of<V>(context, task, queries[q]), 0, context.layout.head_dim);
       }
     });
@@ -54,7 +54,6 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mer
 template <typename V>
 ATTND_DEVICE void merge(const Context& context, const Task& task, Consumer consumer) {
   const Mergers mergers(task, consumer);
-  // How the pieces are batched rests on the row alone, so other rows cannot change its bits.
   constexpr uint32_t kQuads = Vector<V::kDim>::kQuads;
   constexpr uint32_t kFewPieces = 4;
   if (task.item.pieces > kFewPieces) {

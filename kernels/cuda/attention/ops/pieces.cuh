@@ -1,9 +1,7 @@
 // A merge's side of the partial results in scratch: waiting for them, reading them and erasing them.
 #pragma once
 
-#include <climits>
-
-#include "attnd/kernels/cuda/attention/ops/softmax.cuh"
+#include "attnd/kernels/cuda/attention/ops/fold.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
@@ -22,7 +20,7 @@ struct Mergers {
 template <typename V, uint32_t kPieces>
 class Pieces {
  public:
-  using Mean = Vector<V::kDim>;
+  using Sums = Vector<V::kDim>;
 
   // Those from `first` on. Past the item's queries or pieces, they are empty.
   ATTND_DEVICE void select(const Context& context, const Task& task, uint32_t query, uint32_t first) {
@@ -31,8 +29,8 @@ class Pieces {
     count_ = query < item.queries ? min(item.pieces - first, kPieces) : 0;
     denominator_ = {__float_as_uint(kEmptyDenominator.top), 0};
     stride_ = item.stride * (V::kDim / 4);
-    first_mean_ =
-        reinterpret_cast<const Quad*>(context.scratch.means + size_t{index} * V::kDim) + lane() % (V::kDim / 4);
+    first_sums_ =
+        reinterpret_cast<const Quad*>(context.scratch.sums + size_t{index} * V::kDim) + lane() % (V::kDim / 4);
     own_denominator_ = reinterpret_cast<const uint2*>(context.scratch.denominators + index + lane() * item.stride);
   }
 
@@ -41,8 +39,8 @@ class Pieces {
 #pragma unroll
     for (uint32_t p = 0; p < kPieces; ++p) {
 #pragma unroll
-      for (uint32_t quad = 0; quad < Mean::kQuads; ++quad) {
-        if (p < count_) means_[p].quads[quad] = load_relaxed_gpu(first_mean_[p * stride_ + quad * kLanes]);
+      for (uint32_t quad = 0; quad < Sums::kQuads; ++quad) {
+        if (p < count_) sums_[p].quads[quad] = load_relaxed_gpu(first_sums_[p * stride_ + quad * kLanes]);
       }
     }
   }
@@ -51,9 +49,9 @@ class Pieces {
   ATTND_DEVICE bool are_written() const {
     uint32_t most[] = {denominator_.x, denominator_.y};
 #pragma unroll
-    for (const auto& mean : means_) {
+    for (const auto& piece : sums_) {
 #pragma unroll
-      for (const Quad& quad : mean.quads) {
+      for (const Quad& quad : piece.quads) {
         most[0] = __vimax3_u32(most[0], quad.x, quad.y);
         most[1] = __vimax3_u32(most[1], quad.z, quad.w);
       }
@@ -61,37 +59,33 @@ class Pieces {
     return max(most[0], most[1]) != kUnwritten;
   }
 
-  ATTND_DEVICE void add_to(Denominator& total, Mean& sum) const {
+  // Lane p works out piece p's step, so that only the sums are a chain.
+  ATTND_DEVICE void add_to(Denominator& total, Sums& sums) const {
     const Denominator own = {__uint_as_float(denominator_.x), __uint_as_float(denominator_.y)};
-    const float top = fmaxf(total.top, warp_max(own.top));
-    const float decay = fast_exp2(total.top - top);
-    const float own_weight = own.sum * fast_exp2(own.top - top);
-    total = {top, __fmul_rn(total.sum, decay)};
+    float top = fmaxf(total.top, own.top);
 #pragma unroll
-    for (float& x : sum.x) x = __fmul_rn(x, decay);
+    for (uint32_t distance = 1; distance < kPieces; distance *= 2)
+      top = fmaxf(top, __shfl_up_sync(kAllLanes, top, distance));
+    const float top_before = __shfl_up_sync(kAllLanes, top, 1);
+    const FoldStep own_step = FoldStep::between(lane() == 0 ? total.top : top_before, own.top);
+    total.top = from_lane(top, kPieces - 1);
 #pragma unroll
     for (uint32_t p = 0; p < kPieces; ++p) {
-      const float weight = from_lane(own_weight, p);
-      const Mean mean = Mean::template decoded<DType::kF32>(means_[p]);
-      total.sum += weight;
+      const FoldStep step = {from_lane(own_step.decay, p), from_lane(own_step.weight, p)};
+      const Sums piece = Sums::template decoded<DType::kF32>(sums_[p]);
+      total.sum = step(total.sum, from_lane(own.sum, p));
 #pragma unroll
-      for (uint32_t i = 0; i < Mean::kSize; ++i) sum.x[i] = __fmaf_rn(mean.x[i], weight, sum.x[i]);
+      for (uint32_t i = 0; i < Sums::kSize; ++i) sums.x[i] = step(sums.x[i], piece.x[i]);
     }
   }
 
  private:
-  // With a negative float's other bits flipped, floats order as integers do, which one instruction reduces.
-  static ATTND_DEVICE float warp_max(float value) {
-    const auto flipped = [](int bits) { return bits < 0 ? bits ^ INT_MAX : bits; };
-    return __int_as_float(flipped(__reduce_max_sync(kAllLanes, flipped(__float_as_int(value)))));
-  }
-
   uint32_t count_;
   uint32_t stride_;
-  const Quad* first_mean_;        // this lane's part of it
+  const Quad* first_sums_;        // this lane's part of it
   const uint2* own_denominator_;  // lane p has piece p's
   uint2 denominator_;
-  typename Mean::Stored means_[kPieces];
+  typename Sums::Stored sums_[kPieces];
 };
 
 // Those of this warp's queries.
@@ -103,11 +97,11 @@ ATTND_DEVICE void erase_pieces(const Context& context, const Task& task, Mergers
     for (uint32_t p = lane(); p < item.pieces; p += kLanes) {
       reinterpret_cast<uint2*>(context.scratch.denominators)[index + p * item.stride] = {kUnwritten, kUnwritten};
     }
-    auto* mean = reinterpret_cast<Quad*>(context.scratch.means + size_t{index} * V::kDim);
+    auto* sums = reinterpret_cast<Quad*>(context.scratch.sums + size_t{index} * V::kDim);
     for (uint32_t quad = lane(); quad < V::kDim / 4; quad += kLanes) {
 #pragma unroll 4
       for (uint32_t p = 0; p < item.pieces; ++p) {
-        mean[p * item.stride * (V::kDim / 4) + quad] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+        sums[p * item.stride * (V::kDim / 4) + quad] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
       }
     }
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/timeline.cuh"
-#include "attnd/kernels/cuda/attention/ops/softmax.cuh"
+#include "attnd/kernels/cuda/attention/ops/fold.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
@@ -42,24 +42,22 @@ ATTND_DEVICE float conclude(const Context& context, const Task& task, Query quer
 }
 
 // The merge polls these words while they are written, so the stores are atomic. A word that was kUnwritten would hang
-// it. Sums and products give only the NaN 0x7FFFFFFF, which must therefore not be negated here.
+// it. An addition gives only the NaN 0x7FFFFFFF, which must therefore not be negated here.
 template <typename V>
-ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consumer consumer, const Softmax<V>& softmax,
-                                 const float (&sums)[V::kDim / 2]) {
+ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consumer consumer, uint32_t partial,
+                                 const Denominator (&totals)[2], const float (&sums)[V::kDim / 2]) {
   const Share share(task, consumer);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;
-    const Denominator total = softmax.total(half);
     if (accumulator_row(half) < share.in_warp()) {
-      const uint32_t index = task.in_scratch<V>(context, task.item.partial + share.query_at(accumulator_row(half)));
+      const uint32_t index = task.in_scratch<V>(context, partial + share.query_at(accumulator_row(half)));
       auto* denominator = reinterpret_cast<float2*>(context.scratch.denominators + index);
-      if (lane() % 4 == 0) store_relaxed_gpu(*denominator, {total.top, total.sum});
-      const float factor = total.sum == 0 ? 0 : __fdividef(1, total.sum);
-      auto* mean = reinterpret_cast<float2*>(context.scratch.means + size_t{index} * V::kDim) + lane() % 4;
+      if (lane() % 4 == 0) store_relaxed_gpu(*denominator, {totals[half].top, totals[half].sum});
+      auto* to = reinterpret_cast<float2*>(context.scratch.sums + size_t{index} * V::kDim) + lane() % 4;
 #pragma unroll
       for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) {
-        store_relaxed_gpu(mean[i / 4 * 4], {sums[i] * factor, sums[i + 1] * factor});
+        store_relaxed_gpu(to[i / 4 * 4], {__fadd_rn(sums[i], 0), __fadd_rn(sums[i + 1], 0)});
       }
     }
     __syncwarp();
@@ -93,18 +91,19 @@ ATTND_DEVICE void write_rows(float (&x)[V::kDim / 4], std::byte* to, uint32_t co
 
 // The query tile must be free.
 template <typename V>
-ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consumer consumer, const Softmax<V>& softmax,
-                                const float (&sums)[V::kDim / 2], std::byte* query_tile) {
+ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consumer consumer,
+                                const Denominator (&totals)[2], const float (&sums)[V::kDim / 2],
+                                std::byte* query_tile) {
   const Share share(task, consumer);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;
     const uint32_t count = min(share.in_warp() - 8 * half, 8U);
     const Query query = locate(context, task, share.query_at(accumulator_row(half)));
-    const float factor = conclude<V>(context, task, query, softmax.total(half), lane() % 4 == 0 && lane() / 4 < count);
+    const float factor = conclude<V>(context, task, query, totals[half], lane() % 4 == 0 && lane() / 4 < count);
     float x[V::kDim / 4];
 #pragma unroll
-    for (uint32_t i = 0; i < V::kDim / 4; ++i) x[i] = sums[i / 2 * 4 + 2 * half + i % 2] * factor;
+    for (uint32_t i = 0; i < V::kDim / 4; ++i) x[i] = normalised(sums[i / 2 * 4 + 2 * half + i % 2], factor);
     with_format<V>(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
       write_rows<V, kType>(x, out_of<V>(context, task, query), count, context.layout.head_dim,
                            warp_rows<V>(query_tile));
