@@ -2,6 +2,7 @@
 """Times attnd.ops on a GPU beside cuDNN, in CUDA graphs: inside a decoder layer, on shared prompts, and on extends."""
 
 import argparse
+import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -246,6 +247,36 @@ def packing(saved: Path | None) -> None:
     report("Normal | 2,048 after 14,336", *(each / 2 for each in microseconds(*runs, samples=9, rest=0.02)), own=2)
 
 
+def invariance() -> None:
+    """Dependent calls with nothing between. Samples have from 1 to their most tokens of their own."""
+    print("| Step | Default | `batch_invariant` | x default |\n|---|---:|---:|---:|")
+    steps = {
+        f"{p} x {s} samples of {n:,}, with up to {own:,}": (p, s, n, own)
+        for p, s, n, own in [(8, 16, 4096, 1024), (8, 8, 16384, 2048)]
+    }
+    decodes = (1, 1024), (1, 4096), (8, 4096), (1, 131072), (32, 4096), (128, 1024)
+    steps |= {f"{rows} x {context:,}": (rows, 1, 0, context) for rows, context in decodes}
+    extends = (256, 16384), (1024, 16384), (2048, 14336), (4096, 0)
+    shapes = [(name, shape, 1) for name, shape in steps.items()]
+    shapes += [(f"{new:,} after {old:,}", (1, 1, 0, old + new), new) for new, old in extends]
+    for name, shape, new in shapes:
+        default = Case(*shape, new)
+        if default.samples > 1:
+            default.lengths -= torch.randint_like(default.lengths, shape[3])
+        invariant = copy.copy(default)
+        invariant.attention = Attention(
+            q_heads=Q_HEADS, kv_heads=KV_HEADS, head_dim=HEAD_DIM, page_size=PAGE, batch_invariant=True
+        )
+        default.plan()
+        invariant.plan()
+        want, got = (case.attnd(0, case.qkv).float() for case in (default, invariant))
+        if not (got - want).norm() < 0.01 * want.norm():
+            raise SystemExit("batch invariance gives other results")
+        calls = CALLS if new == 1 else 2
+        runs = (partial(case.repeat, case.attnd, calls) for case in (default, invariant))
+        report(name, *(each / calls for each in microseconds(*runs, samples=9, rest=0.02 * (new > 1))))
+
+
 def host_microseconds(call: Callable[[], object]) -> float:
     times = []
     for _ in range(21):
@@ -276,7 +307,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vectors", type=Path, help="real keys and values to pack, as packing.py saves them")
     parts: dict[str, Callable[[], None]] = {"layer": in_a_layer, "shared": shared_prompts, "extend": extends}
-    parts |= {"packed": lambda: packing(arguments.vectors), "plan": planning}
+    parts |= {"packed": lambda: packing(arguments.vectors), "invariant": invariance, "plan": planning}
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

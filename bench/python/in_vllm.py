@@ -76,9 +76,10 @@ def randomise(model: torch.nn.Module) -> None:
         weight.data.normal_(*((1, 0.1) if weight.ndim == 1 else (0, 0.02)))
 
 
-def measure(backend: str, folder: str) -> tuple[list[list[float]], list[Times]]:
+def measure(backend: str, folder: str, packs: bool) -> tuple[list[list[float]], list[Times]]:
     random.seed(0)
     settings = {"dtype": "bfloat16", "max_num_seqs": 128, "max_num_batched_tokens": 8192}
+    settings |= {"additional_config": {"attnd_pack": packs}}
     llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, attention_backend=backend, **settings)
     llm.apply_model(randomise)
     time_job(llm, Job(2, 4, 512, 8))  # to warm up
@@ -86,13 +87,15 @@ def measure(backend: str, folder: str) -> tuple[list[list[float]], list[Times]]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, epilog="VLLM_BATCH_INVARIANT=1 applies to both backends.")
+    parser.add_argument("--pack", action="store_true", help="give attnd a packed cache")
+    packs = parser.parse_args().pack
     results = []
     with tempfile.TemporaryDirectory() as folder:
         CONFIG.save_pretrained(folder)
         for backend in "FLASH_ATTN", "CUSTOM":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results.append(process.submit(measure, backend, folder).result())
+                results.append(process.submit(measure, backend, folder, packs).result())
 
     (want, peers), (got, ours) = results
     error, spread = (torch.tensor(got) - torch.tensor(want)).std(), torch.tensor(want).std(0).mean()

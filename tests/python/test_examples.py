@@ -59,6 +59,12 @@ def test_greedy_rollouts_equal_the_one_decoded_alone(examples, make_cache):
     assert len(set(alone)) > 5
 
 
+def test_a_trainer_scores_the_bits_that_were_sampled():
+    same, gradient = run(ROOT / "examples/same_bits.py").splitlines()
+    assert same == "192 of 192 tokens have the same bits"
+    assert float(gradient.split()[-1]) > 0
+
+
 @pytest.mark.pretrained
 @pytest.mark.parametrize("remote", [False, True])
 def test_chat_remembers_the_turn_before(shared_daemon, remote):

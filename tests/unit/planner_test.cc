@@ -188,7 +188,10 @@ TEST_CASE("No block gets much more than its share of the work", "[planner]") {
           divide_up(item.end - item.begin, geometry.tile_tokens) * divide_up(item.queries, geometry.hidden_queries);
     }
   }
-  CHECK(std::ranges::max(loads) * geometry.blocks <= std::reduce(loads.begin(), loads.end()) * 11 / 10);
+  // Under batch invariance, a block takes whole pieces.
+  const uint32_t last = std::ranges::max(rows, {}, &Row::position).position;
+  const uint64_t piece = batch_invariant ? (abi::piece_end(last) - abi::piece_begin(last)) / geometry.tile_tokens : 0;
+  CHECK((std::ranges::max(loads) - piece) * geometry.blocks <= std::reduce(loads.begin(), loads.end()) * 11 / 10);
   if (rows.size() == 1) CHECK(std::ranges::count(plan.items, Op::kMerge, &Item::op) == 0);
 }
 

@@ -5,7 +5,7 @@ import torch
 from conftest import ON_GPU
 from served import PAGE, TOLERANCE, prompts, seeded
 
-from attnd.ops import Attention
+from attnd.ops import Attention, attend_varlen
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and ATTND_BACKEND=cuda")
 
@@ -103,6 +103,21 @@ def test_chains_of_drafts(serve, method):
     assert drafted > 0
     if method == "draft_model":  # which is the model itself
         assert served.count("spec_decode_num_accepted_tokens") >= 0.75 * drafted
+
+
+def test_batch_invariance_gives_attention_the_same_bits_in_decode_and_prefill(serve, monkeypatch):
+    """The rest of a model is invariant only on a GPU, so attention is given the same inputs again."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    served, calls, run = serve(seeded("qwen3", num_hidden_layers=1), enforce_eager=True), [], Attention.run
+
+    def note(attention, q, k, v, *rest, **options):
+        calls.append([each.clone() for each in (q, k, v, run(attention, q, k, v, *rest, **options))])
+
+    monkeypatch.setattr(Attention, "run", note)
+    assert served.error(prompts(300, 1)) < TOLERANCE
+    q, k, v, out = map(torch.cat, zip(*calls, strict=True))
+    monkeypatch.setattr(Attention, "run", run)
+    assert torch.equal(attend_varlen(q, k, v, torch.tensor([0, 304])), out)
 
 
 @needs_gpu

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops
+from vllm import _custom_ops, envs
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import (
@@ -98,6 +98,7 @@ class Builder(AttentionMetadataBuilder[Step]):
                 max_rows=rows,
                 max_tokens=tokens,
                 window=kind.window,
+                batch_invariant=envs.VLLM_BATCH_INVARIANT,
             )
             for kind in set(map(Kind.of, layers))
         }
@@ -249,6 +250,10 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod

@@ -1,4 +1,4 @@
-// With batch invariance, a row's bits depend on that row alone.
+// With batch invariance, a token's bits depend only on its q, on what it sees, and on the options.
 #include "attnd/tests/engine/harness/scheduler.h"
 
 namespace attnd::testing {
@@ -54,6 +54,26 @@ TEST_CASE("A row has the same bits in any company", "[invariance][extend]") {
         check_same_bits(results_of(together, rows, before, tokens), alone.out + alone.lse);
       }
     }
+  }
+}
+
+TEST_CASE("A token has the same bits in a prefill, in a chunk and alone", "[invariance][extend]") {
+  const auto [head_dim, dtype] = GENERATE(table<uint32_t, DType>({{128, kBF16}, {64, kFP8}, {256, kF16}}));
+  const Options options = GENERATE(Options{}, Options{.window = 600, .softcap = 9, .inv_freq = frequencies(16)});
+  Scheduler s({.kv_heads = 1, .head_dim = head_dim, .dtype = dtype, .batch_invariant = true});
+  std::vector<std::pair<uint32_t, Tokens>> chunks;
+  Tokens all = s.draw(510);
+  for (const uint32_t tokens : {1, 1, 1, 505, 9, 1, 40}) {
+    chunks.emplace_back(tokens, s.draw(tokens));
+    all = all + chunks.back().second;
+  }
+  const Rows whole = {{.sequence = 0, .position = 0, .tokens = 1068, .unchecked = true}};
+  const Reply prefill = s.step(whole, {.data = all, .options = options});
+  uint32_t position = 510;
+  for (const auto& [tokens, data] : chunks) {
+    const Reply chunk = s.step({rewound(0, position, tokens)}, {.data = data, .options = options});
+    check_same_bits(results_of(prefill, whole, position, tokens), chunk.out + chunk.lse);
+    position += tokens;
   }
 }
 

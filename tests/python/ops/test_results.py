@@ -98,17 +98,6 @@ def test_a_warm_up_on_tables_of_zeros_touches_only_page_0(new):
     assert torch.equal(raw(step.pool[:, 1:]).flatten(), raw(step.before[:, 16:]).flatten())
 
 
-@pytest.mark.parametrize(("window", "scale"), [(0, None), (2200, None), (0, 1.0)])
-def test_batch_invariance_keeps_a_rows_bits_in_any_company(window, scale):
-    step = Step([(3000, 1), (3000, 1, 0, 2900), (2990, 1, 0, 2000), (0, 90), (9000, 1)])
-    among_others = step.verify(window, batch_invariant=True, scale=scale)
-    attention = step.attention(window=window, batch_invariant=True)
-    for row in range(3):
-        attention.plan(step.table[row : row + 1], step.lengths[row : row + 1])
-        alone = attention.run(step.q[row : row + 1], None, None, step.cache, scale=scale)
-        assert torch.equal(alone[0], among_others[row])
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scale", [0.25, 1.0, 4.0])
 def test_a_late_score_may_be_far_above_the_earlier_ones(dtype, scale):

@@ -57,6 +57,7 @@ class HalfTile {
   static constexpr uint32_t kStepBytes = kLanes * kUnitValues * 2;
   static constexpr uint32_t kSteps = kHalfBytes / kStepBytes;
   static constexpr uint32_t kStepGroups = 4 * kUnitValues / V::kSpan;
+  static constexpr bool kIsRoomy = V::kWidenerRegisters > 40;
   static constexpr uint32_t kSpans = V::kDim / V::kSpan;
 
   static ATTND_DEVICE uint32_t slot() { return lane() % 8; }
@@ -140,7 +141,7 @@ class HalfTile {
 
   // Where there are registers for it, each step's unit is read while the one before is written.
   static ATTND_DEVICE void restore_bodies(std::byte* half, uint32_t held) {
-    constexpr uint32_t kAhead = PIPE;
+    constexpr uint32_t kAhead = kIsRoomy ? PIPE : 0;
     Unit ahead = kAhead == 0 ? Unit{} : read_unit(half, 0, held);
 #pragma unroll 2
     for (uint32_t step = 0; step < kSteps; ++step) {
@@ -152,7 +153,7 @@ class HalfTile {
 
   template <typename Meanwhile>
   ATTND_DEVICE void restore_with_tails(std::byte* half, uint32_t held, uint32_t wide, Meanwhile meanwhile) const {
-    constexpr uint32_t kAhead = 4;  // tails in flight
+    constexpr uint32_t kAhead = kIsRoomy ? 4 : 2;  // tails in flight
     uint4 tails[kAhead];
 #pragma unroll
     for (uint32_t i = 0; i < kAhead; ++i) tails[i] = load_tail(i, wide);
