@@ -163,7 +163,7 @@ void add_backend_flags(Group group, EngineConfig& engine) {
                "auto (the default) takes a usable GPU, or else the CPU");
   group.number("--gpu", engine.gpu, "Which GPU, as CUDA numbers them (default 0); implies --backend cuda", 0,
                INT32_MAX);
-  group.toggle("--batch-invariant", engine.batch_invariant, "A row's bits do not depend on the other rows");
+  group.toggle("--batch-invariant", engine.batch_invariant, "A token has the same bits in any step");
   group.text("--park-after", "TIME|never", "Silence after which the kernel leaves the GPU (default 50ms)",
              [&](const std::string& value) {
                engine.park_after.reset();

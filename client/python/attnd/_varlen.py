@@ -36,6 +36,8 @@ def attend_varlen(
     if starts[:1] != [0] or starts[-1] != len(q) or starts != sorted(starts):
         raise Malformed(f"cu_seqlens must rise from 0 to q's {len(q)} tokens")
     scale = None if scale is None else real("scale", scale)
+    if scale is not None and not scale > 0:
+        raise Malformed(f"scale is {scale}, but PyTorch's backward pass needs it to be positive")
     window = 0 if window is None else whole("window", window)
     out: Tensor = _Varlen.apply(q, k, v, sorted(set(starts)), scale, window)  # type: ignore[no-untyped-call]
     return out

@@ -143,6 +143,12 @@ def test_a_trainers_sequences_must_cover_its_tokens(starts):
         attend_varlen(step.q, step.k, step.v, ints(starts))
 
 
+def test_a_trainers_scale_must_be_positive():
+    step = Step([(0, 5)])
+    with pytest.raises(Malformed, match="scale is 0.0"):
+        attend_varlen(step.q, step.k, step.v, step.starts, scale=0.0)
+
+
 def test_a_trainer_may_have_no_tokens():
     q = torch.empty(0, 2, 64, dtype=torch.bfloat16, device=BACKEND, requires_grad=True)
     attend_varlen(q, q, q, ints([0])).sum().backward()
