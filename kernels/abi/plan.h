@@ -36,7 +36,8 @@ enum class Op : uint8_t {
   kPoison,
 };
 
-// Whether an attend item's positions are cut as cuts.h says, and what becomes of the pieces.
+// Whether an attend item's positions are cut as cuts.h says, and what becomes of the pieces. A merge that has
+// cuts must do a strict left fold.
 enum class Cuts : uint8_t {
   kNone,
   kFolded,  // into one result; they are the first pieces that its queries have

@@ -152,6 +152,7 @@ class Replay {
     if (item.op == Op::kAttend || item.op == Op::kMerge) {
       require(item.head < config_.layout.kv_heads && item.queries > 0 && item.queries <= abi::kWideQueries,
               "an item has queries of a head, and no more than kWideQueries");
+      require((item.cuts != abi::Cuts::kNone) == config_.batch_invariant, "just the invariant items have cuts");
       return item.op == Op::kMerge ? merge(item) : attend(item);
     }
 
@@ -204,7 +205,6 @@ class Replay {
                 "a new token is appended by its reader or an earlier command");
       }
     }
-    require((item.cuts != abi::Cuts::kNone) == config_.batch_invariant, "just the invariant items have cuts");
     std::vector<Derivation> results(1);
     for (uint32_t begin = item.begin; begin < item.end; begin = results.back().pieces.back().second) {
       if (item.cuts == abi::Cuts::kApart && begin != item.begin) results.emplace_back();

@@ -7,17 +7,9 @@
 #include "attnd/kernels/cuda/attention/block/merge_offers.cuh"
 #include "attnd/kernels/cuda/launched/deadline.cuh"
 #include "attnd/kernels/cuda/launched/dry_runs.cuh"
-#include "attnd/kernels/cuda/ptx/copy.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
 namespace attnd::cuda {
-
-// Starts to fetch what the dispatcher reads first, while the block is still being set up.
-ATTND_DEVICE void prefetch_plan(const ViewLaunch& launch) {
-  if (thread_in_block() != kWarpgroupThreads) return;
-  prefetch_to_l2(launch.arena, abi::item_offset(0));
-  prefetch_to_l2(launch.arena + abi::item_offset(blockIdx.x), sizeof(abi::Item));
-}
 
 template <typename V>
 class PlanDispatcher {

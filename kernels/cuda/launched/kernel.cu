@@ -32,11 +32,7 @@ ATTND_DEVICE void finish_unplanned(const ViewLaunch& launch) {
 template <typename V>
 __global__ void __launch_bounds__(V::kThreads, 1) launched(const __grid_constant__ ViewLaunch launch) {
   run_block<V>(
-      launch,
-      [&](Shared<V>& shared) {
-        prefetch_plan(launch);
-        post_dry_runs<V>(launch, shared.queue);
-      },
+      launch, [&](Shared<V>& shared) { post_dry_runs<V>(launch, shared.queue); },
       [&](Shared<V>& shared) { PlanDispatcher<V>(launch, shared.queue).run(); },
       [&](Shared<V>& shared) { retire_tasks(shared.queue); }, [&](Shared<V>&) { finish_unplanned(launch); });
 }

@@ -43,6 +43,15 @@ ATTND_DEVICE void prefetch_to_l2(const void* from, uint32_t bytes) {
 
 ATTND_DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+// Reads nothing unless it is `real`, and does not branch.
+ATTND_DEVICE uint4 load_or_zeros(const uint4& from, bool real) {
+  uint4 words = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "l"(&from), "r"(uint32_t{real}));
+  return words;
+}
+
 // Copies a chunk or, if it is not `real`, reads nothing and writes zeros.
 ATTND_DEVICE void copy_chunk(void* to, const void* from, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"

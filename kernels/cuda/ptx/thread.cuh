@@ -46,6 +46,11 @@ ATTND_DEVICE void put_word(T& to, uint32_t word) {
 
 ATTND_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// `base + offset`, for where the compiler has lost track of its being in shared memory, and would use generic accesses.
+ATTND_DEVICE std::byte* in_shared(const void* base, uint32_t offset) {
+  return static_cast<std::byte*>(__cvta_shared_to_generic(shared_address(base) + offset));
+}
+
 template <uint32_t kRegisters>
 ATTND_DEVICE void shrink_registers_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -163,7 +163,6 @@ ATTND_PHASE void write_merges(const State& s, uint32_t p, abi::Item* merges) {
   const uint32_t column = column_of(s, segment);
   merge.op = abi::Op::kMerge;
   merge.appends = false;
-  merge.cuts = abi::Cuts::kNone;
   merge.begin = merge.end = 0;
   merge.pieces = lines_of(part);
   merge.stride = merge.queries;

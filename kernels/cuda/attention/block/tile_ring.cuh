@@ -90,12 +90,12 @@ class TileReader {
     return ring_.tiles[slot_];
   }
 
-  // The tile after that one, or null if it is not yet full.
-  ATTND_DEVICE std::byte* peek(Owner owner) const {
+  // Calls `visit` with the tile after that one, if it is full already.
+  template <typename Visit>
+  ATTND_DEVICE void peek(Owner owner, Visit visit) const {
     const uint32_t slot = slot_ + 1 == kSlots ? 0 : slot_ + 1;
-    return __all_sync(kAllLanes, ring_.barriers.full[owner][slot].has_ended(phases_.peek(owner, slot)))
-               ? ring_.tiles[slot]
-               : nullptr;
+    if (__all_sync(kAllLanes, ring_.barriers.full[owner][slot].has_ended(phases_.peek(owner, slot))))
+      visit(ring_.tiles[slot]);
   }
 
   // Each warp that read the tile gives its share of kReleases.

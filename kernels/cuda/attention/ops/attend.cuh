@@ -16,7 +16,7 @@ namespace attnd::cuda {
 template <typename V>
 struct Products {
   typename Softmax<V>::Scores scores;
-  typename Softmax<V>::Weights weights;
+  typename Softmax<V>::Weights weights = {};
   typename Softmax<V>::Sums sums = {};
 
   // scores = queries . keys
@@ -67,7 +67,7 @@ struct Products {
 // What a consumer keeps between the pieces of an item.
 struct Progress {
   uint32_t tiles = 0;  // that are done; 0 again once all are
-  float units[2];      // as QueryLoader gives them
+  float factors[2];    // of the Softmax
 };
 
 // Does the item's next piece. Without cuts, it is one piece.
@@ -98,12 +98,13 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   // The queries.
   const bool is_first = uniform(progress.tiles == 0);
   if (is_first) {
-    progress.units[0] = progress.units[1] = 1;
-    if (!is_dry_run) QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(progress.units);
+    float units[2] = {1, 1};
+    if (!is_dry_run) QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(units);
+    for (uint32_t half = 0; half < 2; ++half) progress.factors[half] = Softmax<V>::factor_of(task.step, units[half]);
     consumer.sync();
     if (task.starts_command) mark<V>(context, abi::kQueriesIn);
   }
-  softmax.scale_by(progress.units);
+  softmax.scale_by(progress.factors);
 
   // The first tile's scores.
   Products<V> products;

@@ -11,6 +11,7 @@ namespace attnd::cuda {
 template <typename V, uint32_t kQueries, uint32_t kPieces>
 ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mergers mergers) {
   const abi::Item& item = task.item;
+  const bool is_strict = uniform(item.cuts != abi::Cuts::kNone);
   for (uint32_t first_query = mergers.own; first_query < item.queries; first_query += kQueries * mergers.count) {
     Query queries[kQueries];
     Denominator totals[kQueries];
@@ -33,8 +34,13 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mer
 #pragma unroll
         for (const auto& pieces : batch) are_written &= pieces.are_written();
       }
+      if (is_strict) {
 #pragma unroll
-      for (uint32_t q = 0; q < kQueries; ++q) batch[q].add_to(totals[q], sums[q]);
+        for (uint32_t q = 0; q < kQueries; ++q) batch[q].fold_into(totals[q], sums[q]);
+      } else {
+#pragma unroll
+        for (uint32_t q = 0; q < kQueries; ++q) batch[q].add_to(totals[q], sums[q]);
+      }
     }
 
     mark<V>(context, abi::kMerged);

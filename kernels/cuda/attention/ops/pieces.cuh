@@ -1,6 +1,8 @@
 // A merge's side of the partial results in scratch: waiting for them, reading them and erasing them.
 #pragma once
 
+#include <climits>
+
 #include "attnd/kernels/cuda/attention/ops/fold.cuh"
 #include "attnd/kernels/cuda/ptx/ordering.cuh"
 
@@ -59,8 +61,26 @@ class Pieces {
     return max(most[0], most[1]) != kUnwritten;
   }
 
-  // Lane p works out piece p's step, so that only the sums are a chain.
   ATTND_DEVICE void add_to(Denominator& total, Sums& sums) const {
+    const Denominator own = {__uint_as_float(denominator_.x), __uint_as_float(denominator_.y)};
+    const float top = fmaxf(total.top, warp_max(own.top));
+    const float decay = fast_exp2(total.top - top);
+    const float own_weight = fast_exp2(own.top - top);
+    total = {top, total.sum * decay};
+#pragma unroll
+    for (float& x : sums.x) x *= decay;
+#pragma unroll
+    for (uint32_t p = 0; p < kPieces; ++p) {
+      const float weight = from_lane(own_weight, p);
+      const Sums piece = Sums::template decoded<DType::kF32>(sums_[p]);
+      total.sum += from_lane(own.sum * own_weight, p);
+#pragma unroll
+      for (uint32_t i = 0; i < Sums::kSize; ++i) sums.x[i] += piece.x[i] * weight;
+    }
+  }
+
+  // The same as a strict left fold, which takes longer. Lane p works out piece p's step.
+  ATTND_DEVICE void fold_into(Denominator& total, Sums& sums) const {
     const Denominator own = {__uint_as_float(denominator_.x), __uint_as_float(denominator_.y)};
     float top = fmaxf(total.top, own.top);
 #pragma unroll
@@ -80,6 +100,12 @@ class Pieces {
   }
 
  private:
+  // With a negative float's other bits flipped, floats order as integers do, which one instruction reduces.
+  static ATTND_DEVICE float warp_max(float value) {
+    const auto flipped = [](int bits) { return bits < 0 ? bits ^ INT_MAX : bits; };
+    return __int_as_float(flipped(__reduce_max_sync(kAllLanes, flipped(__float_as_int(value)))));
+  }
+
   uint32_t count_;
   uint32_t stride_;
   const Quad* first_sums_;        // this lane's part of it

@@ -55,29 +55,26 @@ class Softmax {
     clear_end_ = uniform(min(task.item.end, position_of(share.first)));
   }
 
-  // `units` is what the queries in shared memory must be multiplied by.
-  ATTND_DEVICE void scale_by(const float (&units)[2]) {
-#pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
-      // Never 0, which would turn a mask's infinity into NaN.
-      factor_[half] = fmaxf(fabsf(task_.step.scale) * units[half] * task_.step.k_scale * kLog2E, FLT_MIN);
-    }
+  // `unit` is what a query in shared memory must be multiplied by. Never 0, which would turn a mask's infinity into
+  // NaN.
+  static ATTND_DEVICE float factor_of(const abi::StepArgs& step, float unit) {
+    return fmaxf(fabsf(step.scale) * unit * step.k_scale * kLog2E, FLT_MIN);
   }
+
+  ATTND_DEVICE void scale_by(const float (&factors)[2]) { factor_[0] = factors[0], factor_[1] = factors[1]; }
 
   // Whether the tile at `start` has a token that is new to some query, or hidden from it.
   ATTND_DEVICE bool is_edge(uint32_t start) const {
     return start < clear_begin_ || start + V::kTileTokens > clear_end_;
   }
 
-  // Makes a tile's weights, in pairs. Where it raises a row's top, it rescales `sums`.
+  // Makes a tile's weights, in pairs, but leaves those of idle halves, which must be 0. Where it raises a row's top, it
+  // rescales `sums`.
   ATTND_DEVICE void weigh(Scores& scores, uint32_t start, Weights& weights, Sums& sums) {
     if (halves_ == 2) {
       weigh_halves<2>(scores, start, weights, sums);
     } else if (halves_ == 1) {
       weigh_halves<1>(scores, start, weights, sums);
-    } else {
-#pragma unroll
-      for (uint32_t& pair : weights) pair = 0;
     }
   }
 
@@ -112,12 +109,12 @@ class Softmax {
   ATTND_DEVICE void weigh_halves(Scores& scores, uint32_t start, Weights& weights, Sums& sums) {
     float factor[] = {factor_[0], factor_[1]};
     float added[kHalves];
-#pragma unroll 1
-    for (bool prepares = prepares_all_ || is_edge(start);; prepares = true) {
-      if (prepares) prepare<kHalves>(scores, start, factor, sums);
-      const bool are_small = exponentiate<kHalves>(scores, factor, weights, added);
-      pin(added);  // or it would be summed after the loop, from weights that fill the registers
-      if (__all_sync(kAllLanes, are_small || prepares)) break;
+    const bool is_done = !prepares_all_ && !is_edge(start) &&
+                         __all_sync(kAllLanes, exponentiate<kHalves>(scores, factor, weights, added));
+    pin(added);  // or it would be summed later, from weights that fill the registers
+    if (!is_done) {
+      prepare<kHalves>(scores, start, factor, sums);
+      exponentiate<kHalves>(scores, factor, weights, added);
     }
 #pragma unroll
     for (uint32_t half = 0; half < kHalves; ++half) denominator_[half].sum += added[half];
@@ -131,7 +128,6 @@ class Softmax {
 #pragma unroll
     for (uint32_t i = 0; i < kScores; i += 2) {
       const uint32_t half = half_of(i);
-      weights[i / 2] = 0;
       if (half >= kHalves) continue;
       const float even = fast_exp2(__fmaf_rn(scores[i], factor[half], -denominator_[half].top));
       const float odd = fast_exp2(__fmaf_rn(scores[i + 1], factor[half], -denominator_[half].top));

@@ -8,12 +8,6 @@
 #include "attnd/kernels/cuda/attention/block/tile_source.cuh"
 #include "attnd/kernels/cuda/attention/ops/packing.cuh"
 
-#ifndef PIPE
-#define PIPE 1
-#endif
-#ifndef AHEAD
-#define AHEAD 1
-#endif
 namespace attnd::cuda {
 
 // In a step, each lane has a unit of 32 values: eight lanes that unit of a group's slots.
@@ -22,14 +16,16 @@ class HalfTile {
  public:
   ATTND_DEVICE HalfTile(const Context& context, const Task& task, abi::Side side, uint32_t tile_start)
       : context_(context), task_(task), side_(side), start_(tile_start + uniform(warp()) % 2 * (V::kTileTokens / 2)) {
-    const uint32_t position = position_at(lane() % kSteps, /*in_step=*/lane() / kSteps % kStepGroups);
+    const uint32_t position = own_position();
     page_ = position < task.item.end && position + 8 > task.item.begin
                 ? task.table_entry<V>(context, position >> context.layout.page_shift)
                 : 0;
   }
 
   // Starts to bring the tails of a landed tile's wide vectors to L2.
-  ATTND_DEVICE void prefetch_tails(std::byte* tile) const { prefetch(wide_steps(half_in(tile), held_steps())); }
+  ATTND_DEVICE void prefetch_tails(std::byte* tile) const {
+    prefetch(own_tail(), wide_steps(half_in(tile), held_steps()));
+  }
 
   // If it has wide vectors, it calls `meanwhile` as it waits for their tails.
   template <typename Meanwhile>
@@ -37,11 +33,9 @@ class HalfTile {
     std::byte* half = half_in(tile);
     const uint32_t held = held_steps();
     const uint32_t wide = wide_steps(half, held);
-    if (__any_sync(kAllLanes, wide != 0)) {
-      restore_with_tails(half, held, wide, meanwhile);
-    } else {
-      restore_bodies(half, held);
-    }
+    if (__any_sync(kAllLanes, wide != 0)) return restore_with_tails(half, held, wide, meanwhile);
+#pragma unroll 2
+    for (uint32_t step = 0; step < kSteps; ++step) restore_step(half, step, held);
   }
 
  private:
@@ -57,7 +51,6 @@ class HalfTile {
   static constexpr uint32_t kStepBytes = kLanes * kUnitValues * 2;
   static constexpr uint32_t kSteps = kHalfBytes / kStepBytes;
   static constexpr uint32_t kStepGroups = 4 * kUnitValues / V::kSpan;
-  static constexpr bool kIsRoomy = V::kWidenerRegisters > 40;
   static constexpr uint32_t kSpans = V::kDim / V::kSpan;
 
   static ATTND_DEVICE uint32_t slot() { return lane() % 8; }
@@ -69,13 +62,16 @@ class HalfTile {
     return start_ + (step * kStepGroups + in_step) / kSpans * 8;
   }
 
+  // Of the group whose page this lane looks up.
+  ATTND_DEVICE uint32_t own_position() const { return position_at(lane() % kSteps, lane() / kSteps % kStepGroups); }
+
   // Where a byte of this lane's restored unit goes among a step's, which are two column blocks of the swizzle.
   static ATTND_DEVICE uint32_t offset_of(uint32_t byte) {
     return abi::swizzled_offset(slot(), lane() / 8 * 2 * kUnitValues, 0) ^ byte;
   }
 
   ATTND_DEVICE std::byte* half_in(std::byte* tile) const {
-    return tile + start_ % V::kTileTokens * V::kOperandVectorBytes;
+    return in_shared(tile, start_ % V::kTileTokens * V::kOperandVectorBytes);
   }
 
   static ATTND_DEVICE const std::byte* body_at(const std::byte* half, uint32_t step) {
@@ -139,57 +135,48 @@ class HalfTile {
       to[offset_of(2 * value + 1)] = std::byte{header.high_byte};
   }
 
-  // Where there are registers for it, each step's unit is read while the one before is written.
-  static ATTND_DEVICE void restore_bodies(std::byte* half, uint32_t held) {
-    constexpr uint32_t kAhead = kIsRoomy ? PIPE : 0;
-    Unit ahead = kAhead == 0 ? Unit{} : read_unit(half, 0, held);
-#pragma unroll 2
-    for (uint32_t step = 0; step < kSteps; ++step) {
-      const Unit read = read_unit(half, step + kAhead, held);
-      __syncwarp();
-      write_unit(half, step, kAhead == 0 ? read : std::exchange(ahead, read), {});
-    }
+  static ATTND_DEVICE void restore_step(std::byte* half, uint32_t step, uint32_t held, uint4 tail = {}) {
+    const Unit unit = read_unit(half, step, held);
+    __syncwarp();
+    write_unit(half, step, unit, tail);
   }
 
+  // It has no branch, at which the compiler would wait for the loads in flight.
   template <typename Meanwhile>
   ATTND_DEVICE void restore_with_tails(std::byte* half, uint32_t held, uint32_t wide, Meanwhile meanwhile) const {
-    constexpr uint32_t kAhead = kIsRoomy ? 4 : 2;  // tails in flight
+    constexpr uint32_t kAhead = V::kDim == 256 ? 1 : V::kOnViews ? 4 : 2;  // tails in flight, as far as registers go
+    const std::byte* own = own_tail();
+    const auto load_tail = [&](uint32_t step) { return load_or_zeros(*tail_at(own, step), wide >> step & 1); };
+    prefetch(own, wide);
+    meanwhile();
     uint4 tails[kAhead];
 #pragma unroll
-    for (uint32_t i = 0; i < kAhead; ++i) tails[i] = load_tail(i, wide);
-    prefetch(wide >> kAhead << kAhead);
-    meanwhile();
+    for (uint32_t step = 0; step < kAhead; ++step) tails[step] = load_tail(step);
 #pragma unroll 1
     for (uint32_t first = 0; first < kSteps; first += kAhead) {
 #pragma unroll
       for (uint32_t i = 0; i < kAhead; ++i) {
-        const Unit unit = read_unit(half, first + i, held);
-        __syncwarp();
-        write_unit(half, first + i, unit, tails[i]);
-        tails[i] = load_tail(first + i + kAhead, wide);
+        restore_step(half, first + i, held, tails[i]);
+        tails[i] = load_tail(first + i + kAhead);
       }
     }
   }
 
-  ATTND_DEVICE const uint4* tail_at(uint32_t step) const {
-    const uint32_t page = within_cache<V>(context_, from_lane(page_, step + own_group() * kSteps));
+  // Of the group whose page this lane has.
+  ATTND_DEVICE const std::byte* own_tail() const {
     const uint32_t head = task_.item.head;
-    const uint32_t offset =
-        pool_of<V>(context_).tail_offset(head, side_, position_at(step, own_group()), step % kSpans * V::kSpan);
-    return reinterpret_cast<const uint4*>(side_of<V>(context_, task_, page, head, side_) + offset +
+    return side_of<V>(context_, task_, within_cache<V>(context_, page_), head, side_) +
+           pool_of<V>(context_).tail_offset(head, side_, own_position(), lane() % kSpans * V::kSpan);
+  }
+
+  static ATTND_DEVICE const uint4* tail_at(const std::byte* own_tail, uint32_t step) {
+    return reinterpret_cast<const uint4*>(from_lane(own_tail, step + own_group() * kSteps) +
                                           group().tail_nibbles(slot(), first_value()));
   }
 
-  // Zeros, unless this lane's vector is wide.
-  ATTND_DEVICE uint4 load_tail(uint32_t step, uint32_t wide) const {
-    if (!__any_sync(kAllLanes, wide >> step & 1)) return {};
-    const uint4* tail = tail_at(step);
-    return wide >> step & 1 ? __ldcg(tail) : uint4{};
-  }
-
-  ATTND_DEVICE void prefetch(uint32_t wide) const {
+  static ATTND_DEVICE void prefetch(const std::byte* own_tail, uint32_t wide) {
     for (uint32_t left = __reduce_or_sync(kAllLanes, wide); left != 0; left &= left - 1) {
-      const uint4* tail = tail_at(__ffs(left) - 1);
+      const uint4* tail = tail_at(own_tail, __ffs(left) - 1);
       if (wide & left & -left) prefetch_line(tail);
     }
   }
@@ -210,11 +197,12 @@ ATTND_DEVICE void run_restorer(const Context& context, Shared<V>& shared) {
     for (uint32_t start = uniform(task.item.begin) / V::kTileTokens * V::kTileTokens; start < uniform(task.item.end);
          start += V::kTileTokens) {
       const HalfTile<V> half(context, task, side, start);
-      const HalfTile<V> next(context, task, side, start + V::kTileTokens);
       // A restorer that waits for tails falls behind, and so finds the next tile there. Its tails then come in time.
       half.restore(tiles.acquire(kRestorer), [&] {
-        if (!AHEAD || start + V::kTileTokens >= uniform(task.item.end)) return;
-        if (std::byte* landed = tiles.peek(kRestorer)) next.prefetch_tails(landed);
+        if (start + V::kTileTokens >= uniform(task.item.end)) return;
+        tiles.peek(kRestorer, [&](std::byte* next) {
+          HalfTile<V>(context, task, side, start + V::kTileTokens).prefetch_tails(next);
+        });
       });
       show_shared_to_async_proxy();
       tiles.hand_to(uniform(task.owner));

@@ -29,7 +29,7 @@ ATTND_DEVICE void widen_tile(const std::byte* from, std::byte* to) {
           abi::swizzled_offset(row % 8 + thread / kChunks, thread % kChunks * kChunkBytes, V::kOperandVectorBytes);
       const uint2 low = fp8_to_f16(bits[i].x);
       const uint2 high = fp8_to_f16(bits[i].y);
-      *reinterpret_cast<uint4*>(to + offset) = {low.x, low.y, high.x, high.y};
+      *reinterpret_cast<uint4*>(in_shared(to, offset)) = {low.x, low.y, high.x, high.y};
     }
   }
 }
