@@ -8,9 +8,6 @@
 #include "attnd/kernels/cuda/attention/block/task.cuh"
 #include "attnd/kernels/cuda/launched/launch.h"
 
-#ifndef DRY
-#define DRY 2
-#endif
 namespace attnd::cuda {
 
 enum class DryPath { kMaskedTile, kWholeTiles, kOutputs, kFewPieces, kManyPieces, kCount };
@@ -26,7 +23,7 @@ ATTND_DEVICE abi::Item dry_item(uint32_t count, uint32_t partial) {
   const abi::Op second = merges ? abi::Op::kMerge : abi::Op::kNothing;
   return {.op = count == 0 ? first : second,
           .position = 2 * V::kTileTokens,
-          .end = path == DryPath::kWholeTiles ? DRY * V::kTileTokens : 1,
+          .end = path == DryPath::kWholeTiles ? 2 * V::kTileTokens : 1,
           .queries = 1,
           .partial = path == DryPath::kOutputs ? abi::kNone : partial,
           .pieces = path == DryPath::kFewPieces ? 2U : 8U};
