@@ -147,12 +147,12 @@ def planning() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vectors", type=Path, help="real keys and values to pack, as packing.py saves them")
     parts: dict[str, Callable[[], None]] = {"layer": in_a_layer, "shared": shared_prompts, "extend": extends}
     parts |= {"packed": lambda: packing(arguments.vectors), "invariant": invariance, "plan": planning}
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    arguments = parser.parse_args()
+    parser.add_argument("--vectors", type=Path, help="real keys and values to pack, as packing.py saves them")
+    arguments: argparse.Namespace = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("in_model.py needs a GPU")
     torch.manual_seed(0)

@@ -72,8 +72,7 @@ class Vectors {
       if (task.layout.packed) {
         restore(task, position, task.item.head, side, to);
       } else {
-        std::fill(std::copy_n(task.in_view(position, task.item.head, side), stored, to), to + padded,
-                  std::byte{});
+        std::fill(std::copy_n(task.in_view(position, task.item.head, side), stored, to), to + padded, std::byte{});
       }
     }
     pool_ = copy_.data();

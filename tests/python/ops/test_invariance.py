@@ -145,7 +145,7 @@ def test_a_trainers_sequences_must_cover_its_tokens(starts):
 
 def test_a_trainers_scale_must_be_positive():
     step = Step([(0, 5)])
-    with pytest.raises(Malformed, match="scale is 0.0"):
+    with pytest.raises(Malformed, match="needs it to be positive"):
         attend_varlen(step.q, step.k, step.v, step.starts, scale=0.0)
 
 

@@ -50,7 +50,8 @@ struct Variant {
   static constexpr uint32_t kThreads = (1 + kConsumers + kConverts) * kWarpgroupThreads;
   // A caller's strides take more of the loader's registers.
   static constexpr uint32_t kProducerRegisters = kOnViews && !kConverts && kDim < 256 ? 56 : 40;
-  static constexpr uint32_t kWidenerRegisters = kPacked ? (kDim == 256 ? 40 : 56) : !kWidens ? 0 : kDim == 256 ? 24 : 40;
+  static constexpr uint32_t kRestorerRegisters = kDim == 256 ? 40 : 56;
+  static constexpr uint32_t kWidenerRegisters = kPacked ? kRestorerRegisters : !kWidens ? 0 : kDim == 256 ? 24 : 40;
   static constexpr uint32_t kConsumerRegisters =
       (kConverts ? 256 - kWidenerRegisters / 2 : 252) - kProducerRegisters / 2;
   static_assert(kProducerRegisters + kWidenerRegisters + kConsumers * kConsumerRegisters <= 65536 / kWarpgroupThreads);
