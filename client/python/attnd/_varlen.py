@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from attnd._attention import Attention
 from attnd._calls import real, whole
-from attnd._errors import Malformed
+from attnd._errors import EngineError, Malformed
 
 _PAGE = 64
 _LOCK = threading.Lock()  # keeps a plan and its run together, since threads may share a stream
@@ -27,6 +27,8 @@ def attend_varlen(
 
     q, k and v are [tokens, heads, head_dim], f16 or bf16. Sequence i is tokens `cu_seqlens[i]` to `cu_seqlens[i + 1]`.
     """
+    if torch.__version__ < "2.9":  # whose backward pass is the first to take grouped heads on the CPU
+        raise EngineError(f"PyTorch is {torch.__version__}, but attend_varlen needs 2.9 or later")
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         if not isinstance(tensor, Tensor) or tensor.ndim != 3:
             raise Malformed(f"{name} must be a tensor of [tokens, heads, head_dim]")

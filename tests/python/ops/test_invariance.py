@@ -9,7 +9,7 @@ from ops_support import FP8, Step, assert_near, ints, raw
 from support import BACKEND
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnd import BadPosition, Malformed
+from attnd import BadPosition, EngineError, Malformed
 from attnd.ops import Attention, attend_varlen
 
 CUTS = [
@@ -147,6 +147,13 @@ def test_a_trainers_scale_must_be_positive():
     step = Step([(0, 5)])
     with pytest.raises(Malformed, match="needs it to be positive"):
         attend_varlen(step.q, step.k, step.v, step.starts, scale=0.0)
+
+
+def test_a_trainer_needs_a_recent_pytorch(monkeypatch):
+    step = Step([(0, 5)])
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.1"))
+    with pytest.raises(EngineError, match="or later"):
+        attend_varlen(step.q, step.k, step.v, step.starts)
 
 
 def test_a_trainer_may_have_no_tokens():
