@@ -119,6 +119,11 @@ class Attention:
         return 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
 
 
+def limit_for(count: int, least: int) -> int:
+    """A `max_rows` or `max_tokens`. It is a power of two, so that few objects serve steps of any size."""
+    return max(1 << (count - 1).bit_length(), least)
+
+
 def _whole_device(device: str | torch.device) -> torch.device:
     try:
         parsed = torch.device(device)

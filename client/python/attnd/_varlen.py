@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from attnd._attention import Attention
+from attnd._attention import Attention, limit_for
 from attnd._calls import real, whole
 from attnd._errors import EngineError, Malformed
 
@@ -65,8 +65,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: float | None
             kv_heads=k.shape[1],
             head_dim=head_dim,
             window=window,
-            max_rows=max(1 << (len(lengths) - 1).bit_length(), 64),
-            max_tokens=max(1 << (tokens - 1).bit_length(), 1 << 16),
+            max_rows=limit_for(len(lengths), 64),
+            max_tokens=limit_for(tokens, 1 << 16),
         )
         attention.plan(*(each.to(q.device, torch.int32) for each in (table, lengths, starts)))
         return attention.run(q, k, v, (keys, values), lse=lse.T, scale=scale), lse

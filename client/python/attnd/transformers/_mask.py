@@ -92,22 +92,18 @@ class Mask(NotATensor):
     @cached_property
     def positions(self) -> list[int]:
         """Each row's real tokens among the cached columns."""
-        if self.real.all():
-            return [self.cached] * len(self.real)
         return [int(np.count_nonzero(row)) for row in self.real[:, : self.cached]]
 
     @cached_property
     def tokens(self) -> list[int]:
         """Each row's real tokens among the new columns."""
-        if self.picked is None:
-            return [self.columns - self.cached] * len(self.real)
         return list(map(int, self.real[:, self.cached :].sum(axis=1)))
 
     @cached_property
     def trailing(self) -> dict[int, list[int]]:
         """The rows that end in padding, by how far back their last column sees; 0 for all the way."""
         trailing: dict[int, list[int]] = {}
-        for row in [] if self.picked is None else np.flatnonzero(~self.real[:, -1]).tolist():
+        for row in np.flatnonzero(~self.real[:, -1]).tolist():
             if seen := int(self.real[row, -self.window :].sum()):
                 trailing.setdefault(seen if self.window else 0, []).append(row)
         return trailing

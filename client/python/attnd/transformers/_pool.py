@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from attnd._attention import Attention, limit_for
 from attnd._errors import UnsupportedModel
-from attnd.ops import Attention
 from attnd.transformers._mask import Mask, Real
 from attnd.transformers._page_table import PAGE, Ints, PageTable
 from attnd.transformers._store import Store
@@ -31,10 +31,6 @@ class _Size(NamedTuple):
     device: torch.device
     rows: int
     tokens: int
-
-
-def _rounded_up(count: int, least: int) -> int:
-    return max(1 << (count - 1).bit_length(), least)
 
 
 class Supplies:
@@ -212,7 +208,7 @@ class Pool:
         self._planned, self.planned_masks = None, weakref.WeakSet()
 
     def _borrow(self, rows: int, tokens: int) -> Attention:
-        size = _Size(self.kind, self._device, _rounded_up(rows, 64), _rounded_up(tokens, 8192))
+        size = _Size(self.kind, self._device, limit_for(rows, 64), limit_for(tokens, 8192))
         if size not in self._borrowed:
             self._borrowed[size] = self.supplies.lend(size)
         return self._borrowed[size]
