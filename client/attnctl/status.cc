@@ -7,15 +7,13 @@ Report status(const Daemon& daemon) {
   const v1::DescribeResponse description = daemon.connect().describe();
   const v1::Cache& cache = description.cache();
   const v1::Limits& limits = description.limits();
-  const uint64_t token_bytes =
-      2 * client::size_of(cache.dtype()) * cache.layers() * cache.kv_heads() * cache.head_dim();
   return {{"version", description.version()},       {"backend", description.backend()},
           {"device", description.device()},         {"batch_invariant", description.batch_invariant()},
           {"cache.layers", cache.layers()},         {"cache.kv_heads", cache.kv_heads()},
           {"cache.head_dim", cache.head_dim()},     {"cache.dtype", client::name_of(cache.dtype())},
-          {"cache.packed", cache.packed()},         {"cache.page_size", cache.page_size()},
+          {"cache.packed", description.packed()},   {"cache.page_size", cache.page_size()},
           {"cache.pages", cache.pages()},           {"cache.scheduler_pages", cache.scheduler_pages()},
-          {"cache.free_pages", cache.free_pages()}, {"cache.bytes", token_bytes * cache.page_size() * cache.pages()},
+          {"cache.free_pages", cache.free_pages()}, {"cache.bytes", description.cache_bytes()},
           {"limits.rows", limits.rows()},           {"limits.tokens", limits.tokens()},
           {"limits.q_heads", limits.q_heads()},     {"limits.context", limits.context()},
           {"limits.sequences", limits.sequences()}, {"limits.message_bytes", limits.message_bytes()}};

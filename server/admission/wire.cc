@@ -194,13 +194,14 @@ v1::DescribeResponse to_reply(const Description& description) {
   reply.set_backend(description.backend);
   reply.set_device(description.device);
   reply.set_batch_invariant(description.batch_invariant);
+  reply.set_packed(description.cache.packed);
+  reply.set_cache_bytes(description.cache.bytes);
 
   v1::Cache& cache = *reply.mutable_cache();
   cache.set_layers(description.cache.layers);
   cache.set_kv_heads(description.cache.kv_heads);
   cache.set_head_dim(description.cache.head_dim);
   cache.set_dtype(static_cast<v1::DType>(description.cache.dtype));
-  cache.set_packed(description.cache.packed);
   cache.set_page_size(description.cache.page_size);
   cache.set_pages(description.cache.pages);
   cache.set_scheduler_pages(description.cache.scheduler_pages);

@@ -35,7 +35,8 @@ TEST_CASE("A packed cache is named in the log, and its vectors are counted", "[m
   Scheduler s(daemon);
   s.run({row(1, 0, 20)});
   CHECK_THAT(daemon.err(), ContainsSubstring("packed bf16"));
-  CHECK(s.client.describe().cache().packed());
+  CHECK(s.client.describe().packed());
+  CHECK(s.client.describe().cache_bytes() == (2 << 20) / 128 * 132);
   CHECK(s.metric("packed_vectors_total") == 20 * 2 * kKvHeads);
 }
 
