@@ -3,11 +3,13 @@
 
 import argparse
 import multiprocessing
+import os
 import random
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -37,6 +39,23 @@ class Times(NamedTuple):
     step_ms: float  # the median
 
 
+class Setup(NamedTuple):
+    backend: str
+    packs: bool = False
+    invariant: bool = False
+
+
+class Results(NamedTuple):
+    log_probabilities: list[list[float]]
+    times: dict[Job, Times]
+
+
+# Each mode's peer, and attnd.
+MODES = {
+    "default": (Setup("FLASH_ATTN"), Setup("CUSTOM")),
+    "packed": (Setup("FLASH_ATTN"), Setup("CUSTOM", packs=True)),
+    "invariant": (Setup("FLASH_ATTN", invariant=True), Setup("CUSTOM", invariant=True)),
+}
 JOBS = [Job(1, 1, 1024, 256), Job(1, 1, 32768, 256), Job(64, 1, 2048, 256)]
 JOBS += [Job(8, 16, 1024, 1024), Job(8, 16, 8192, 512)]
 
@@ -76,37 +95,46 @@ def randomise(model: torch.nn.Module) -> None:
         weight.data.normal_(*((1, 0.1) if weight.ndim == 1 else (0, 0.02)))
 
 
-def measure(backend: str, folder: str, packs: bool) -> tuple[list[list[float]], list[Times]]:
+def measure(setup: Setup, folder: str) -> Results:
+    """Batch invariance slows the whole model, so it has only the last job."""
     random.seed(0)
     settings = {"dtype": "bfloat16", "max_num_seqs": 128, "max_num_batched_tokens": 8192}
-    settings |= {"additional_config": {"attnd_pack": packs}}
-    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, attention_backend=backend, **settings)
+    settings |= {"additional_config": {"attnd_pack": setup.packs}}
+    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, attention_backend=setup.backend, **settings)
     llm.apply_model(randomise)
     time_job(llm, Job(2, 4, 512, 8))  # to warm up
-    return log_probabilities(llm, Job(8, 4, 2048, 8)), [time_job(llm, job) for job in JOBS]
+    scores = log_probabilities(llm, Job(8, 4, 2048, 8))
+    return Results(scores, {job: time_job(llm, job) for job in (JOBS[-1:] if setup.invariant else JOBS)})
+
+
+@cache
+def results_of(setup: Setup) -> Results:
+    """From a process of its own."""
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(setup.invariant))
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        CONFIG.save_pretrained(folder)
+        return pool.submit(measure, setup, folder).result()
+
+
+def report(mode: str, peer: Results, own: Results) -> None:
+    want, got = torch.tensor(peer.log_probabilities), torch.tensor(own.log_probabilities)
+    error, spread = (got - want).std(), want.std(0).mean()
+    if not error < spread / 5:
+        raise SystemExit(f"{mode}: log-probabilities differ by {error:.3f}, and by only {spread:.3f} between prompts")
+    for job, (rate, step_ms) in own.times.items():
+        peers = peer.times[job]
+        rates = f"{peers.tokens_a_second:,.1f} | {rate:,.1f} | {rate / peers.tokens_a_second:.3f}"
+        print("| {} | {} x {}, {:,}, {:,} |".format(mode, *job), rates, f"| {peers.step_ms:.2f} | {step_ms:.2f} |")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="VLLM_BATCH_INVARIANT=1 applies to both backends.")
-    parser.add_argument("--pack", action="store_true", help="give attnd a packed cache")
-    packs = parser.parse_args().pack
-    results = []
-    with tempfile.TemporaryDirectory() as folder:
-        CONFIG.save_pretrained(folder)
-        for backend in "FLASH_ATTN", "CUSTOM":
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results.append(process.submit(measure, backend, folder, packs).result())
-
-    (want, peers), (got, ours) = results
-    error, spread = (torch.tensor(got) - torch.tensor(want)).std(), torch.tensor(want).std(0).mean()
-    print(f"Log-probabilities differ by {error:.3f} between the backends, and by {spread:.3f} between prompts.")
-    print("| Prompts x samples, in, out | FA3: tokens/s | attnd | Ratio | FA3: ms a step | attnd |")
-    print("|---" + "|---:" * 5 + "|")
-    for job, peer, own in zip(JOBS, peers, ours, strict=True):
-        rates = f"{peer.tokens_a_second:,.1f} | {own.tokens_a_second:,.1f} | {own[0] / peer[0]:.3f}"
-        print("| {} x {}, {:,}, {:,} |".format(*job), rates, f"| {peer.step_ms:.2f} | {own.step_ms:.2f} |")
-    if not error < spread / 5:
-        raise SystemExit("the two backends do not agree")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MODES, default=MODES, help="the modes to run")
+    results = {mode: [results_of(setup) for setup in MODES[mode]] for mode in parser.parse_args().only}
+    print("| Mode | Prompts x samples, in, out | FA3: tokens/s | attnd | Ratio | FA3: ms a step | attnd |")
+    print("|---|---" + "|---:" * 5 + "|")
+    for mode, pair in results.items():
+        report(mode, *pair)
 
 
 if __name__ == "__main__":

@@ -121,6 +121,13 @@ def test_batch_invariance_gives_attention_the_same_bits_in_decode_and_prefill(se
 
 
 @needs_gpu
+def test_batch_invariance_in_graphs(serve, monkeypatch):
+    """In bf16, vLLM then captures the model without compiling it."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert serve(seeded("qwen3"), dtype="bfloat16").error(prompts(300, 1, 70), n=2) < 8 * TOLERANCE
+
+
+@needs_gpu
 @pytest.mark.parametrize("graphs", ["FULL", "PIECEWISE", "FULL_DECODE_ONLY"])
 def test_graphs(serve, graphs):
     served = serve(seeded("qwen3"), compilation_config={"cudagraph_mode": graphs})
