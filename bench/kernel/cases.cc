@@ -40,17 +40,9 @@ std::vector<Case> decode_cases() {
 }
 
 std::vector<Case> gpu_cases() {
-  std::vector<Case> cases = decode_cases();
-  cases.push_back({.name = "forks-16", .groups = {"forks"}, .rows = rows(16, 16384 + 64), .shared = 16384});
-
-  for (Case shape : std::vector(cases)) {
-    if (shape.kv_bytes() < 128U << 20 && shape.shared == 0) continue;
-    shape.name = "invariant-" + shape.name;
-    shape.groups = {"invariant"};
-    shape.batch_invariant = true;
-    cases.push_back(shape);
-  }
-
+  const Case forks = {.name = "forks-16", .groups = {"forks"}, .rows = rows(16, 16384 + 64), .shared = 16384};
+  const Case long_extend = {
+      .name = "extend-2048", .groups = {"extend"}, .rows = rows(1, 16384, 2048), .compute_bound = true};
   const Case ragged_extend = {.name = "extend-ragged",
                               .groups = {"extend"},
                               .rows = random_rows(19, 6165),
@@ -61,24 +53,35 @@ std::vector<Case> gpu_cases() {
   token_pages.name += "-page-1";
   token_pages.page_size = 1;
 
-  cases.insert(cases.end(),
-               {{.name = "forks-1", .groups = {"forks"}, .rows = rows(1, 65536 + 64), .shared = 65536},
-                {.name = "forks-8", .groups = {"forks"}, .rows = rows(8, 65536 + 64), .shared = 65536},
-                {.name = "heads-64-8", .groups = {"layout"}, .rows = rows(32, 4096), .q_heads = 64},
-                {.name = "heads-32-1", .groups = {"layout"}, .rows = rows(1, 131072), .kv_heads = 1},
-                {.name = "dim-64", .groups = {"layout"}, .rows = rows(8, 32768), .head_dim = 64},
-                {.name = "dim-256", .groups = {"layout"}, .rows = rows(8, 8192), .head_dim = 256},
-                {.name = "f16", .groups = {"layout"}, .rows = rows(8, 16384), .dtype = DType::kF16},
-                {.name = "page-1", .groups = {"layout"}, .rows = rows(8, 16384), .page_size = 1},
-                {.name = "fp8-1x16384", .groups = {"fp8"}, .rows = rows(1, 16384), .fp8 = true},
-                {.name = "fp8-32x4096", .groups = {"fp8"}, .rows = rows(32, 4096), .fp8 = true},
-                {.name = "draft-2", .groups = {"draft"}, .rows = rows(32, 4096, 2)},
-                {.name = "draft-4", .groups = {"draft"}, .rows = rows(32, 4096, 4)},
-                {.name = "draft-8", .groups = {"draft"}, .rows = rows(32, 4096, 8)},
-                {.name = "window-4096", .groups = {"window"}, .rows = rows(8, 65536), .window = 4096},
-                {.name = "extend-2048", .groups = {"extend"}, .rows = rows(1, 16384, 2048), .compute_bound = true},
-                ragged_extend,
-                token_pages});
+  std::vector<Case> cases = decode_cases();
+  std::vector<Case> invariant = {forks, long_extend, ragged_extend};
+  std::ranges::copy_if(cases, std::back_inserter(invariant),
+                       [](const Case& shape) { return shape.kv_bytes() >= 128U << 20; });
+  for (Case shape : invariant) {
+    shape.name = "invariant-" + shape.name;
+    shape.groups = {"invariant"};
+    shape.batch_invariant = true;
+    cases.push_back(shape);
+  }
+
+  cases.insert(cases.end(), {forks,
+                             {.name = "forks-1", .groups = {"forks"}, .rows = rows(1, 65536 + 64), .shared = 65536},
+                             {.name = "forks-8", .groups = {"forks"}, .rows = rows(8, 65536 + 64), .shared = 65536},
+                             {.name = "heads-64-8", .groups = {"layout"}, .rows = rows(32, 4096), .q_heads = 64},
+                             {.name = "heads-32-1", .groups = {"layout"}, .rows = rows(1, 131072), .kv_heads = 1},
+                             {.name = "dim-64", .groups = {"layout"}, .rows = rows(8, 32768), .head_dim = 64},
+                             {.name = "dim-256", .groups = {"layout"}, .rows = rows(8, 8192), .head_dim = 256},
+                             {.name = "f16", .groups = {"layout"}, .rows = rows(8, 16384), .dtype = DType::kF16},
+                             {.name = "page-1", .groups = {"layout"}, .rows = rows(8, 16384), .page_size = 1},
+                             {.name = "fp8-1x16384", .groups = {"fp8"}, .rows = rows(1, 16384), .fp8 = true},
+                             {.name = "fp8-32x4096", .groups = {"fp8"}, .rows = rows(32, 4096), .fp8 = true},
+                             {.name = "draft-2", .groups = {"draft"}, .rows = rows(32, 4096, 2)},
+                             {.name = "draft-4", .groups = {"draft"}, .rows = rows(32, 4096, 4)},
+                             {.name = "draft-8", .groups = {"draft"}, .rows = rows(32, 4096, 8)},
+                             {.name = "window-4096", .groups = {"window"}, .rows = rows(8, 65536), .window = 4096},
+                             long_extend,
+                             ragged_extend,
+                             token_pages});
   for (Case shape : std::vector(cases)) {
     if (shape.cache_dtype() != DType::kBF16 || shape.page_size == 1 || shape.batch_invariant) continue;
     shape.name = "packed-" + shape.name;

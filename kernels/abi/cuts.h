@@ -2,7 +2,8 @@
 // from nothing, and the query's result is their left fold. So its bits are the same whichever items have the pieces.
 //
 // The first two pieces have 512 positions, so that a short row still has several blocks. Then they have 1,024, up to
-// 16,384. From there on each doubling of the position has eight, so that a long row has few to fold.
+// 16,384, and 2,048, up to 131,072. From there on each doubling of the position has 32. Longer pieces would be fewer to
+// fold, but would divide less evenly among the blocks.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +15,7 @@ namespace attnd::abi {
 
 // Each of these is of the piece that has `position`.
 constexpr uint32_t piece_shift(uint32_t position) {
-  return position < 1024 ? 9 : std::max<uint32_t>(std::bit_width(position), 14) - 4;
+  return position < 1024 ? 9 : position < 16384 ? 10 : std::max<uint32_t>(std::bit_width(position), 17) - 6;
 }
 
 constexpr uint32_t piece_begin(uint32_t position) { return position & ~0U << piece_shift(position); }
@@ -22,7 +23,7 @@ constexpr uint32_t piece_end(uint32_t position) { return piece_begin(position) +
 
 constexpr uint32_t piece_number(uint32_t position) {
   const uint32_t shift = piece_shift(position);
-  return (position >> shift) + (shift == 9 ? 0 : 1 + 8 * (shift - 10));
+  return (position >> shift) + (shift < 11 ? shift - 9 : 9 + 32 * (shift - 11));
 }
 
 // How many pieces have any of [begin, end), which must not be empty.

@@ -35,8 +35,8 @@ struct Stage {
 // no fence. Arithmetic never gives this NaN.
 constexpr uint32_t kUnwritten = ~0U;
 
-// What a block's Folds take: the sums of the most queries, and a denominator for each of the four lanes that have one.
-constexpr size_t fold_floats(uint32_t padded_dim) { return size_t{abi::kWideQueries} * (padded_dim + 8); }
+// What a block's Folds take: the sums of the most queries.
+constexpr size_t fold_floats(uint32_t padded_dim) { return size_t{abi::kWideQueries} * padded_dim; }
 
 struct Scratch {
   // By the command's slot, and then by partial result.

@@ -9,7 +9,7 @@ class Deadline {
  public:
   // Ends the kernel with an error once about a minute has passed.
   ATTND_DEVICE void check() const {
-    if (seconds() - start_ > kSeconds) __trap();
+    if (uniform(seconds() - start_) > kSeconds) __trap();
   }
 
  private:

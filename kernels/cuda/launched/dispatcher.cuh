@@ -51,6 +51,7 @@ class PlanDispatcher {
       while (!__all_sync(kAllLanes, queue_.is_done_before(tasks_))) {
       }
       if (lane() == 0) add_release_gpu(counters.appended, count);
+      __syncwarp();
     }
     while (!__all_sync(kAllLanes, load_acquire_gpu(counters.appended) == plan_.appends)) deadline.check();
   }

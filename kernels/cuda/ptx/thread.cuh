@@ -24,6 +24,9 @@ ATTND_DEVICE T* from_lane(T* pointer, uint32_t lane) {
 }
 
 // Tells the compiler that a value is the same in every lane, so that it may live in a uniform register.
+//
+// One shuffle or vote in a branch that ptxas cannot prove uniform makes it distrust the role's whole loop. The code is
+// then a third longer, and has BRA.DIV in it. So a spin that any lane can leave alone votes on when to leave.
 ATTND_DEVICE uint32_t uniform(uint32_t value) { return from_lane(value, 0); }
 
 // Volatile, or the compiler would lift all that follows from it out of a role's endless loop, and run out of registers.
@@ -34,9 +37,10 @@ ATTND_DEVICE uint32_t thread_in_block() {
 }
 
 ATTND_DEVICE uint32_t lane() { return thread_in_block() % kLanes; }
-ATTND_DEVICE uint32_t warp() { return thread_in_block() / kLanes % kWarps; }
-ATTND_DEVICE uint32_t warpgroup() { return uniform(thread_in_block() / kWarpgroupThreads); }
 ATTND_DEVICE uint32_t thread_in_warpgroup() { return thread_in_block() % kWarpgroupThreads; }
+// The whole warp must call these two.
+ATTND_DEVICE uint32_t warp() { return uniform(thread_in_block() / kLanes % kWarps); }
+ATTND_DEVICE uint32_t warpgroup() { return uniform(thread_in_block() / kWarpgroupThreads); }
 
 // Each lane writes its word of a struct.
 template <typename T>

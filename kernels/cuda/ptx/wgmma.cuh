@@ -12,10 +12,8 @@ namespace attnd::cuda {
 // Describes vectors in shared memory that are laid out by abi::swizzled_offset.
 class Descriptor {
  public:
-  // Unless the address is known to be uniform, each product waits for its own move to a uniform register.
   ATTND_DEVICE Descriptor(const void* tile, uint32_t vector_bytes)
-      : low_(uniform(shared_address(tile) / 16 | kColumnBlockBytes / 16 << 16)),
-        high_(8 * vector_bytes / 16 | kSwizzle128) {}
+      : low_(shared_address(tile) / 16 | kColumnBlockBytes / 16 << 16), high_(8 * vector_bytes / 16 | kSwizzle128) {}
 
   ATTND_DEVICE uint64_t at(uint32_t offset) const { return uint64_t{high_} << 32 | (low_ + offset / 16); }
 

@@ -106,6 +106,7 @@ class Dispatcher {
     const uint32_t next = item.next;
     const Owner owner = owners_.choose<V>(item);
     const uint32_t tiles = item.op == abi::Op::kAttend ? tiles_of<V>(item) : 0;
+    if (borrows_slots<V>(item)) guessed_tiles_ = 0;  // its tiles go to other slots
     if (lane() == 0) {
       task.command = command_.number();
       task.plan = plan;

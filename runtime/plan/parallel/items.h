@@ -24,17 +24,17 @@ ATTND_PHASE uint32_t results_of(const State& s, uint32_t p) {
 
 template <typename Team>
 ATTND_PHASE void assign_scratch(const State& s) {
-  const bool is_invariant = s.limits.batch_invariant;
-  if (is_invariant) Team::for_each(s.part_count, [&](uint32_t p) { s.parts[p].results = results_of(s, p); });
+  if (s.limits.batch_invariant) {
+    Team::for_each(s.part_count, [&](uint32_t p) { s.parts[p].results = results_of(s, p); });
+  }
   Team::for_each(s.part_count, [&](uint32_t p) {
     Part& part = s.parts[p];
-    if (!is_invariant) part.results = part.items;
     const uint32_t head = p - s.first_parts[part.segment];  // if it has a parent, it has one slice
     uint32_t root = p;
     uint32_t before = 0;
     for (uint32_t above = s.segments[part.segment].parent; above != abi::kNone; above = s.segments[above].parent) {
       root = s.first_parts[above] + head;
-      before += is_invariant ? s.parts[root].results : s.parts[root].items;
+      before += s.parts[root].results;
     }
     part.root = root;
     part.before = before;

@@ -48,10 +48,8 @@ ATTND_PHASE void deal(const State& s) {
   }
 }
 
-// Late rows are cut only once their positions are known, and then not where batch invariance needs it.
-ATTND_PHASE bool can_cut(const State& s, uint32_t p) {
-  if (!s.limits.batch_invariant) return true;
-  const abi::Item item = item_of(s, p);
+// Under batch invariance. Late rows are cut only once their positions are known, and then not where it needs it.
+ATTND_PHASE bool can_cut_in_pieces(const State& s, const abi::Item& item) {
   return !s.limits.is_late && item.queries <= s.liberties.most_cut_queries && abi::piece_end(item.begin) < item.end;
 }
 
@@ -61,9 +59,10 @@ ATTND_PHASE uint32_t keep_whole_parts(const State& s, uint32_t block, uint64_t m
   uint32_t* link = &s.first_whole[block];
   for (uint32_t p = *link; p != abi::kNone; p = s.parts[p].next) {
     Part& part = s.parts[p];
-    if (load + (can_cut(s, p) ? part.cost : part.cost / 2) > most_cost) continue;
+    const bool can_cut = !s.limits.batch_invariant || can_cut_in_pieces(s, item_of(s, p));
+    if (load + (can_cut ? part.cost : part.cost / 2) > most_cost) continue;
     load += part.cost;
-    part.items = 1;
+    part.items = part.results = 1;
     part.block = block;
     *std::exchange(link, &part.next) = p;
   }
@@ -82,8 +81,9 @@ ATTND_PHASE uint32_t nearest_start(const State& s, uint32_t at) {
   uint32_t above = below + tile_cost;
   if (s.limits.batch_invariant) {
     const uint32_t position = position_at(s, item, cost);
-    const uint32_t begin = can_cut(s, p) ? abi::piece_begin(position) : 0;
-    const uint32_t end = can_cut(s, p) ? abi::piece_end(position) : item.end;
+    const bool can_cut = can_cut_in_pieces(s, item);
+    const uint32_t begin = can_cut ? abi::piece_begin(position) : 0;
+    const uint32_t end = can_cut ? abi::piece_end(position) : item.end;
     below = begin <= item.begin ? 0 : s.limits.tiles_in(item.begin, begin) * tile_cost;
     above = std::min(s.limits.tiles_in(item.begin, end) * tile_cost, s.parts[p].cost);
   }
@@ -114,7 +114,9 @@ ATTND_PHASE void balance(State& s) {
   Team::prefix_sums(blocks, s.ranks,
                     [&](uint32_t block) { return s.room_starts[block] < s.room_starts[block + 1] ? 1U : 0U; });
   Team::for_each(s.part_count, [&](uint32_t p) {
-    if (on_line(p) > 0) s.parts[p].items = rank_at(s, s.part_starts[p + 1] - 1) - rank_at(s, s.part_starts[p]) + 1;
+    if (on_line(p) == 0) return;
+    Part& part = s.parts[p];
+    part.items = part.results = rank_at(s, s.part_starts[p + 1] - 1) - rank_at(s, s.part_starts[p]) + 1;
   });
 }
 

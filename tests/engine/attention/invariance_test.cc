@@ -77,6 +77,31 @@ TEST_CASE("A token has the same bits in a prefill, in a chunk and alone", "[inva
   }
 }
 
+// On a GPU, a wide item that folds takes slots out of the tile rings, and the items after it must find them again.
+TEST_CASE("Rows keep their bits where each block has items of every kind", "[invariance][extend]") {
+  Scheduler s({.kv_heads = 1, .head_dim = GENERATE(64U, 128U), .batch_invariant = true});
+  s.fill(0, 1100);
+  const Rows kinds = {{0, 90}, {0, 240}, {0, 0, 17}, {0, 500, 17}, {0, 700, 17}, {0, 1010, 17}};
+  std::vector<std::pair<Tokens, Reply>> alone;
+  for (const TestRow& row : kinds) {
+    const Tokens data = s.draw(row.tokens, 4);
+    alone.emplace_back(data, s.step({row}, {.mode = Mode::kAttendOnly, .group = 4, .data = data}));
+  }
+
+  Rows rows;
+  Tokens data;
+  Values out;
+  for (uint32_t fork = 1; fork <= 600; ++fork) {
+    const uint32_t kind = s.random().between(0, kinds.size() - 1);
+    s.fork(0, {fork});
+    rows.push_back(
+        {.sequence = fork, .position = kinds[kind].position, .tokens = kinds[kind].tokens, .unchecked = true});
+    data = std::move(data) + alone[kind].first;
+    out = std::move(out) + alone[kind].second.out;
+  }
+  check_same_bits(s.step(rows, {.mode = Mode::kAttendOnly, .group = 4, .data = data}).out, out);
+}
+
 TEST_CASE("A row has the same bits wherever its pages lie", "[invariance][scheduler-pages]") {
   const uint32_t page_size = GENERATE(1, 16);
   const uint32_t pages = 4096 / page_size;

@@ -12,12 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnd import BadPosition, EngineError, Malformed
 from attnd.ops import Attention, attend_varlen
 
-CUTS = [
-    512,
-    *range(1024, 16384, 1024),
-    *(eighths << shift for shift in (11, 12, 13) for eighths in range(8, 16)),
-    131072,
-]
+CUTS = [512, *range(1024, 16384, 1024), *range(16384, 131072 + 1, 2048)]
 SINKS = torch.tensor([-1.0, 3], device=BACKEND)
 
 

@@ -9,9 +9,15 @@ namespace attnd::cuda {
 struct Consumer {
   uint32_t number;
 
-  ATTND_DEVICE void sync() const { sync_at(kFirstSync + number, kWarpgroupThreads); }
+  // At the barrier that has its warpgroup's number.
+  static ATTND_DEVICE void sync() { sync_at(thread_in_block() / kWarpgroupThreads, kWarpgroupThreads); }
 
-  static constexpr uint32_t kFirstSync = 1;
+  // Consumers that share an item take turns to start their products, so that one weighs while the other multiplies.
+  // Left alone, they may fall into step and stay there, which is up to a fifth slower.
+  ATTND_DEVICE void wait_for_turn() const { sync_at(kFirstTurn + number, kConsumers * kWarpgroupThreads); }
+  ATTND_DEVICE void pass_turn() const { arrive_at(kFirstTurn + (number ^ 1), kConsumers * kWarpgroupThreads); }
+
+  static constexpr uint32_t kFirstTurn = 1 + kConsumers;
 };
 
 }  // namespace attnd::cuda

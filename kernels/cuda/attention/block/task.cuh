@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attnd/kernels/abi/command.h"
+#include "attnd/kernels/abi/cuts.h"
 #include "attnd/kernels/cuda/attention/context.h"
 #include "attnd/kernels/cuda/ptx/barrier.cuh"
 
@@ -148,22 +149,20 @@ class TaskQueue {
   // For the retirer: visits each task as it is posted, until the launch ends.
   template <typename Visit>
   ATTND_DEVICE void watch(Visit visit) {
-    follow([&](Task& task) { return visit(task), true; });
+    for (uint32_t count = 0;; ++count) {
+      Task& task = tasks_[count % kDepth];
+      task.posted.wait(parity_of(count));
+      if (uniform(task.ends_launch)) return;
+      visit(task);
+    }
   }
 
   // For the readers: the same, and says when this warp is done with each.
   template <typename Run>
   ATTND_DEVICE void read(Run run) {
-    read_in_turns([&](Task& task) { return run(task), true; });
-  }
-
-  // The same for a reader that may take several turns at a task. Each returns whether it was the last.
-  template <typename Turn>
-  ATTND_DEVICE void read_in_turns(Turn turn) {
-    follow([&](Task & task) __attribute__((always_inline)) {
-      const bool is_done = turn(task);
-      if (is_done) task.done.arrive_as_warp();
-      return is_done;
+    watch([&](Task & task) __attribute__((always_inline)) {
+      run(task);
+      task.done.arrive_as_warp();
     });
   }
 
@@ -172,16 +171,6 @@ class TaskQueue {
 
   static ATTND_DEVICE uint32_t parity_of(uint32_t count) { return count / kDepth % 2; }
 
-  template <typename Turn>
-  ATTND_DEVICE void follow(Turn turn) {
-    for (uint32_t count = 0;;) {
-      Task& task = tasks_[count % kDepth];
-      task.posted.wait(parity_of(count));
-      if (uniform(task.ends_launch)) return;
-      count += turn(task);
-    }
-  }
-
   Task tasks_[kDepth];
 };
 
@@ -189,6 +178,13 @@ class TaskQueue {
 template <typename V>
 ATTND_DEVICE uint32_t tiles_of(const abi::Item& item) {
   return (item.end - 1) / V::kTileTokens - item.begin / V::kTileTokens + 1;
+}
+
+// Whether the item keeps its fold in a slot of each tile ring. A wide one's tiles already take most of L2's bandwidth.
+template <typename V>
+ATTND_DEVICE bool borrows_slots(const abi::Item& item) {
+  return V::kLendsSlots && item.cuts == abi::Cuts::kFolded && item.queries > abi::kNarrowQueries &&
+         abi::piece_end(item.begin) < item.end;
 }
 
 }  // namespace attnd::cuda

@@ -26,6 +26,9 @@ class Throttle {
     if (lane() == 0) recent_ = keys.full.address() | keys.parity;
   }
 
+  // For when the next tiles may take the slots of the last ones.
+  ATTND_DEVICE void forget_tiles() { recent_ = 0; }
+
   ATTND_DEVICE void end_command() { tiles_ = ticket_ = 0; }
 
  private:

@@ -40,6 +40,9 @@ struct Variant {
   static constexpr uint32_t kKeySlots = !kWidens && kDim == 256 ? 2 : kValueSlots;
   static constexpr uint32_t kFP8Slots = kDim == 256 ? 3 : 4;
 
+  // Whether a slot holds a consumer's sums, and each ring can do without one.
+  static constexpr bool kLendsSlots = !kConverts && kDim <= 128;
+
   // Where in its slot the loader puts a run of a tile that starts at `token`.
   static constexpr uint32_t landing_offset(uint32_t token) {
     constexpr uint32_t kHalf = kTileTokens / 2;

@@ -16,8 +16,18 @@ namespace attnd::cuda {
 template <typename V>
 struct Products {
   typename Softmax<V>::Scores scores;
-  typename Softmax<V>::Weights weights = {};
-  typename Softmax<V>::Sums sums = {};
+  typename Softmax<V>::Weights weights;
+  typename Softmax<V>::Sums sums;
+
+  // The weights too, so that their registers are free until then.
+  ATTND_DEVICE void clear() {
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+#pragma unroll
+    for (uint32_t& pair : weights) pair = 0;
+    pin(sums);
+    pin(weights);
+  }
 
   // scores = queries . keys
   ATTND_DEVICE void start_scoring(const std::byte* query_tile, const std::byte* key_tile) {
@@ -64,24 +74,32 @@ struct Products {
   }
 };
 
-// What a consumer keeps between the pieces of an item.
-struct Progress {
-  uint32_t tiles = 0;  // that are done; 0 again once all are
-  float factors[2];    // of the Softmax
-};
+// For a piece that ends at `cut`, before its item does.
+template <typename V>
+ATTND_DEVICE void put_piece_aside(const Context& context, const Task& task, Consumer consumer, uint32_t cut,
+                                  const Softmax<V>& softmax, typename Softmax<V>::Sums& sums, Fold<V>& fold) {
+  const abi::Item& item = task.item;
+  Denominator totals[] = {softmax.total(0), softmax.total(1)};
+  const uint32_t pieces_before = abi::pieces_in(item.begin, cut) - 1;
+  if (item.cuts == abi::Cuts::kApart) {
+    write_partials<V>(context, task, consumer, item.partial + pieces_before * item.stride, totals, sums);
+  } else if (Share(task, consumer).in_warp() != 0) {
+    pieces_before == 0 ? fold.start_with(totals, sums) : fold.add(totals, sums);
+  }
+}
 
-// Does the item's next piece. Without cuts, it is one piece.
 template <typename V, typename KeyReader, typename ValueReader>
 ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer consumer, std::byte* query_tile,
-                         KeyReader& keys, ValueReader& values, Progress& progress) {
+                         KeyReader& keys, ValueReader& values) {
   const abi::Item& item = task.item;
   Softmax<V> softmax(task, consumer);
   const Owner owner = uniform(task.owner);
   const uint32_t releases = owner == kBoth ? 1 : kConsumers;
-  uint32_t start = uniform(item.begin / V::kTileTokens + progress.tiles) * V::kTileTokens;
-  const uint32_t end = uniform(item.cuts == abi::Cuts::kNone ? item.end : min(item.end, abi::piece_end(start)));
-  keys.seek(task, progress.tiles);
-  values.seek(task, progress.tiles);
+  const uint32_t end = uniform(item.end);
+  uint32_t start = uniform(item.begin) / V::kTileTokens * V::kTileTokens;
+  uint32_t cut = uniform(item.cuts == abi::Cuts::kNone ? 0 : abi::piece_end(start));  // the next, or 0
+  keys.seek(task);
+  values.seek(task);
   const bool is_dry_run = V::kOnViews && uniform(task.is_dry_run);
   const auto release = [&](auto& ring) {
     if (!is_dry_run) ring.release(releases);
@@ -96,61 +114,71 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   };
 
   // The queries.
-  const bool is_first = uniform(progress.tiles == 0);
-  if (is_first) {
-    float units[2] = {1, 1};
-    if (!is_dry_run) QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(units);
-    for (uint32_t half = 0; half < 2; ++half) progress.factors[half] = Softmax<V>::factor_of(task.step, units[half]);
-    consumer.sync();
-    if (task.starts_command) mark<V>(context, abi::kQueriesIn);
+  float units[2] = {1, 1};
+  if (!is_dry_run) QueryLoader<V>(context, task, Share(task, consumer), query_tile).load(units);
+  softmax.scale_by(units);
+  Consumer::sync();
+  if (task.starts_command) mark<V>(context, abi::kQueriesIn);
+
+  Fold<V> fold(context, consumer);
+  if (borrows_slots<V>(item)) {
+    std::byte* const slots[] = {keys.borrow(), values.borrow()};
+    fold.move_to(consumer.number == 0 ? slots[0] : slots[1]);
   }
-  softmax.scale_by(progress.factors);
 
   // The first tile's scores.
   Products<V> products;
+  products.clear();
   const std::byte* first_keys = acquire(keys, start);
-  if (is_first && task.starts_command) mark<V>(context, abi::kFirstKeysIn);
+  if (task.starts_command) mark<V>(context, abi::kFirstKeysIn);
   products.start_scoring(query_tile, first_keys);
   products.finish();
   release(keys);
 
   // Each later tile is scored right behind the sum of the one before. While it is weighed, the tensor cores are the
   // other consumer's.
-  for (;; start += V::kTileTokens) {
+  for (;;) {
     softmax.weigh(products.scores, start, products.weights, products.sums);
     if (start + V::kTileTokens >= end) break;
 
+    if (owner == kBoth) consumer.wait_for_turn();
     products.start_summing(acquire(values, start));
-    products.start_scoring(query_tile, acquire(keys, start + V::kTileTokens));
+    start += V::kTileTokens;
+    products.start_scoring(query_tile, acquire(keys, start));
+    if (owner == kBoth) consumer.pass_turn();
     wait_for_products<1>();  // the sum
     release(values);
     products.finish();
     release(keys);
+
+    if (start == cut) [[unlikely]] {
+      put_piece_aside<V>(context, task, consumer, cut, softmax, products.sums, fold);
+      softmax.restart();
+      products.clear();
+      cut = abi::piece_end(cut);
+    }
   }
 
-  // The last tile's sum, while the fold of the pieces before is fetched.
-  const bool is_last = end == uniform(item.end);
-  const bool is_apart = uniform(item.cuts == abi::Cuts::kApart);
-  const bool folds = uniform(!is_apart && !(is_first && is_last) && Share(task, consumer).in_warp() != 0);
-  Fold<V> fold(context, consumer);
-  if (folds && !is_first) fold.fetch();
+  // The last tile's sum.
   products.start_summing(acquire(values, start));
   products.finish_sum();
   release(values);
-  Denominator totals[] = {softmax.total(0), softmax.total(1)};
-  if (folds) fold.add(totals, products.sums);
+  mark<V>(context, abi::kStreamed);
 
   // The results.
-  progress.tiles = is_last ? 0 : end / V::kTileTokens - item.begin / V::kTileTokens;
-  if (is_last) {
-    mark<V>(context, abi::kStreamed);
-    consumer.sync();  // every warp's products have finished with the query tile
-  } else if (!is_apart) {
-    return;
+  Denominator totals[] = {softmax.total(0), softmax.total(1)};
+  if (item.cuts == abi::Cuts::kFolded && abi::piece_end(item.begin) < end) [[unlikely]] {
+    if (Share(task, consumer).in_warp() != 0) fold.add(totals, products.sums);
+    if (borrows_slots<V>(item)) {
+      show_shared_to_async_proxy();
+      keys.give_back();
+      values.give_back();
+    }
   }
+  Consumer::sync();  // every warp's products have finished with the query tile
   if (item.partial == abi::kNone) return write_outputs<V>(context, task, consumer, totals, products.sums, query_tile);
-  const uint32_t result = is_apart ? abi::pieces_in(item.begin, end) - 1 : 0;
-  write_partials<V>(context, task, consumer, item.partial + result * item.stride, totals, products.sums);
+  const uint32_t last_result = item.partial + (abi::results_of(item) - 1) * item.stride;
+  write_partials<V>(context, task, consumer, last_result, totals, products.sums);
 }
 
 }  // namespace attnd::cuda

@@ -24,60 +24,66 @@ struct FoldStep {
 // The last step of any way to a result. It drops the sign of a zero.
 ATTND_DEVICE float normalised(float sum, float factor) { return __fmaf_rn(sum, factor, 0); }
 
-// A thread's share of what an attend item has folded so far. There are no registers for it while a piece is computed,
-// so it waits in scratch.
+// A thread's share of what an attend item has folded so far. There are no registers for its sums while a piece is
+// computed, so they wait in a borrowed slot, or else in scratch.
 template <typename V>
 class Fold {
  public:
-  ATTND_DEVICE Fold(const Context& context, Consumer consumer)
-      : words_(reinterpret_cast<float4*>(context.scratch.folds) +
-               (blockIdx.x * kConsumers + consumer.number) * (kQuads + 1) * kWarpgroupThreads + thread_in_warpgroup()) {
+  ATTND_DEVICE Fold(const Context& context, Consumer consumer) : context_(context), consumer_(consumer) {}
+
+  ATTND_DEVICE void move_to(std::byte* slot) { slot_ = shared_address(slot); }
+
+  ATTND_DEVICE void start_with(const Denominator (&totals)[2], const float (&sums)[V::kDim / 2]) {
+    keep(totals);
+    float4* quads = own_quads();
+#pragma unroll
+    for (uint32_t i = 0; i < kQuads; ++i) quads[i * kWarpgroupThreads] = quad_at(sums + 4 * i);
   }
 
-  // Starts to load as much as fits in the registers of a tile's scores. It is not called for an item's first piece.
-  ATTND_DEVICE void fetch() {
-    totals_ = __ldcg(at(kQuads));
-    fetch_sums(0);
-    is_empty_ = false;
-  }
-
-  // Adds a piece, whose results then become those of all pieces so far.
+  // Adds a later piece, whose results then become those of all pieces so far.
   ATTND_DEVICE void add(Denominator (&totals)[2], float (&sums)[V::kDim / 2]) {
-    const Denominator old[] = {{totals_.x, totals_.y}, {totals_.z, totals_.w}};
     FoldStep steps[2];
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
-      steps[half] = FoldStep::between(old[half].top, totals[half].top);
-      totals[half] = {fmaxf(old[half].top, totals[half].top), steps[half](old[half].sum, totals[half].sum)};
+      const uint32_t first = lane() / 4 * 4 + 2 * half;
+      const Denominator old = {from_lane(total_, first), from_lane(total_, first + 1)};
+      steps[half] = FoldStep::between(old.top, totals[half].top);
+      totals[half] = {fmaxf(old.top, totals[half].top), steps[half](old.sum, totals[half].sum)};
     }
-    __stcg(at(kQuads), {totals[0].top, totals[0].sum, totals[1].top, totals[1].sum});
+    keep(totals);
+    float4* quads = own_quads();
 #pragma unroll
     for (uint32_t i = 0; i < kQuads; ++i) {
-      if (i > 0 && i % kBatch == 0 && !is_empty_) fetch_sums(i);
-      const float4 old = sums_[i % kBatch];
+      const float4 old = quads[i * kWarpgroupThreads];
       float* own = sums + 4 * i;
       own[0] = steps[0](old.x, own[0]), own[1] = steps[0](old.y, own[1]);
       own[2] = steps[1](old.z, own[2]), own[3] = steps[1](old.w, own[3]);
-      __stcg(at(i), {own[0], own[1], own[2], own[3]});
+      quads[i * kWarpgroupThreads] = quad_at(own);
     }
   }
 
  private:
   static constexpr uint32_t kQuads = V::kDim / 8;
-  static constexpr uint32_t kBatch = V::kDim == 256 ? 4 : 8;  // loads in flight
-  static_assert(fold_floats(V::kDim) == kConsumers * kWarpgroupThreads * 4 * (kQuads + 1));
+  static constexpr uint32_t kFloats = kWarpgroupThreads * 4 * kQuads;
+  static_assert(fold_floats(V::kDim) == kConsumers * kFloats);
+  static_assert(!V::kLendsSlots || kFloats * sizeof(float) == V::kTileTokens * V::kOperandVectorBytes);
 
-  ATTND_DEVICE float4* at(uint32_t quad) const { return words_ + quad * kWarpgroupThreads; }
+  static ATTND_DEVICE float4 quad_at(const float* x) { return {x[0], x[1], x[2], x[3]}; }
 
-  ATTND_DEVICE void fetch_sums(uint32_t first) {
-#pragma unroll
-    for (uint32_t i = 0; i < kBatch; ++i) sums_[i] = __ldcg(at(first + i));
+  ATTND_DEVICE float4* own_quads() const {
+    void* scratch = context_.scratch.folds + (blockIdx.x * kConsumers + consumer_.number) * kFloats;
+    return static_cast<float4*>(slot_ != 0 ? __cvta_shared_to_generic(slot_) : scratch) + thread_in_warpgroup();
   }
 
-  float4* words_;
-  bool is_empty_ = true;
-  float4 totals_ = {kEmptyDenominator.top, 0, kEmptyDenominator.top, 0};
-  float4 sums_[kBatch] = {};
+  ATTND_DEVICE void keep(const Denominator (&totals)[2]) {
+    const Denominator own = lane() % 4 < 2 ? totals[0] : totals[1];
+    total_ = lane() % 2 == 0 ? own.top : own.sum;
+  }
+
+  const Context& context_;
+  Consumer consumer_;
+  uint32_t slot_ = 0;
+  float total_ = 0;  // each of a row's four lanes has one word of the two denominators
 };
 
 }  // namespace attnd::cuda

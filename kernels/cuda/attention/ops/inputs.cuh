@@ -60,14 +60,13 @@ class Inputs {
     for_each_word([&](Tagged& word, uint32_t i, uint32_t dim, uint32_t) {
       word = {0, from[i] != nullptr && dim < dims_ ? 0 : tag_};
     });
-    for (bool are_there = false; !are_there;) {
+    for (bool are_there = false; !__all_sync(kAllLanes, are_there);) {
       for_each_word([&](Tagged& word, uint32_t i, uint32_t dim, uint32_t part) {
         if (word.tag != tag_) word = load_relaxed_gpu(static_cast<const Tagged*>(from[i])[dim / 4 * kQuadWords + part]);
       });
       are_there = true;
       for_each_word([&](Tagged& word, auto...) { are_there &= word.tag == tag_; });
     }
-    __syncwarp();
 
 #pragma unroll
     for (uint32_t n = 0; n < kCount * kQuads; ++n) {

@@ -50,8 +50,8 @@ ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consu
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;
+    const uint32_t index = task.in_scratch<V>(context, partial + share.query_at(accumulator_row(half)));
     if (accumulator_row(half) < share.in_warp()) {
-      const uint32_t index = task.in_scratch<V>(context, partial + share.query_at(accumulator_row(half)));
       auto* denominator = reinterpret_cast<float2*>(context.scratch.denominators + index);
       if (lane() % 4 == 0) store_relaxed_gpu(*denominator, {totals[half].top, totals[half].sum});
       auto* to = reinterpret_cast<float2*>(context.scratch.sums + size_t{index} * V::kDim) + lane() % 4;

@@ -45,23 +45,31 @@ class Softmax {
 
   ATTND_DEVICE Softmax(const Task& task, Consumer consumer) : task_(task), consumer_(consumer) {
     const Share share(task, consumer);
-#pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
-      // An idle row's scores are 0. A high top makes its weights 0 too, which costs the tensor cores less power.
-      denominator_[half] = accumulator_row(half) < share.in_warp() ? kEmptyDenominator : Denominator{kExactTop, 0};
-    }
+    restart();
     halves_ = uniform((share.in_warp() + 7) / 8);
     clear_begin_ = uniform(first_seen_from(position_of(share.first + share.count - 1)));
     clear_end_ = uniform(min(task.item.end, position_of(share.first)));
   }
 
-  // `unit` is what a query in shared memory must be multiplied by. Never 0, which would turn a mask's infinity into
-  // NaN.
-  static ATTND_DEVICE float factor_of(const abi::StepArgs& step, float unit) {
-    return fmaxf(fabsf(step.scale) * unit * step.k_scale * kLog2E, FLT_MIN);
+  // `units` is what the queries in shared memory must be multiplied by.
+  ATTND_DEVICE void scale_by(const float (&units)[2]) {
+#pragma unroll
+    for (uint32_t half = 0; half < 2; ++half) {
+      // Never 0, which would turn a mask's infinity into NaN.
+      factor_[half] = fmaxf(fabsf(task_.step.scale) * units[half] * task_.step.k_scale * kLog2E, FLT_MIN);
+    }
   }
 
-  ATTND_DEVICE void scale_by(const float (&factors)[2]) { factor_[0] = factors[0], factor_[1] = factors[1]; }
+  // Forgets the tiles so far.
+  ATTND_DEVICE void restart() {
+    const uint32_t rows = Share(task_, consumer_).in_warp();
+#pragma unroll
+    for (uint32_t half = 0; half < 2; ++half) {
+      // An idle row's scores are 0. A high top makes its weights 0 too, which costs the tensor cores less power.
+      denominator_[half] = accumulator_row(half) < rows ? kEmptyDenominator : Denominator{kExactTop, 0};
+    }
+    prepares_all_ = true;
+  }
 
   // Whether the tile at `start` has a token that is new to some query, or hidden from it.
   ATTND_DEVICE bool is_edge(uint32_t start) const {
@@ -229,9 +237,9 @@ class Softmax {
   Consumer consumer_;
   // By row.
   Denominator denominator_[2];
-  float factor_[2];           // from q . k, as the tensor cores have it, to a base-2 score
-  bool prepares_all_ = true;  // while there is a soft cap, or a top is huge, as it is at first
-  uint32_t halves_;           // of the warp's rows that are not all idle: in decode, one in the first warp
+  float factor_[2];    // from q . k, as the tensor cores have it, to a base-2 score
+  bool prepares_all_;  // while there is a soft cap, or a top is huge, as it is at first
+  uint32_t halves_;    // of the warp's rows that are not all idle: in decode, one in the first warp
   // The old positions that every query sees.
   uint32_t clear_begin_;
   uint32_t clear_end_;

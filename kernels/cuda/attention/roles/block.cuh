@@ -29,7 +29,7 @@ ATTND_DEVICE void run_block(const Context& context, Prologue prologue, Dispatche
   if (group == 0) {
     shrink_registers_to<V::kProducerRegisters>();
     // A warp shares its scheduler with those of the same number, and in decode the consumers' first is the busiest.
-    switch (uniform(warp())) {
+    switch (warp()) {
       case 0: retirer(shared); break;
       case 1: dispatcher(shared); break;
       case 2: run_loader(context, shared); break;

@@ -13,27 +13,26 @@ template <typename V>
 ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const Consumer consumer) {
   TileReader keys(shared.keys());
   TileReader values(shared.values());
-  Progress progress;
+  if (consumer.number == 1) consumer.pass_turn();
 
-  // A turn for each piece. In a loop of their own, the compiler would lift more out of it than there are registers for.
-  shared.queue.read_in_turns([&](Task & task) __attribute__((always_inline)) {  // a call would serialise wgmma
+  shared.queue.read([&](Task & task) __attribute__((always_inline)) {  // a call would serialise wgmma
     const Owner owner = uniform(task.owner);
     const bool is_own = owner == consumer.number || owner == kBoth;
     const auto op = static_cast<abi::Op>(uniform(static_cast<uint32_t>(task.item.op)));
 
     if (op == abi::Op::kAppend && is_own && is_verbatim<V>(context, task.step)) {
       append_verbatim<V>(context, task);
-      return true;
+      return;
     }
     const bool appends = op == abi::Op::kAppend ? is_own : task.item.appends && task.appender == consumer.number;
-    if (appends && uniform(progress.tiles == 0)) {
+    if (appends) {
       append<V>(context, task);
       if (task.item.appends) task.appended.arrive_as_warp();
     }
 
     switch (is_own ? op : abi::Op::kNothing) {
       case abi::Op::kAttend:
-        attend<V>(context, task, consumer, shared.query_tiles[consumer.number], keys, values, progress);
+        attend<V>(context, task, consumer, shared.query_tiles[consumer.number], keys, values);
         break;
       case abi::Op::kMerge: merge<V>(context, task, consumer); break;
       case abi::Op::kCopyPage:
@@ -49,12 +48,9 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
       default: break;
     }
 
-    if (uniform(progress.tiles != 0)) return false;
-
     if (appends) show_global_to_async_proxy();
     const bool reads = appends ? task.step.k_rd != nullptr : is_own && op == abi::Op::kRead;
     if (!V::kOnViews && reads) read_back<V>(context, task);
-    return true;
   });
 }
 

@@ -34,6 +34,12 @@ class Loader {
     uint32_t tile = 0;
     const uint32_t guessed_tiles = task.guessed_tiles;
     if (!V::kOnViews) shared_.prefetched.landed.wait(task.prefetch_parity);
+    keys_.seek(task);
+    values_.seek(task);
+    if (borrows_slots<V>(item)) {
+      keys_.lend();
+      values_.lend();
+    }
 
     source.for_each_tile([&] {
       const uint32_t start = source.start();
@@ -53,6 +59,7 @@ class Loader {
       }
       ++tile;
     });
+    if (borrows_slots<V>(item)) throttle_.forget_tiles();
   }
 
   // For a tile that is all old tokens, in runs.

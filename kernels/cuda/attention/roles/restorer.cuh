@@ -15,7 +15,7 @@ template <typename V>
 class HalfTile {
  public:
   ATTND_DEVICE HalfTile(const Context& context, const Task& task, abi::Side side, uint32_t tile_start)
-      : context_(context), task_(task), side_(side), start_(tile_start + uniform(warp()) % 2 * (V::kTileTokens / 2)) {
+      : context_(context), task_(task), side_(side), start_(tile_start + warp() % 2 * (V::kTileTokens / 2)) {
     const uint32_t position = own_position();
     page_ = position < task.item.end && position + 8 > task.item.begin
                 ? task.table_entry<V>(context, position >> context.layout.page_shift)
@@ -190,7 +190,7 @@ class HalfTile {
 
 template <typename V>
 ATTND_DEVICE void run_restorer(const Context& context, Shared<V>& shared) {
-  const auto side = static_cast<abi::Side>(uniform(warp() / kWidenerWarpsASide));
+  const auto side = static_cast<abi::Side>(warp() / kWidenerWarpsASide);
   TileReader tiles(side == abi::kKey ? shared.keys() : shared.values());
   shared.queue.read([&](Task& task) {
     if (!task.loads_tiles<V>()) return;

@@ -36,7 +36,7 @@ ATTND_DEVICE void widen_tile(const std::byte* from, std::byte* to) {
 
 template <typename V>
 ATTND_DEVICE void run_widener(Shared<V>& shared) {
-  const uint32_t side = uniform(warp() / kWidenerWarpsASide);
+  const uint32_t side = warp() / kWidenerWarpsASide;
   TileReader narrow(shared.fp8(side));
   TileWriter wide(side == abi::kKey ? shared.keys() : shared.values());
   shared.queue.read([&](Task& task) {
