@@ -95,11 +95,11 @@ def invariance() -> None:
     print("| Step | Default | `batch_invariant` | x default |\n|---|---:|---:|---:|")
     steps = {
         f"{p} x {s} samples of {n:,}, with up to {own:,}": (p, s, n, own)
-        for p, s, n, own in [(8, 16, 4096, 1024), (8, 8, 16384, 2048)]
+        for p, s, n, own in [(8, 16, 4096, 1024), (8, 8, 16384, 2048), (1, 128, 131072, 256)]
     }
     decodes = (1, 1024), (1, 4096), (8, 4096), (1, 32768), (1, 50000), (1, 131072), (32, 4096), (128, 1024)
     steps |= {f"{rows} x {context:,}": (rows, 1, 0, context) for rows, context in decodes}
-    extends = (256, 16384), (1024, 16384), (2048, 14336), (4096, 0)
+    extends = (256, 16384), (1024, 16384), (2048, 14336), (256, 131072), (1024, 131072), (4096, 0)
     shapes = [(name, shape, 1) for name, shape in steps.items()]
     shapes += [(f"{new:,} after {old:,}", (1, 1, 0, old + new), new) for new, old in extends]
     for name, shape, new in shapes:

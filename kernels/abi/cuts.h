@@ -2,8 +2,8 @@
 // from nothing, and the query's result is their left fold. So its bits are the same whichever items have the pieces.
 //
 // The first two pieces have 512 positions, so that a short row still has several blocks. Then they have 1,024, up to
-// 16,384, and 2,048, up to 131,072. From there on each doubling of the position has 32. Longer pieces would be fewer to
-// fold, but would divide less evenly among the blocks.
+// 16,384, and 2,048, up to 65,536. From there on each doubling of the position has 16. Longer pieces would divide less
+// evenly among the blocks, and shorter ones would take more scratch.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ namespace attnd::abi {
 
 // Each of these is of the piece that has `position`.
 constexpr uint32_t piece_shift(uint32_t position) {
-  return position < 1024 ? 9 : position < 16384 ? 10 : std::max<uint32_t>(std::bit_width(position), 17) - 6;
+  return position < 1024 ? 9 : position < 16384 ? 10 : std::max<uint32_t>(std::bit_width(position), 16) - 5;
 }
 
 constexpr uint32_t piece_begin(uint32_t position) { return position & ~0U << piece_shift(position); }
@@ -23,7 +23,7 @@ constexpr uint32_t piece_end(uint32_t position) { return piece_begin(position) +
 
 constexpr uint32_t piece_number(uint32_t position) {
   const uint32_t shift = piece_shift(position);
-  return (position >> shift) + (shift < 11 ? shift - 9 : 9 + 32 * (shift - 11));
+  return (position >> shift) + (shift < 11 ? shift - 9 : 9 + 16 * (shift - 11));
 }
 
 // How many pieces have any of [begin, end), which must not be empty.

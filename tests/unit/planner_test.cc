@@ -228,7 +228,7 @@ TEST_CASE("Pieces are numbered in order, and end on tiles", "[planner][invarianc
     CHECK((abi::piece_number(begin) == number && abi::piece_number(last) == number));
     CHECK((abi::piece_begin(last) == begin && begin % 512 == 0));
   }
-  CHECK(abi::pieces_in(0, 131072) == 73);
+  CHECK(abi::pieces_in(0, 131072) == 57);
 }
 
 TEST_CASE("Under batch invariance, samples of any lengths read their prompt once", "[planner][invariance]") {

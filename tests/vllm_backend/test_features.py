@@ -4,6 +4,7 @@ import pytest
 import torch
 from conftest import ON_GPU
 from served import PAGE, TOLERANCE, prompts, seeded
+from vllm.logger import _print_info_once
 
 from attnd.ops import Attention, attend_varlen
 
@@ -22,6 +23,12 @@ def test_the_comparison_fails_if_rows_read_their_second_page_for_their_first(ser
 
     monkeypatch.setattr(Attention, "plan", plan_wrongly)
     assert serve(seeded("qwen3")).error(prompts(40, 1)) > 10 * TOLERANCE
+
+
+def test_one_log_line_says_that_attnd_is_in_use(serve, capfd):
+    _print_info_once.cache_clear()
+    serve(seeded("qwen3"), enforce_eager=True, beside_flash_attention=False)
+    assert capfd.readouterr().out.count("Using attnd") == 1
 
 
 def test_a_step_is_planned_once_for_all_its_layers(serve, monkeypatch):

@@ -8,7 +8,7 @@ namespace attnd::cuda {
 
 ATTND_DEVICE void retire_tasks(TaskQueue& queue) {
   queue.watch([&](Task& task) {
-    for (const Deadline deadline; !task.done.try_wait(task.parity);) deadline.check();
+    for (const Deadline deadline; !__all_sync(kAllLanes, task.done.try_wait(task.parity));) deadline.check();
     task.vacant.arrive_as_warp();
   });
 }

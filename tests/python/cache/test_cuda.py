@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import BACKEND, SHAPE, assert_close, assert_equal, attend, draw
+from support import BACKEND, SHAPE, assert_close, assert_equal, attend, draw, run_program
 
 import attnd
 from attnd import Row
@@ -164,3 +164,7 @@ def test_an_idle_engine_leaves_a_capture_alone_though_it_frees_memory(engine):
     graph.replay()
     assert_equal(doubled, 2 * v)
     assert_equal(engine.append_attend([1], q, k, v).k_rd, k)
+
+
+def test_the_import_does_not_load_the_driver():
+    run_program("assert 'libcuda.so' not in open('/proc/self/maps').read()")

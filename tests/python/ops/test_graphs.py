@@ -53,6 +53,17 @@ def test_a_replay_follows_any_step(captures_plan):
 
 
 @on_gpu
+def test_a_replay_has_the_bits_of_a_call_under_batch_invariance():
+    step = Step([*STEPS[1], (1000, 150)])
+    attention, graph = step.attention(batch_invariant=True), torch.cuda.CUDAGraph()
+    called = step.run(attention)
+    with torch.cuda.graph(graph):
+        out = step.run(attention)
+    graph.replay()
+    assert torch.equal(out, called)
+
+
+@on_gpu
 @pytest.mark.parametrize("rows", STEPS)
 def test_a_step_ends_while_other_kernels_hold_some_sms(rows):
     step = Step([(20000, 1), *((*row[:2], *(row[2] + 1, row[3])) if row[2:] else row for row in rows)], heads=(32, 8))

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnd import BadPosition, EngineError, Malformed
 from attnd.ops import Attention, attend_varlen
 
-CUTS = [512, *range(1024, 16384, 1024), *range(16384, 131072 + 1, 2048)]
+CUTS = [512, *range(1024, 16384, 1024), *range(16384, 65536, 2048), *range(65536, 131072 + 1, 4096)]
 SINKS = torch.tensor([-1.0, 3], device=BACKEND)
 
 

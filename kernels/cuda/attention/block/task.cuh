@@ -93,7 +93,7 @@ ATTND_DEVICE std::byte* side_of(const Context& context, const Task& task, uint32
   return context.pool + pool_of<V>(context).side_offset(task.step.layer, page, head, side);
 }
 
-// The consumers take turns, so that one loads its queries and writes its results while the other streams. A merge
+// The consumers alternate, so that one loads its queries and writes its results while the other streams. A merge
 // waits for other blocks, so after a narrow item it leaves the consumer whose turn is next free for the next command.
 class OwnerChooser {
  public:
