@@ -15,7 +15,7 @@ from attnd._cache import Cache
 from attnd._engine import Engine
 from attnd._errors import Malformed, UnsupportedModel
 from attnd.transformers._attention import attend
-from attnd.transformers._call import Backend, Hook, check_attended
+from attnd.transformers._call import Backend, Hook, HybridHook, check_attended
 from attnd.transformers._config import IMPLEMENTATION, ConfigView, views_of
 from attnd.transformers._generate import Override, override_generate
 from attnd.transformers._mask import make_mask
@@ -39,6 +39,7 @@ class _Attachment:
         self._model = weakref.ref(model)
         self._backend = Backend(store, {index: layer for layer, index in enumerate(decoder.layers)}, Supplies(store))
         self._attention = decoder.attention
+        self._hook = (HybridHook if decoder.is_hybrid else Hook)(self._backend)
         self._configured: list[Any] = [
             module
             for module in decoder.modules
@@ -50,8 +51,7 @@ class _Attachment:
         views = views_of(module.config for module in self._configured)
         for module in self._configured:
             module.config = views[id(module.config)]
-        hook = Hook(self._backend)
-        self._handles = [module.register_forward_pre_hook(hook, with_kwargs=True) for module in self._attention]
+        self._handles = [module.register_forward_pre_hook(self._hook, with_kwargs=True) for module in self._attention]
         self._handles += [module.register_forward_hook(check_attended, with_kwargs=True) for module in self._attention]
         if model := self._model():
             self._handles += override_generate(model, self._backend, views)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import Cache, DynamicCache, StaticCache
@@ -17,6 +17,7 @@ from attnd._errors import UnsupportedModel
 from attnd.transformers._layer import PagedLayer
 from attnd.transformers._mask import NotATensor
 from attnd.transformers._pool import Supplies
+from attnd.transformers._recurrent import spoil_states
 from attnd.transformers._sinks import Sinks
 from attnd.transformers._static import PooledCache
 from attnd.transformers._store import Store
@@ -44,6 +45,7 @@ def check_cache(past: Cache) -> None:
 
 def undo_pass(past: Cache, failed: int, columns: int) -> None:
     """Takes the new columns back from the layers before the one that failed."""
+    spoil_states(past.layers[:failed])
     if isinstance(past, PooledCache):
         return past.take_back(columns, failed)
     for index, layer in enumerate(past.layers[: failed + 1]):
@@ -118,6 +120,32 @@ class Hook:
             args and tuple(stand_in(each) if isinstance(each, _REPLACED) else each for each in args),
             {name: stand_in(each) if isinstance(each, _REPLACED) else each for name, each in kwargs.items()},
         )
+
+
+def refuse_foreign_mask(mask: object) -> NoReturn:
+    given = "no mask" if mask is None else "a prepared mask tensor"
+    raise UnsupportedModel(
+        f"attention was given {given}, but attnd needs the library to make the mask: "
+        "pass a 2D attention_mask or none; a model that still makes its own mask cannot run on attnd"
+    )
+
+
+class HybridHook(Hook):
+    """Makes the refusals that come before `attend` knows the cache, since recurrent layers have run by then."""
+
+    def __call__(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        arguments = [*args, *kwargs.values()]
+        if self._backend is not None and (past := first_of(Cache, arguments)) is not None:
+            try:
+                check_cache(past)
+                if first_of(NotATensor, arguments) is None:
+                    refuse_foreign_mask(kwargs.get("attention_mask"))
+            except UnsupportedModel:
+                spoil_states(past.layers[: min(self._backend.layers)])
+                raise
+        return super().__call__(module, args, kwargs)
 
 
 def check_attended(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from attnd._errors import UnsupportedModel
-from attnd.transformers._call import Backend, Call, DeferredCache
+from attnd.transformers._call import Backend, Call, DeferredCache, refuse_foreign_mask
 from attnd.transformers._mask import PACKED, Mask, UnsupportedMask
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,11 +24,7 @@ def checked_call(mask: object) -> Call:
             "this attention module has the config of a decoder that is attached to attnd, but was not in use then: "
             "attach again, or build a separate model from copy.copy(config)"
         )
-    given = "no mask" if mask is None else "a prepared mask tensor"
-    raise UnsupportedModel(
-        f"attention was given {given}, but attnd needs the library to make the mask: "
-        "pass a 2D attention_mask or none; a model that still makes its own mask cannot run on attnd"
-    )
+    refuse_foreign_mask(mask)
 
 
 def checked_mask(call: Call) -> Mask:

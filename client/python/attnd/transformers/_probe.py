@@ -14,9 +14,10 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from attnd._errors import AttndError, UnsupportedModel
 from attnd.transformers._call import first_of
 from attnd.transformers._layer import ORDINARY_LAYERS, PagedLayer
+from attnd.transformers._recurrent import WITHOUT_KEYS
 
 _LARGEST_HEAD = 256
-_OTHER_LAYER_TYPES = {"linear_attention": "recurrent", "mamba": "recurrent", "conv": "convolutional"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe"}
 
 
 @dataclass
@@ -24,10 +25,11 @@ class Decoder:
     """The text decoder is what gets the cache. A vision or audio tower never does."""
 
     modules: list[torch.nn.Module]
-    attention: list[torch.nn.Module]  # the innermost of those
+    attention: list[torch.nn.Module]  # the innermost of those, but for a hybrid model's recurrent ones
     layers: list[int]  # the indices in the model's cache that hold keys and values
     kv_heads: int
     head_dim: int
+    is_hybrid: bool
 
 
 @contextlib.contextmanager
@@ -72,13 +74,24 @@ def _check_config(model: PreTrainedModel) -> None:
         raise UnsupportedModel("it has cross-attention, but attnd serves decoder-only models")
     if not model.can_generate():
         raise UnsupportedModel("it is not a causal language model: load it with AutoModelForCausalLM")
-    if getattr(config, "num_kv_shared_layers", 0):
+    if getattr(config, "num_kv_shared_layers", 0) or "reuse" in (getattr(config, "kv_sharing_modes", None) or ()):
         raise UnsupportedModel("its later layers share the keys and values of earlier ones, which attnd's cannot")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        named = (
-            f"{_OTHER_LAYER_TYPES[kind]} ({kind})" if kind in _OTHER_LAYER_TYPES else kind for kind in sorted(others)
+    others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    if others & {"hybrid", "hybrid_sliding"}:
+        raise UnsupportedModel("it keeps recurrent state and keys in one cache layer, but attnd needs them apart")
+    if others:
+        raise UnsupportedModel(
+            f"it has {', '.join(sorted(others))} layers, but attnd serves only full and sliding attention"
         )
-        raise UnsupportedModel(f"it has {', '.join(named)} layers, but attnd serves only full and sliding attention")
+
+
+def _layers_with_keys(past: Cache) -> dict[int, Any]:
+    layers: list[Any] = getattr(past, "layers", [])  # a model's own kind of cache may have none
+    return {
+        index: layer
+        for index, layer in enumerate(layers)
+        if type(layer) in ORDINARY_LAYERS and layer.get_seq_length() > 0
+    }
 
 
 def _cached_layers(past: Cache | None) -> dict[int, Any]:
@@ -86,11 +99,10 @@ def _cached_layers(past: Cache | None) -> dict[int, Any]:
         raise UnsupportedModel("it returns no cache of keys and values: it is recurrent, or is not set up as a decoder")
     if type(past) is not DynamicCache:
         raise UnsupportedModel(f"it keeps its state in a {type(past).__name__}, but attnd needs a DynamicCache")
-    if others := {type(layer) for layer in past.layers}.difference(ORDINARY_LAYERS):
+    if others := {type(layer) for layer in past.layers}.difference(ORDINARY_LAYERS, WITHOUT_KEYS):
         raise UnsupportedModel(f"it caches more than keys and values, in a {others.pop().__name__}")
-    layers = {index: layer for index, layer in enumerate(past.layers) if past.get_seq_length(index) > 0}
-    if not layers:
-        raise UnsupportedModel("it puts no keys and values in its cache")
+    if not (layers := _layers_with_keys(past)):
+        raise UnsupportedModel("it puts no keys and values in its cache: it is recurrent, with no attention to serve")
     return layers
 
 
@@ -115,15 +127,22 @@ def _shape_of(model: PreTrainedModel, layers: list[Any]) -> tuple[int, int]:
 def find_decoder(model: PreTrainedModel) -> Decoder:
     """Runs the model with its own attention."""
     _check_config(model)
-    given_cache: dict[torch.nn.Module, None] = {}
+    given_cache: dict[torch.nn.Module, int] = {}  # with the number of layers that had keys by then
+    added_keys: set[torch.nn.Module] = set()
 
     def note(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if first_of(Cache, [*args, *kwargs.values()]) is not None:
-            given_cache[module] = None
+        if (past := first_of(Cache, [*args, *kwargs.values()])) is not None:
+            given_cache[module] = len(_layers_with_keys(past))
+
+    def note_keys(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        past = first_of(Cache, [*args, *kwargs.values()])
+        if past is not None and len(_layers_with_keys(past)) > given_cache[module]:
+            added_keys.add(module)
 
     with _leaving_no_trace(model), contextlib.ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(note_keys, with_kwargs=True))
         try:
             _, past = _run(model, 2)
         except Exception as error:
@@ -134,7 +153,9 @@ def find_decoder(model: PreTrainedModel) -> Decoder:
     # The outer modules make the cache themselves, so they are known by what they contain.
     modules = [module for module in model.modules() if not given_cache.keys().isdisjoint(module.modules())]
     attention = [module for module in given_cache if sum(part in given_cache for part in module.modules()) == 1]
-    return Decoder(modules, attention, list(layers), *shape)
+    if is_hybrid := any(isinstance(layer, WITHOUT_KEYS) for layer in past.layers):
+        attention = [module for module in attention if module in added_keys]
+    return Decoder(modules, attention, list(layers), *shape, is_hybrid)
 
 
 def _run_attached(model: PreTrainedModel, decoder: Decoder) -> None:

@@ -9,6 +9,7 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from attnd.transformers._call import first_of
+from attnd.transformers._recurrent import takes_any_rows
 
 # The inputs that have one row for each sequence, with their numbers of dimensions.
 _BY_ROW = {"attention_mask": 2, "position_ids": 2, "token_type_ids": 2, "inputs_embeds": 3}
@@ -50,7 +51,7 @@ def prefill_once(
 ) -> Any:
     """Runs only the first of each run of equal rows, and then forks it."""
     rows, past = len(input_ids), first_of(Cache, model_kwargs.values())
-    starts_afresh = rows > 1 and past is not None and past.get_seq_length() == 0
+    starts_afresh = rows > 1 and past is not None and past.get_seq_length() == 0 and takes_any_rows(past)
     by_row = _inputs_by_row(model_kwargs, rows) if starts_afresh else None
     is_first = torch.ones(rows, dtype=torch.bool)
     if by_row is not None and _treats_rows_alike(model):
@@ -62,7 +63,7 @@ def prefill_once(
     fewer = model_kwargs | {name: each[is_first] for name, each in by_row.items()}
     outputs = prefill(input_ids[is_first], generation_config, fewer, *args, **kwargs)
     owners = is_first.cumsum(0) - 1
-    past.batch_select_indices(owners)
+    past.reorder_cache(owners)  # the one way to choose rows that a recurrent layer has too
     for name in outputs.keys() & {"logits", "hidden_states"}:  # all that `generate` reads
         outputs[name] = _spread(outputs[name], owners)
     return outputs

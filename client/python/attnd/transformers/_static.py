@@ -11,6 +11,7 @@ from attnd._engine import Engine
 from attnd._errors import UnsupportedModel
 from attnd.transformers._mask import Mask
 from attnd.transformers._pool import Kind, Pool, Supplies
+from attnd.transformers._recurrent import WITHOUT_KEYS
 from attnd.transformers._store import check_f16_holds
 
 
@@ -68,6 +69,11 @@ class PooledCache(StaticCache):
 
 def _check(past: Cache, supplies: Supplies) -> None:
     store = supplies.store
+    if any(isinstance(layer, WITHOUT_KEYS) for layer in past.layers):
+        raise UnsupportedModel(
+            "the model has recurrent or convolutional layers, which a StaticCache on attnd cannot hold: "
+            "leave cache_implementation unset, or pass a DynamicCache"
+        )
     if not isinstance(store.cache, Engine):
         raise UnsupportedModel(
             "a StaticCache keeps its keys and values in this process, but the model is attached to a daemon: "
