@@ -1,5 +1,7 @@
 """Under each of vLLM's features, its log-probabilities on attnd are those of transformers."""
 
+import logging
+
 import pytest
 import torch
 from conftest import ON_GPU
@@ -25,10 +27,12 @@ def test_the_comparison_fails_if_rows_read_their_second_page_for_their_first(ser
     assert serve(seeded("qwen3")).error(prompts(40, 1)) > 10 * TOLERANCE
 
 
-def test_one_log_line_says_that_attnd_is_in_use(serve, capfd):
+def test_one_log_line_says_that_attnd_is_in_use(serve, monkeypatch):
+    records = []
+    monkeypatch.setattr(logging.getLogger("vllm.attnd"), "filters", [records.append])  # vLLM resets its handlers
     _print_info_once.cache_clear()
     serve(seeded("qwen3"), enforce_eager=True, beside_flash_attention=False)
-    assert capfd.readouterr().out.count("Using attnd") == 1
+    assert sum("Using attnd" in each.getMessage() for each in records) == 1
 
 
 def test_a_step_is_planned_once_for_all_its_layers(serve, monkeypatch):
