@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "attnd/kernels/abi/pool.h"
 #include "attnd/kernels/abi/ring.h"
@@ -16,14 +17,22 @@
 namespace attnd {
 
 struct BackendConfig {
-  abi::PoolLayout layout;
-  uint32_t zeroed_pages;  // pages [0, zeroed_pages) start as zeros, in every layer
+  std::vector<abi::PoolLayout> layouts;  // by layer group
+  uint64_t pool_bytes;
+  uint64_t host_pool_bytes;
+  uint32_t zeroed_pages;  // pages [0, zeroed_pages) of the one group start as zeros, in every layer
   bool poison;            // the other pages, and the partial results, start as NaN
   uint64_t first_command;
   uint32_t threads;                                    // CPU; 0 means one a core
-  std::optional<std::chrono::nanoseconds> park_after;  // CUDA; none means never
+  std::optional<std::chrono::nanoseconds> park_after;  // CUDA; none means never; 0 unless the groups' pages are alike
   bool keeps_timeline;                                 // CUDA
   int gpu;                                             // CUDA
+};
+
+struct ByteCopy {
+  std::byte* to;
+  const std::byte* from;
+  size_t bytes;
 };
 
 // Failures are thrown as std::runtime_error, with one line that names the cause. The destructor stops the consumer.
@@ -32,9 +41,11 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::string device() const = 0;
-  virtual abi::Geometry geometry() const = 0;
+  virtual abi::Geometry geometry(uint32_t layer_group) const = 0;
   virtual abi::Ring& ring() = 0;
-  virtual std::byte* arena() = 0;  // the host's copy
+  virtual std::byte* arena() = 0;      // the host's copy
+  virtual std::byte* pool() = 0;       // in device memory
+  virtual std::byte* host_pool() = 0;  // in mapped memory
 
   // One thread at a time makes these four calls.
   // Makes sure that the consumer is running. Called after each change to the ring, and again while commands are out.
@@ -74,6 +85,8 @@ class Backend {
   virtual void unpin(std::span<std::byte> pages) = 0;
   // Between any two kinds of memory; done when it returns.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  // The same for many, in any order, between the pool and mapped memory. They hold up neither steps nor `copy`.
+  virtual void copy_all(std::span<const ByteCopy> copies) = 0;
 };
 
 constexpr const char* kNoCudaBackend = "this build has no CUDA backend, as it was made without nvcc";

@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "attnd/kernels/abi/dtype.h"
 
@@ -13,10 +14,23 @@ namespace attnd {
 
 enum class BackendChoice : uint8_t { kAuto, kCuda, kCpu };
 
+struct LayerConfig {
+  uint32_t kv_heads;
+  uint32_t head_dim;   // a multiple of 4, up to 512, or 576 if it is latent
+  uint32_t v_dim = 0;  // of v and out: a multiple of 4, up to head_dim, which 0 stands for
+  // With either of these, the layer gives back the pages that it can no longer see.
+  uint32_t window = 0;  // how many positions a token sees, its own included
+  uint32_t chunk = 0;   // a token sees only the positions since the last multiple of this
+  bool latent = false;  // there is no v: the values are the first v_dim of each key
+
+  uint32_t value_dim() const { return v_dim != 0 ? v_dim : head_dim; }
+  bool operator==(const LayerConfig&) const = default;
+};
+
 struct CacheConfig {
   uint32_t layers = 1;
   uint32_t kv_heads = 8;
-  uint32_t head_dim = 128;  // a multiple of 4, up to 256
+  uint32_t head_dim = 128;  // a multiple of 4, up to 512
   DType dtype = DType::kBF16;
   uint32_t page_size = 16;  // a power of two, up to 256
   // The pool's size, in pages or else in bytes. With neither: 90% of the GPU's free memory, or 1 GiB on the CPU.
@@ -25,6 +39,16 @@ struct CacheConfig {
   uint32_t scheduler_pages = 0;  // of those, the ones that the engine never allocates
   // Keeps every bit in 12.25 a value. It needs bf16, a head dim of 64, 128 or 256, and pages of 8 tokens or more.
   bool packed = false;
+  // For layers that differ. It overrides the first three settings, which then describe layer 0.
+  std::vector<LayerConfig> by_layer;
+  uint64_t host_bytes = 0;  // of pinned memory, for evicted prefixes and for sequences that are swapped out
+
+  // Its v_dim is filled in.
+  LayerConfig layer(uint32_t number) const {
+    LayerConfig one = by_layer.empty() ? LayerConfig{kv_heads, head_dim} : by_layer[number];
+    one.v_dim = one.value_dim();
+    return one;
+  }
 };
 
 struct Limits {
@@ -68,6 +92,15 @@ struct EngineConfig {
   std::optional<int> gpu;
 };
 
+// Layers that are alike, and so have their pages together.
+struct GroupInfo {
+  LayerConfig shape;
+  std::vector<uint32_t> layers;
+  uint64_t page_bytes;  // in all of them
+  uint64_t used_pages;  // that sequences hold
+  uint64_t free_pages;  // that it could still take, if no other group took any
+};
+
 struct Description {
   std::string version;
   std::string backend;  // "cuda" or "cpu"
@@ -77,6 +110,25 @@ struct Description {
   Limits limits;
   bool batch_invariant;
   uint32_t blocks;  // thread blocks, or CPU threads
+  std::vector<GroupInfo> groups;
+};
+
+// Of the prefix cache and the host tier. Pages are those of one layer group each.
+struct StorageStatistics {
+  // Since the engine started.
+  uint64_t sought_tokens = 0;   // that `adopt` had keys for
+  uint64_t adopted_tokens = 0;  // those of them that it found
+  uint64_t spilled_pages = 0;   // published ones, evicted to the host tier
+  uint64_t dropped_pages = 0;   // published ones, evicted altogether
+  uint64_t bytes_to_host = 0;
+  uint64_t bytes_from_host = 0;
+
+  // Now.
+  uint64_t published_pages = 0;
+  uint64_t used_bytes = 0;    // of the pool, that sequences hold
+  uint64_t cached_bytes = 0;  // of the pool, that only the prefix cache holds
+  uint64_t host_used_bytes = 0;
+  uint64_t host_cached_bytes = 0;
 };
 
 struct Statistics {
@@ -101,6 +153,8 @@ struct Statistics {
   uint64_t names = 0;
   uint64_t sequences = 0;
   uint64_t table_entries = 0;
+
+  StorageStatistics storage;
 };
 
 }  // namespace attnd

@@ -21,6 +21,7 @@
 namespace attnd {
 
 class Batcher;
+struct EngineState;
 struct Job;
 
 const char* version();
@@ -77,6 +78,7 @@ class Engine {
   Result<Pending> submit(CallId call, const Step& step);
   Result<Pending> read_cache(Handle handle, const CacheRead& read);
   // The refusal that those two would give now, which a numbered step then keeps. Like any call, it renews the lease.
+  // If there is none, it has brought back what the call needs from the host tier, so that the call is unlikely to wait.
   Result<> check(CallId call, const Step& step);
   Result<> check(Handle handle, const CacheRead& read);
   // The same, but it ignores the tensors' data, and keeps what the step needs from other names.
@@ -85,7 +87,9 @@ class Engine {
   Result<> fork(CallId call, SequenceId source, std::span<const SequenceId> targets,
                 std::optional<uint32_t> length = std::nullopt);
   Result<> import(CallId call, Handle from, SequenceId sequence, const Lineage& lineage);
-  // These two return the number of free pages.
+  // These four return the number of free pages. The first two return once their copies are made.
+  Result<uint32_t> keep_paths(CallId call, std::span<const KeptPath> paths);
+  Result<uint32_t> swap_out(CallId call, std::span<const SequenceId> sequences);
   Result<uint32_t> truncate(CallId call, const Truncation& truncation);
   Result<uint32_t> release(CallId call, std::span<const SequenceId> sequences);
   // All of them, or those that are among `only`. The second needs no handle, and has none for a name that is not open.
@@ -93,6 +97,19 @@ class Engine {
   std::vector<SequenceInfo> list_sequences(std::string_view name, std::span<const SequenceId> only = {}) const;
   // Each sequence's length in the layer. It is 0 where there is none to give.
   std::vector<uint32_t> lengths(Handle handle, uint32_t layer, std::span<const SequenceId> sequences) const;
+
+  // These two return a number of tokens: those that are now published, and those of the new sequence. With 0, there is
+  // no new sequence.
+  Result<uint32_t> publish(CallId call, SequenceId sequence, std::span<const PageKey> keys);
+  Result<uint32_t> adopt(CallId call, SequenceId sequence, std::span<const PageKey> keys);
+  // Returns the number of pages that were published. Sequences keep theirs.
+  uint64_t drop_prefixes();
+
+  // Saves every name, or that handle's, as it is now, and the published prefixes. Other calls go on meanwhile.
+  Result<Contents> save(const Sink& sink, std::optional<Handle> only = {});
+  // Adds what was saved, or else changes nothing. With a handle, it adds the sequences of one name to the handle's:
+  // those of the only name that was saved, or else of the one that is called the same.
+  Result<Contents> restore(const Source& source, std::optional<Handle> into = {});
 
   // From now on, calls that would be accepted are refused as draining. Accepted work still completes.
   void drain();
@@ -112,10 +129,9 @@ class Engine {
   std::optional<abi::Timeline> timeline_for_test();
 
  private:
-  struct State;
-  State& state() const;
+  EngineState& state() const;
 
-  std::unique_ptr<State> state_;
+  std::unique_ptr<EngineState> state_;
 };
 
 }  // namespace attnd

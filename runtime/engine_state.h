@@ -1,19 +1,24 @@
 // What an engine holds, and the order in which a call is checked, refused or applied.
 #pragma once
 
+#include <condition_variable>
 #include <mutex>
 #include <thread>
 
+#include "attnd/common/on_exit.h"
 #include "attnd/runtime/cache/names.h"
 #include "attnd/runtime/cache/shape_cache.h"
 #include "attnd/runtime/engine.h"
 #include "attnd/runtime/queue/batcher.h"
+#include "attnd/runtime/queue/page_copier.h"
 #include "attnd/runtime/validate.h"
 
 namespace attnd {
 
-struct Engine::State {
-  explicit State(EngineConfig settings);
+struct EngineState {
+  using Lock = std::unique_lock<std::mutex>;
+
+  explicit EngineState(EngineConfig settings);
 
   void throw_if_failed() const {
     if (const std::string* cause = batcher.failure()) throw EngineError(*cause);
@@ -25,57 +30,77 @@ struct Engine::State {
   }
 
   // The frame of every call with a handle. Under the lock, it gives the first refusal that applies, or else acts.
-  // `objection` is what is wrong with the call by itself; `check` finds what is wrong given the name. A numbered call
+  // `objection` is what is wrong with the call by itself; `check` finds what is wrong given the name, and `prepare`
+  // gets its pages ready. If that takes copies, it waits for them without the lock, and starts again. A numbered call
   // that has come before gets its refusal again, or else goes to `repeat`.
-  template <typename Check, typename Act, typename Repeat>
-  auto call(CallId id, Objection objection, Check check, Act act, Repeat repeat)
+  template <typename Check, typename Prepare, typename Act, typename Repeat>
+  auto call(CallId id, const Objection& own_objection, Check check, Prepare prepare, Act act, Repeat repeat)
       -> Result<std::invoke_result_t<Act, Name&>> {
     throw_if_failed();
-    const std::scoped_lock lock(mutex);
-    Name* name = names.find(id.handle);
-    if (!name) return *first_of(objection, names.stale(id.handle));
-    if (name->calls.has_passed(id.number)) {
-      const Outcome* first = name->calls.find(id.number);
-      if (!first) return malformed("call is {}, but that is neither new nor a number that is remembered", id.number);
-      if (first->refusal || objection) return first->refusal ? *first->refusal : *objection;
-      return repeat(*name, *first);
+    Lock lock(mutex);
+    const OnExit start_copies([&] { wake_mover(); });
+    while (true) {
+      Objection objection = own_objection;
+      Name* name = names.find(id.handle);
+      if (!name) return *first_of(objection, names.stale(id.handle));
+      if (name->calls.has_passed(id.number)) {
+        const Outcome* first = name->calls.find(id.number);
+        if (!first) return malformed("call is {}, but that is neither new nor a number that is remembered", id.number);
+        if (first->refusal || objection) return first->refusal ? *first->refusal : *objection;
+        return repeat(*name, *first);
+      }
+      if (!objection || objection->reason != Reason::kMalformed) objection = first_of(objection, check(*name));
+      if (!objection) objection = check_not_draining();
+      const Hindrance hindrance = objection ? Hindrance(std::move(objection)) : prepare(*name);
+      if (!hindrance) return act(*name);
+      if (hindrance.objection) {
+        name->calls.record({id.number, hindrance.objection});
+        return *hindrance.objection;
+      }
+      await_move(lock, hindrance.awaited_move);
     }
-    if (!objection || objection->reason != Reason::kMalformed) objection = first_of(objection, check(*name));
-    if (!objection) objection = check_not_draining();
-    if (!objection) return act(*name);
-    name->calls.record({id.number, objection});
-    return *std::move(objection);
   }
 
   // For a call that takes no number.
-  template <typename Check, typename Act>
-  auto call(Handle handle, Objection objection, Check check, Act act) {
-    return call(handle, std::move(objection), check, act, [&](Name& name, const Outcome&) { return act(name); });
+  template <typename Check, typename Prepare, typename Act>
+  auto call(Handle handle, const Objection& objection, Check check, Prepare prepare, Act act) {
+    return call(handle, objection, check, prepare, act, [&](Name& name, const Outcome&) { return act(name); });
   }
 
   template <typename Act>
   auto call(Handle handle, Act act) {
-    return call(handle, {}, no_check, act);
+    return call(handle, {}, no_check, no_preparation, act);
   }
 
-  // For a change that is not a step. It returns the number of free pages.
-  template <typename Check, typename Act>
-  Result<uint32_t> change(CallId id, Objection objection, Check check, Act act) {
+  // For a change that is not a step. It returns the count that `act` does, or else the number of free pages.
+  template <typename Check, typename Prepare, typename Act>
+  Result<uint32_t> change(CallId id, const Objection& objection, Check check, Prepare prepare, Act act) {
     const auto act_once = [&](Name& name) {
-      act(name);
-      name.calls.record({.call = id.number, .free_pages = keeper.free_pages()});
-      return keeper.free_pages();
+      uint32_t count = 0;
+      if constexpr (std::is_void_v<decltype(act(name))>) {
+        act(name);
+        count = keeper.free_pages();
+      } else {
+        count = act(name);
+      }
+      name.calls.record({.call = id.number, .count = count});
+      return count;
     };
-    return call(id, std::move(objection), check, act_once,
-                [](Name&, const Outcome& first) { return first.free_pages; });
+    return call(id, objection, check, prepare, act_once, [](Name&, const Outcome& first) { return first.count; });
   }
 
   static Objection no_check(const Name& /*name*/) { return {}; }
+  static Hindrance no_preparation(const Name& /*name*/) { return {}; }
+  // The preparation of a call that needs these sequences' pages in the pool.
+  auto bringing_back(std::span<const SequenceId> ids) {
+    return [this, ids](Name& name) { return keeper.bring_back(name.sequences, ids); };
+  }
 
   // These two first fill in what the call leaves to the engine.
   Objection place_and_check(const Name& name, Step& step, std::vector<Row>& rows) const;
   Objection place_and_check(const Name& name, CacheRead& read) const;
 
+  // The work's layer group is filled in.
   void enqueue(Job& job, Handle handle, Name& name, Work work, std::span<const Row> rows, bool writes_alone = true);
   Pending run_step(std::unique_ptr<Job> job, CallId id, Name& name, const Step& step);
 
@@ -85,8 +110,15 @@ struct Engine::State {
   void close(Handle handle, Ending ending);
   void close_expired();
 
-  // The engine's own thread, which no step waits for.
+  // These two need the lock, which the second lets go of while it waits.
+  void wake_mover();
+  void await_move(Lock& lock, uint64_t move);
+  // Without the lock. False if it was stopped, or the backend failed.
+  bool await_job(uint64_t number, const std::stop_token& stop = {});
+
+  // The engine's own threads. No step waits for the first, and the second makes the PageStore's copies.
   void watch(const std::stop_token& stop);
+  void move_pages(const std::stop_token& stop);
 
   EngineConfig config;
   std::unique_ptr<Backend> backend;
@@ -98,8 +130,16 @@ struct Engine::State {
   SequenceKeeper keeper;
   ShapeCache shapes;
   bool draining = false;
+  uint64_t last_job = 0;
+
+  PageCopier copier;
+  std::condition_variable_any has_moves;
+  std::condition_variable has_moved;
+  uint64_t announced_moves = 0;
+  uint64_t job_before_moves = 0;  // the last that may touch their pages
 
   std::jthread watcher;
+  std::jthread mover;  // only with a host tier
 };
 
 }  // namespace attnd

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "attnd/runtime/result.h"
+#include "attnd/runtime/cache/layer_groups.h"
 
 namespace attnd {
 namespace {
@@ -27,22 +27,35 @@ void require_range(const char* name, uint64_t value, uint64_t most) {
   require(value >= 1 && value <= most, "{} is {}, but must be from 1 to {}", name, value, most);
 }
 
-void check_settings(const EngineConfig& config) {
+void check_layer(const LayerConfig& layer, const EngineConfig& config, const std::string& prefix) {
   const CacheConfig& cache = config.cache;
+  require_range((prefix + "kv_heads").c_str(), layer.kv_heads, config.limits.q_heads);
+  if (const Objection objection = first_of(validate_layer(layer, /*multiple=*/4), validate_dtype(layer, cache.dtype)))
+    throw EngineError(prefix + objection->message);
+  require(!cache.packed || layout_of(layer, cache.page_size, cache.dtype, false).can_pack(),
+          "{}the cache is {}, with heads of {} and pages of {}, but {}", prefix, name_of(cache.dtype), layer.head_dim,
+          cache.page_size, abi::kPackingNeeds);
+}
+
+void check_settings(EngineConfig& config) {
+  CacheConfig& cache = config.cache;
+  if (!cache.by_layer.empty()) {
+    cache.layers = std::min<size_t>(cache.by_layer.size(), UINT32_MAX);
+    cache.kv_heads = cache.by_layer[0].kv_heads;
+    cache.head_dim = cache.by_layer[0].head_dim;
+  }
   require_range("layers", cache.layers, 4096);
-  require(cache.head_dim > 0 && cache.head_dim % 4 == 0 && cache.head_dim <= abi::kMaxHeadDim,
-          "head_dim is {}, but must be a multiple of 4 up to {}", cache.head_dim, abi::kMaxHeadDim);
   require(std::has_single_bit(cache.page_size) && cache.page_size <= 256,
           "page_size is {}, but must be a power of two up to 256", cache.page_size);
   require(cache.dtype == DType::kBF16 || cache.dtype == DType::kF16 || cache.dtype == DType::kFP8,
           "the cache's dtype is {}, but must be bf16, f16 or fp8", name_of(cache.dtype));
-  require(!cache.packed || layout_of(cache).can_pack(), "the cache is {}, with heads of {} and pages of {}, but {}",
-          name_of(cache.dtype), cache.head_dim, cache.page_size, abi::kPackingNeeds);
   require(cache.pages == 0 || cache.bytes == 0, "the cache's size is given both in pages and in bytes");
 
   const Limits& limits = config.limits;
   require_range("the limit on q_heads", limits.q_heads, 4096);
-  require_range("kv_heads", cache.kv_heads, limits.q_heads);
+  if (cache.by_layer.empty()) check_layer({cache.kv_heads, cache.head_dim}, config, "");
+  for (size_t i = 0; i < cache.by_layer.size(); ++i)
+    check_layer(cache.by_layer[i], config, fmt::format("in layer {}, ", i));
   require_range("the limit on rows", limits.rows, 1 << 20);
   require_range("the limit on tokens", limits.tokens, (uint64_t{1} << 31) / limits.q_heads);
   require_range("the limit on context", limits.context, kMostTableEntries * cache.page_size);
@@ -59,27 +72,35 @@ void check_settings(const EngineConfig& config) {
           "stall_timeout is {} ms, but must be from 1 ms to a day", config.stall_timeout.count());
 }
 
-void size_pool(CacheConfig& cache, uint64_t default_bytes) {
-  const uint64_t page_bytes = layout_of(cache).page_bytes() * cache.layers;
+// `pages` counts those that every group can have at once.
+void size_pool(CacheConfig& cache, const LayerGroups& groups, uint64_t default_bytes) {
+  const uint64_t slab_bytes = groups.slab_bytes();
+  const uint64_t most_slabs = kMostPages / (slab_bytes / groups.unit_bytes());
+  uint64_t slabs = groups.slabs_for(cache.pages);
   if (cache.pages == 0) {
     const uint64_t bytes = cache.bytes > 0 ? cache.bytes : default_bytes;
-    require(bytes >= page_bytes, "a cache of {} bytes is too small for one page, which takes {}", bytes, page_bytes);
-    cache.pages = std::min(bytes / page_bytes, kMostPages);
+    require(bytes / slab_bytes >= groups.slabs_for(1), "a cache of {} bytes is too small for one page, which takes {}",
+            bytes, groups.slabs_for(1) * slab_bytes);
+    slabs = std::min(bytes / slab_bytes, most_slabs);
   }
-  require_range("pages", cache.pages, kMostPages);
-  require(cache.pages <= (uint64_t{1} << 50) / page_bytes, "{} pages of {} bytes need more memory than there is",
-          cache.pages, page_bytes);
+  require_range("pages", std::max(cache.pages, 1U), kMostPages);
+  require(slabs <= most_slabs && slabs <= (uint64_t{1} << 50) / slab_bytes,
+          "{} pages of {} bytes need more memory than there is", cache.pages, slab_bytes);
+  cache.pages = highest_passing(kMostPages, [&](uint64_t pages) { return groups.slabs_for(pages) <= slabs; });
+  cache.bytes = slabs * slab_bytes;
   require(cache.scheduler_pages <= cache.pages, "scheduler_pages is {}, but the cache has only {} pages",
           cache.scheduler_pages, cache.pages);
-  cache.bytes = cache.pages * page_bytes;
+  require(cache.scheduler_pages == 0 || groups.size() == 1,
+          "scheduler_pages is {}, but a scheduler has one table for all layers, and these differ",
+          cache.scheduler_pages);
+
+  require(cache.host_bytes == 0 || cache.host_bytes / slab_bytes >= groups.slabs_for(1),
+          "a host tier of {} bytes is too small for one page, which takes {}", cache.host_bytes,
+          groups.slabs_for(1) * slab_bytes);
+  cache.host_bytes = std::min(cache.host_bytes / slab_bytes, most_slabs - 1) * slab_bytes;
 }
 
 }  // namespace
-
-abi::PoolLayout layout_of(const CacheConfig& cache) {
-  const uint32_t page_shift = std::countr_zero(cache.page_size);
-  return {cache.layers, cache.pages, cache.kv_heads, cache.head_dim, page_shift, cache.dtype, cache.packed};
-}
 
 std::unique_ptr<Backend> start_backend(EngineConfig& config) try {
   check_settings(config);
@@ -98,10 +119,16 @@ std::unique_ptr<Backend> start_backend(EngineConfig& config) try {
       config.backend = BackendChoice::kCpu;
     }
   }
-  size_pool(config.cache, default_bytes);
+  const LayerGroups groups(config.cache);
+  size_pool(config.cache, groups, default_bytes);
+  std::vector<abi::PoolLayout> layouts;
+  for (uint32_t group = 0; group < groups.size(); ++group) layouts.push_back(groups.layout(group, config.cache.bytes));
+  if (!groups.have_like_pages()) config.park_after = 0ns;
 
   const bool on_gpu = config.backend == BackendChoice::kCuda;
-  auto backend = (on_gpu ? make_cuda_backend : make_cpu_backend)({.layout = layout_of(config.cache),
+  auto backend = (on_gpu ? make_cuda_backend : make_cpu_backend)({.layouts = layouts,
+                                                                  .pool_bytes = config.cache.bytes,
+                                                                  .host_pool_bytes = config.cache.host_bytes,
                                                                   .zeroed_pages = config.cache.scheduler_pages,
                                                                   .poison = config.test_hooks.poison,
                                                                   .first_command = config.test_hooks.first_command,

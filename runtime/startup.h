@@ -8,9 +8,7 @@
 
 namespace attnd {
 
-// Fills in `config.backend`, and the cache's `pages` and `bytes`. Throws EngineError.
+// Fills in `config.backend`, and all of the cache's settings that follow from others. Throws EngineError.
 std::unique_ptr<Backend> start_backend(EngineConfig& config);
-
-abi::PoolLayout layout_of(const CacheConfig& cache);
 
 }  // namespace attnd

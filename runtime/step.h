@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -50,6 +51,10 @@ struct Row {
   std::optional<PageTable> page_table;
   std::optional<uint32_t> rope_position;
   bool at_end = false;  // the engine gives the position
+  // Makes the tokens a tree: for each, an earlier one of the row, or -1 for the cached prefix.
+  std::span<const int32_t> parents;
+  // Starts the empty layers of a group with a window at `position`, as if they had freed all before it.
+  bool skips = false;
 };
 
 struct Rope {
@@ -157,6 +162,9 @@ struct SequenceInfo {
   uint32_t pages;
   std::vector<CacheScales> scales;  // likewise, on an FP8 cache
   Lineage lineage;
+  std::vector<uint32_t> firsts;  // by layer, if any has a window: the first position that it still holds
+  bool swapped;
+  std::chrono::milliseconds idle;  // since it was started, or last in a step
 };
 
 struct NameInfo {
@@ -168,12 +176,36 @@ struct NameInfo {
   uint64_t tag;
   Lineage lineage;
   bool detached;
+  std::chrono::milliseconds idle;  // since its last call
 };
 
 struct Truncation {
   uint32_t layer = 0;
   std::span<const SequenceId> sequences;
   std::span<const uint32_t> lengths;  // one for each
+};
+
+// Of a sequence's tokens from `position` on, those to keep, in every layer.
+struct KeptPath {
+  SequenceId sequence = 0;
+  uint32_t position = 0;
+  std::span<const uint32_t> tokens;  // counted from `position`, and rising
+};
+
+// Stands for a page's tokens and all before them, under one set of weights.
+using PageKey = std::array<std::byte, 32>;
+
+// Takes the next bytes of a saved cache. What it throws passes through to the caller.
+using Sink = std::function<void(std::span<const std::byte> bytes)>;
+// Fills in as many of the next bytes as it can at once, and returns their number, which is 0 only at the end.
+using Source = std::function<size_t(std::span<std::byte> bytes)>;
+
+// What a saved cache has, or what of it was restored.
+struct Contents {
+  uint64_t names = 0;
+  uint64_t sequences = 0;
+  uint64_t published_pages = 0;
+  uint64_t bytes = 0;  // of the whole file
 };
 
 }  // namespace attnd

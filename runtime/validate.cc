@@ -6,6 +6,8 @@
 
 #include "attnd/common/rounding.h"
 #include "attnd/kernels/abi/late_position.h"
+#include "attnd/kernels/abi/tree.h"
+#include "attnd/runtime/layer.h"
 
 namespace attnd {
 namespace {
@@ -47,6 +49,29 @@ Objection check_cache_access(const Call& call, const CacheConfig& cache) {
   return {};
 }
 
+Objection check_parents(const Row& row, size_t i) {
+  if (!row.parents.empty() && row.parents.size() != row.tokens) {
+    return malformed("rows[{}].parents has {} values, but the row has {} tokens", i, row.parents.size(), row.tokens);
+  }
+  for (uint32_t token = 0; token < row.parents.size(); ++token) {
+    if (abi::is_parent_of(row.parents[token], token)) continue;
+    return malformed("rows[{}].parents[{}] is {}, but must be -1 or an earlier token of the row", i, token,
+                     row.parents[token]);
+  }
+  return {};
+}
+
+Objection check_skip(const Row& row, size_t i, const Step& step, const CacheConfig& cache) {
+  if (!row.skips) return {};
+  const LayerConfig layer = cache.layer(step.layer);
+  if (layer.window == 0 && layer.chunk == 0)
+    return malformed("rows[{}].skips is set, but layer {} has no window", i, step.layer);
+  if (step.q || row.rewind || row.at_end || row.tokens == 0 || row.position % cache.page_size != 0) {
+    return malformed("rows[{}].skips is set, so the row must only append, at a position that starts a page", i);
+  }
+  return {};
+}
+
 Objection check_row(const Row& row, size_t i, bool appends, const CacheConfig& cache) {
   if (row.tokens == 0 && (row.rewind || row.page_table || row.rope_position)) {
     return malformed("rows[{}].tokens is 0, but padding must not set rewind, page_table or rope_position", i);
@@ -69,6 +94,8 @@ Objection check_rows(const Step& step, const CacheConfig& cache) {
   ids.reserve(step.rows.size());
   for (size_t i = 0; i < step.rows.size(); ++i) {
     if (auto objection = check_row(step.rows[i], i, step.k.has_value(), cache)) return objection;
+    if (auto objection = first_of(check_parents(step.rows[i], i), check_skip(step.rows[i], i, step, cache)))
+      return objection;
     if (step.rows[i].tokens > 0) ids.push_back(step.rows[i].sequence);
   }
   if (const auto id = find_repeated(std::move(ids))) {
@@ -77,7 +104,7 @@ Objection check_rows(const Step& step, const CacheConfig& cache) {
   return {};
 }
 
-Objection check_tensor(char name, const Tensor& tensor, DType dtype, uint64_t tokens, const CacheConfig& cache) {
+Objection check_tensor(char name, const Tensor& tensor, DType dtype, uint64_t tokens, const LayerConfig& layer) {
   const auto [length, heads, dim] = tensor.shape;
   if (!is_wire_dtype(tensor.dtype)) {
     return malformed("{}.dtype is {}, but must be f32, f16 or bf16", name, name_of(tensor.dtype));
@@ -87,11 +114,13 @@ Objection check_tensor(char name, const Tensor& tensor, DType dtype, uint64_t to
                      name_of(dtype));
   }
   if (length != tokens) return malformed("{}.shape[0] is {}, but the rows have {} tokens", name, length, tokens);
-  if (name == 'q' ? heads == 0 || heads % cache.kv_heads != 0 : heads != cache.kv_heads) {
+  if (name == 'q' ? heads == 0 || heads % layer.kv_heads != 0 : heads != layer.kv_heads) {
     return malformed("{}.shape[1] is {}, but must be {}the cache's {} K/V heads", name, heads,
-                     name == 'q' ? "a multiple of " : "", cache.kv_heads);
+                     name == 'q' ? "a multiple of " : "", layer.kv_heads);
   }
-  if (dim != cache.head_dim) return malformed("{}.shape[2] is {}, but head_dim is {}", name, dim, cache.head_dim);
+  if (const uint32_t own = name == 'v' ? layer.v_dim : layer.head_dim; dim != own) {
+    return malformed("{}.shape[2] is {}, but {} is {}", name, dim, own == layer.head_dim ? "head_dim" : "v_dim", own);
+  }
   return {};
 }
 
@@ -108,14 +137,18 @@ Objection check_data(char name, const std::optional<Tensor>& tensor) {
 }
 
 Objection check_tensors(const Step& step, const CacheConfig& cache) {
-  if (step.k.has_value() != step.v.has_value()) return malformed("only one of k and v is set, but they go together");
+  const LayerConfig layer = cache.layer(step.layer);
+  if (layer.latent && step.v)
+    return malformed("v is set, but layer {} is latent: its values are part of its keys", step.layer);
+  if (!layer.latent && step.k.has_value() != step.v.has_value())
+    return malformed("only one of k and v is set, but they go together");
   if (!step.q && !step.k) return malformed("q, k and v are all missing, but a step must append or attend");
   uint64_t tokens = 0;
   for (const Row& row : step.rows) tokens += row.tokens;
   const DType dtype = (step.q ? step.q : step.k)->dtype;
   for (const auto& [name, tensor] : {std::pair('q', &step.q), std::pair('k', &step.k), std::pair('v', &step.v)}) {
     if (!*tensor) continue;
-    if (auto objection = check_tensor(name, **tensor, dtype, tokens, cache)) return objection;
+    if (auto objection = check_tensor(name, **tensor, dtype, tokens, layer)) return objection;
   }
   return {};
 }
@@ -139,8 +172,17 @@ Objection check_options(const Step& step, const CacheConfig& cache) {
   if (step.q && !options.sinks.empty() && options.sinks.size() != step.q->shape[1]) {
     return malformed("options.sinks has {} values, but q has {} heads", options.sinks.size(), step.q->shape[1]);
   }
-  if (2 * rope.inv_freq.size() > cache.head_dim) {
-    return malformed("options.rope.inv_freq has {} pairs, but head_dim is {}", rope.inv_freq.size(), cache.head_dim);
+  const LayerConfig layer = cache.layer(step.layer);
+  if (const uint32_t dims = layer.head_dim - (layer.latent ? layer.v_dim : 0); 2 * rope.inv_freq.size() > dims) {
+    return malformed("options.rope.inv_freq has {} pairs, but head_dim{} is {}", rope.inv_freq.size(),
+                     layer.latent ? " - v_dim" : "", dims);
+  }
+  if (options.window != 0 && layer.chunk != 0) {
+    return malformed("options.window is set, but layer {} has chunks of {}", step.layer, layer.chunk);
+  }
+  if (layer.window != 0 && options.window > layer.window) {
+    return malformed("options.window is {}, but layer {} keeps a window of only {}", options.window, step.layer,
+                     layer.window);
   }
   return {};
 }
@@ -158,12 +200,13 @@ Objection check_destinations(const Destinations& to, const Outputs& outputs) {
   return check("lse", to.lse, outputs.lse);
 }
 
-Objection check_late_positions(const Step& step) {
+Objection check_late_positions(const Step& step, const CacheConfig& cache) {
   const size_t count = step.late_positions->values.size();
   if (count != step.rows.size()) {
     return malformed("late_positions has {} values, but there are {} rows", count, step.rows.size());
   }
-  if (!step.q || step.options.window != 0) return malformed("late_positions needs a step with q and no window");
+  if (!step.q || window_of(cache.layer(step.layer), step.options.window).hides_any())
+    return malformed("late_positions needs a step with q and no window");
   for (size_t i = 0; i < count; ++i) {
     const Row& row = step.rows[i];
     if (row.tokens != 1 || row.rope_position) {
@@ -193,6 +236,10 @@ Objection check_row_limits(const Row& row, const CacheConfig& cache, const Limit
   if (row.rope_position && *row.rope_position + tokens > uint64_t{1} << 32) {
     return refuse(Reason::kOverLimit, "a row's rope_position + tokens is {}, but must not exceed 2^32",
                   *row.rope_position + tokens);
+  }
+  if (tokens > abi::kMostTreeTokens && abi::branches(row.parents)) {
+    return refuse(Reason::kOverLimit, "a row that is a tree has {} tokens, but may have at most {}", tokens,
+                  abi::kMostTreeTokens);
   }
   if (!row.page_table) return {};
   return check_limit("a page table's length", row.page_table->keep + row.page_table->pages.size(), "context",
@@ -227,19 +274,25 @@ uint64_t bytes_of(const std::optional<Tensor>& tensor) {
   return overflows ? std::numeric_limits<uint64_t>::max() : bytes;
 }
 
-Outputs outputs_of(const Step& step) {
+Outputs outputs_of(const Step& step, const CacheConfig& cache) {
+  if (step.layer >= cache.layers) return {};
+  const LayerConfig layer = cache.layer(step.layer);
   const DType dtype = step.output_dtype == DType::kUnspecified ? (step.q ? step.q : step.k)->dtype : step.output_dtype;
   Outputs outputs;
-  if (step.q) outputs.out = Tensor{dtype, step.q->shape};
+  if (step.q) outputs.out = Tensor{dtype, {step.q->shape[0], step.q->shape[1], layer.v_dim}};
   if (step.q && step.return_lse) outputs.lse = Tensor{DType::kF32, {step.q->shape[0], step.q->shape[1], 1}};
-  if (step.k && !step.skip_read_back) outputs.k_rd = outputs.v_rd = Tensor{dtype, step.k->shape};
+  if (step.k && !step.skip_read_back) outputs.k_rd = Tensor{dtype, step.k->shape};
+  if (step.v && !step.skip_read_back) outputs.v_rd = Tensor{dtype, step.v->shape};
   return outputs;
 }
 
 Outputs outputs_of(const CacheRead& read, const CacheConfig& cache) {
   const DType dtype = read.output_dtype == DType::kUnspecified ? DType::kF32 : read.output_dtype;
-  const Tensor tensor{dtype, {read.tokens, cache.kv_heads, cache.head_dim}};
-  return {.k_rd = tensor, .v_rd = tensor};
+  if (read.layer >= cache.layers) return {};
+  const LayerConfig layer = cache.layer(read.layer);
+  Outputs outputs{.k_rd = Tensor{dtype, {read.tokens, layer.kv_heads, layer.head_dim}}};
+  if (!layer.latent) outputs.v_rd = Tensor{dtype, {read.tokens, layer.kv_heads, layer.v_dim}};
+  return outputs;
 }
 
 Objection validate(const Step& step, const CacheConfig& cache, const Limits& limits) {
@@ -259,9 +312,9 @@ Objection validate_outline(const Step& step, const CacheConfig& cache, const Lim
   if (auto objection = check_rows(step, cache)) return objection;
   if (auto objection = check_options(step, cache)) return objection;
   if (step.late_positions) {
-    if (auto objection = check_late_positions(step)) return objection;
+    if (auto objection = check_late_positions(step, cache)) return objection;
   }
-  const Outputs outputs = outputs_of(step);
+  const Outputs outputs = outputs_of(step, cache);
   if (step.destinations) {
     if (auto objection = check_destinations(*step.destinations, outputs)) return objection;
   }
@@ -293,10 +346,34 @@ Objection validate(const Truncation& truncation, const CacheConfig& cache, const
   if (lengths.size() != sequences.size()) {
     return malformed("lengths has {} values, but there are {} sequences", lengths.size(), sequences.size());
   }
+  return validate_list(sequences, limits);
+}
+
+Objection validate_list(std::span<const SequenceId> sequences, const Limits& limits) {
   if (const auto id = find_repeated({sequences.begin(), sequences.end()})) {
     return malformed("sequences has {} twice, but each must differ", *id);
   }
   return check_limit("the number of sequences", sequences.size(), "sequences", limits.sequences);
+}
+
+Objection validate(std::span<const KeptPath> paths, const Limits& limits) {
+  std::vector<SequenceId> ids;
+  uint64_t tokens = 0;
+  for (const KeptPath& path : paths) {
+    if (std::ranges::adjacent_find(path.tokens, std::greater_equal()) != path.tokens.end()) {
+      return malformed("the path of sequence {} has a token that is not after the one before it", path.sequence);
+    }
+    ids.push_back(path.sequence);
+    tokens += path.tokens.size();
+  }
+  if (const auto id = find_repeated(std::move(ids)))
+    return malformed("paths has sequence {} twice, but each must differ", *id);
+  return first_of(check_limit("the number of paths", paths.size(), "rows", limits.rows),
+                  check_limit("the number of tokens in paths", tokens, "tokens", limits.tokens));
+}
+
+Objection validate(std::span<const PageKey> keys, const CacheConfig& cache, const Limits& limits) {
+  return check_limit("the number of keys", keys.size(), "context", divide_up(limits.context, cache.page_size));
 }
 
 Objection validate_name(std::string_view name) {

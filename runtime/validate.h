@@ -20,11 +20,14 @@ Objection validate(const CacheRead& read, const CacheConfig& cache, const Limits
 Objection validate_placed(std::span<const Row> rows, const CacheConfig& cache, const Limits& limits);
 Objection validate_placed(const CacheRead& read, const CacheConfig& cache, const Limits& limits);
 Objection validate_fork(std::span<const SequenceId> targets, std::optional<uint32_t> length, const Limits& limits);
+Objection validate(std::span<const KeptPath> paths, const Limits& limits);
+Objection validate(std::span<const PageKey> keys, const CacheConfig& cache, const Limits& limits);
+Objection validate_list(std::span<const SequenceId> sequences, const Limits& limits);
 Objection validate_name(std::string_view name);
 Objection validate_lease(std::chrono::milliseconds lease);
 
 // The tensors that a well-formed call returns: their types and shapes, with no data.
-Outputs outputs_of(const Step& step);
+Outputs outputs_of(const Step& step, const CacheConfig& cache);
 Outputs outputs_of(const CacheRead& read, const CacheConfig& cache);
 
 // What a tensor's type and shape call for; 0 if it is absent.

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "attnd/bench/kernel/parallel.h"
+#include "attnd/common/parallel.h"
 #include "attnd/tests/reference/attention.h"
 #include "attnd/tests/reference/formats.h"
 #include "attnd/tests/reference/random.h"

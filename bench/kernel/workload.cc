@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "attnd/bench/kernel/parallel.h"
+#include "attnd/common/parallel.h"
 #include "attnd/tests/reference/formats.h"
 #include "attnd/tests/reference/random.h"
 

@@ -6,6 +6,7 @@
 
 #include "attnd/kernels/abi/dtype.h"
 #include "attnd/kernels/abi/plan.h"
+#include "attnd/kernels/abi/window.h"
 
 namespace attnd::abi {
 
@@ -32,9 +33,9 @@ struct StepArgs {
   float* lse;
   const uint32_t* positions;  // late ones, by token; the host has not seen them
 
-  uint16_t layer;
+  uint16_t layer;  // among those of its layer group
   uint16_t group;  // query heads a K/V head
-  uint32_t window;
+  Window window;
   float scale;
   float softcap;
   float k_scale;  // 1 unless the cache is FP8
@@ -44,8 +45,9 @@ struct StepArgs {
   uint16_t rope_pairs;  // 0: no rotation
   // If not 0, the inputs lie in host memory and have this many tokens. A backend may first copy them to its own.
   uint16_t staged_tokens;
-  bool rope_interleaved;
-  bool has_sinks;
+  bool rope_interleaved : 1;
+  bool has_sinks : 1;
+  uint8_t layer_group;  // the same in all steps of a command
   DType input_dtype;
   DType output_dtype;
 };
@@ -53,7 +55,7 @@ struct StepArgs {
 // The step that is likely to come next. A backend may fetch its first bytes while the ring is empty, or ignore it.
 struct Guess {
   uint32_t plan = kNone;  // arena offset
-  uint32_t layer = 0;
+  uint32_t layer = 0;     // as in StepArgs
 };
 
 // Adds an entry to a page table that is already in the device's arena. No command has yet needed that word.

@@ -29,6 +29,8 @@ constexpr uint32_t piece_number(uint32_t position) {
 // How many pieces have any of [begin, end), which must not be empty.
 constexpr uint32_t pieces_in(uint32_t begin, uint32_t end) { return piece_number(end - 1) - piece_number(begin) + 1; }
 
+constexpr bool has_several_pieces(const Item& item) { return piece_end(item.begin) < item.end; }
+
 // How many partial results an attend item writes for each query, if it writes any.
 constexpr uint32_t results_of(const Item& item) {
   return item.cuts == Cuts::kApart ? pieces_in(item.begin, item.end) : 1;

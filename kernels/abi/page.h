@@ -12,4 +12,10 @@ struct PageCopy {
   PageId to;
 };
 
+struct SlotCopy {
+  PageCopy pages;
+  uint32_t from_position;
+  uint32_t to_position;
+};
+
 }  // namespace attnd

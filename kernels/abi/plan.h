@@ -12,7 +12,7 @@ constexpr uint32_t kNone = ~0U;
 // A query is one query head of one token. Those of a row that read the same K/V head are numbered token by token:
 // query i is token i / group of the row, and query head `head * group + i % group`.
 constexpr uint32_t kNarrowQueries = 64;  // what one warpgroup takes
-constexpr uint32_t kWideQueries = 128;   // the most in an item
+constexpr uint32_t kWideQueries = 128;   // what two do
 
 enum class Op : uint8_t {
   kNothing,
@@ -27,6 +27,8 @@ enum class Op : uint8_t {
   kRead,
   // Copies the first page at `table` to the second, in layers [begin, end).
   kCopyPage,
+  // Makes the `pieces` SlotCopies at `table`, in layers [begin, end). None writes a slot that a later one reads.
+  kCopySlots,
   // Copies bytes [begin, end) of the host's arena to the device's, and applies the `pieces` patches that lie at offset
   // `table` of the host's. Made by `upload_item`, and in no plan.
   kUpload,
@@ -65,6 +67,7 @@ struct alignas(16) Item {
   // Rows that share pages read them as one row, whose token i is Member i from this word of the plan on. All its
   // queries see all the item's positions. Its `position` is past them, and `rope_position` and `token` are 0.
   uint32_t members = kNone;
+  uint32_t nodes = kNone;  // if its tokens are a tree, the word of the plan where their Nodes start
 
   uint32_t begin = 0;
   uint32_t end = 0;
@@ -80,7 +83,9 @@ struct alignas(16) Item {
   uint32_t pieces = 0;
   uint32_t stride = 0;
 
-  constexpr bool has_row() const { return op != Op::kNothing && op != Op::kCopyPage; }
+  constexpr bool copies() const { return op == Op::kCopyPage || op == Op::kCopySlots; }
+  constexpr bool has_row() const { return op != Op::kNothing && !copies(); }
+  constexpr bool is_tree() const { return nodes != kNone; }
   constexpr bool is_shared() const { return members != kNone; }
 };
 static_assert(sizeof(Item) == 64);
@@ -90,9 +95,10 @@ struct Geometry {
   uint32_t blocks;                         // thread blocks, or worker threads
   uint32_t tile_tokens;                    // rows are cut at multiples of this
   uint32_t hidden_queries = kWideQueries;  // as many attend to a tile in the time that it takes to arrive
+  uint32_t item_queries = kWideQueries;    // the most in an item
 
   // Partial results that a command may use: each cut between two blocks makes at most two pieces.
-  constexpr uint32_t partials() const { return 2 * blocks * kWideQueries; }
+  constexpr uint32_t partials() const { return 2 * blocks * item_queries; }
 };
 
 }  // namespace attnd::abi

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attnd/kernels/abi/command.h"
+#include "attnd/kernels/abi/tree.h"
 
 namespace attnd::abi {
 
@@ -18,11 +19,12 @@ constexpr Query locate(const Item& item, uint32_t query_of_item, uint32_t group,
   const uint32_t token = query / group;
   const uint32_t head = item.head * group + (query - token * group);
   const uint32_t at = item.members + 2 * token;
-  const Member member = item.is_shared() ? Member{word(at), word(at + 1)} : Member{item.token + token, token};
+  const Member member =
+      item.is_shared() ? Member{word(at), word(at + 1)} : Member{item.token + token, depth_of(item, token, word)};
   return {member.rope_position, head, member.token * kv_heads * group + head};
 }
 
 // A shared item's positions were chosen inside every member's window, and its own `position` is no member's.
-constexpr uint32_t window_of(const Item& item, const StepArgs& step) { return item.is_shared() ? 0 : step.window; }
+constexpr Window window_of(const Item& item, const StepArgs& step) { return item.is_shared() ? Window{} : step.window; }
 
 }  // namespace attnd::abi

@@ -19,6 +19,7 @@ struct alignas(8) Fault {
     kLength,     // the row's length is past its table, or less than its new tokens
     kPage,       // the row has a page outside the cache
     kFewTokens,  // q has fewer tokens than were planned
+    kParents,    // the row's parents are not a tree, or too large a one
   };
 
   Kind kind;

@@ -50,7 +50,7 @@ struct Scale {
 struct Views {
   TensorView q;
   TensorView k;  // null, with v, to attend only
-  TensorView v;
+  TensorView v;  // also null in a latent layer, whose two CacheViews are the same
   TensorView out;
   TensorView lse;  // may be null
   uint32_t tokens;

@@ -2,7 +2,7 @@ attnd_find(hwy libhwy-dev 1.0.3)
 
 add_library(attnd_cpu STATIC
   backend.cc host.cc launcher.cc workers.cc
-  attention/attention.cc attention/cache.cc attention/formats.cc attention/packing.cc attention/tile.cc)
+  attention/attention.cc attention/cache.cc attention/formats.cc attention/slot.cc attention/tile.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_abi PRIVATE hwy::hwy Threads::Threads)
 # The register blocks need their loops unrolled, and the format conversions theirs vectorised.
 target_compile_options(attnd_cpu PRIVATE $<$<CONFIG:Release>:-O3> -fno-trapping-math)

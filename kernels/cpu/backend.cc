@@ -16,26 +16,30 @@ constexpr std::align_val_t kAlignment{128};
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const BackendConfig& config)
-      : geometry_{.blocks = config.threads != 0 ? config.threads : usable_cores(),
-                  .tile_tokens = kTileTokens,
-                  .hidden_queries = 4},
-        pool_(config.layout.bytes()),
-        workers_(config, geometry_, ring_, pool_.at(), arena_.at()) {
+      : layouts_(config.layouts),
+        threads_(config.threads != 0 ? config.threads : usable_cores()),
+        pool_(config.pool_bytes),
+        host_pool_(std::max<uint64_t>(config.host_pool_bytes, 1)),
+        workers_(config, {threads_, kTileTokens}, ring_, pool_.at(), arena_.at()) {
     pool_.prefer_huge_pages();
-    const abi::PoolLayout& layout = config.layout;
-    for (uint32_t layer = 0; config.poison && layer < layout.layers; ++layer) {
-      pool_.poison(layout.side_offset(layer, config.zeroed_pages, 0, abi::kKey),
-                   (layout.pages - config.zeroed_pages) * layout.page_bytes());
-    }
+    if (!config.poison) return;
+    pool_.poison(0, pool_.bytes());
+    const abi::PoolLayout& layout = layouts_.front();
+    for (uint32_t layer = 0; layer < layout.layers; ++layer)
+      std::memset(pool_.at(layout.page_offset(layer, 0)), 0, config.zeroed_pages * layout.page_bytes());
   }
 
   std::string device() const override {
-    const char* threads = geometry_.blocks == 1 ? " thread, " : " threads, ";
-    return processor_name() + ", " + std::to_string(geometry_.blocks) + threads + vector_target();
+    const char* threads = threads_ == 1 ? " thread, " : " threads, ";
+    return processor_name() + ", " + std::to_string(threads_) + threads + vector_target();
   }
-  abi::Geometry geometry() const override { return geometry_; }
+  abi::Geometry geometry(uint32_t layer_group) const override {
+    return {threads_, kTileTokens, /*hidden_queries=*/4, layouts_[layer_group].item_queries()};
+  }
   abi::Ring& ring() override { return ring_; }
   std::byte* arena() override { return arena_.at(); }
+  std::byte* pool() override { return pool_.at(); }
+  std::byte* host_pool() override { return host_pool_.at(); }
 
   uint64_t wake(uint64_t end, std::optional<CudaStream> /*stream*/) override {
     workers_.wake();
@@ -64,11 +68,16 @@ class CpuBackend final : public Backend {
   void pin(std::span<std::byte> /*pages*/) override {}
   void unpin(std::span<std::byte> /*pages*/) override { workers_.join_if_aborted(); }
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void copy_all(std::span<const ByteCopy> copies) override {
+    for (const auto& [to, from, bytes] : copies) std::memcpy(to, from, bytes);
+  }
 
  private:
   abi::Ring ring_{};
-  abi::Geometry geometry_;
+  std::vector<abi::PoolLayout> layouts_;
+  uint32_t threads_;
   Mapping pool_;
+  Mapping host_pool_;
   Mapping arena_{abi::kArenaBytes};
   Workers workers_;  // last, so that it stops before the rest is freed
 };
@@ -81,8 +90,8 @@ namespace attnd {
 std::unique_ptr<Backend> make_cpu_backend(const BackendConfig& config) {
   // The pool is mapped lazily. One that cannot fit would start well, and be killed when its pages came into use.
   const uint64_t available = cpu::available_memory();
-  if (config.layout.bytes() > available) {
-    throw std::runtime_error("the cache needs " + std::to_string(config.layout.bytes() >> 20) + " MiB, but only " +
+  if (const uint64_t bytes = config.pool_bytes + config.host_pool_bytes; bytes > available) {
+    throw std::runtime_error("the cache needs " + std::to_string(bytes >> 20) + " MiB, but only " +
                              std::to_string(available >> 20) + " MiB of memory is available");
   }
   return std::make_unique<cpu::CpuBackend>(config);

@@ -8,18 +8,19 @@
 
 namespace attnd::cpu {
 
-abi::Geometry Launcher::geometry() { return {.blocks = usable_cores(), .tile_tokens = kTileTokens}; }
+abi::Geometry Launcher::geometry(const abi::PoolLayout& layout) {
+  return {.blocks = usable_cores(), .tile_tokens = kTileTokens, .item_queries = layout.item_queries()};
+}
 
 Launcher::Launcher(const abi::PoolLayout& layout, uint32_t blocks, uint32_t partials)
     : layout_(layout),
       blocks_(blocks),
-      partials_(sizeof(float) * partial_floats(layout.head_dim) * partials),
+      partials_(sizeof(float) * partial_floats(layout.v_dim) * partials),
       workspaces_(sizeof(Workspace) * blocks) {}
 
 void Launcher::run(const abi::PlanHeader& plan, const abi::Views& views, const abi::StepArgs& step,
                    abi::CacheFormat cache) {
-  layout_.dtype = cache.dtype;
-  layout_.packed = cache.packed;
+  layout_ = layout_.in_format(cache.dtype, cache.packed);
   const auto* words = reinterpret_cast<const uint32_t*>(&plan);
   const auto* items = reinterpret_cast<const abi::Item*>(&plan + 1);
 

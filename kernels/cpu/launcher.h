@@ -10,7 +10,7 @@ namespace attnd::cpu {
 
 class Launcher {
  public:
-  static abi::Geometry geometry();
+  static abi::Geometry geometry(const abi::PoolLayout& layout);
 
   // The layout gives only the sizes of a page.
   Launcher(const abi::PoolLayout& layout, uint32_t blocks, uint32_t partials);

@@ -14,14 +14,15 @@ namespace attnd::cpu {
 
 Workers::Workers(const BackendConfig& config, abi::Geometry geometry, abi::Ring& ring, std::byte* pool,
                  const std::byte* host_arena)
-    : layout_(config.layout),
+    : layouts_(config.layouts),
+      partial_floats_(partial_floats(std::ranges::max(layouts_, {}, &abi::PoolLayout::v_dim).v_dim)),
       geometry_(geometry),
       first_command_(config.first_command),
       ring_(ring),
       pool_(pool),
       host_arena_(host_arena),
       arena_(abi::kArenaBytes),
-      partials_(sizeof(float) * partial_floats(layout_.head_dim) * geometry.partials() * abi::kCommandSlots),
+      partials_(sizeof(float) * partial_floats_ * geometry.partials() * abi::kCommandSlots),
       flags_(sizeof(uint64_t) * geometry.partials() * abi::kCommandSlots),
       workspaces_(sizeof(Workspace) * geometry.blocks),
       taken_(first_command_) {
@@ -111,7 +112,12 @@ void Workers::run_plan(const abi::Command& command, uint64_t number, uint32_t bl
     if (is_late && !abi::move_to(item, step.positions[item.token], kTileTokens)) {
       abi::report_stray(ring_, number, item.token);
     }
-    Task task{item, step, layout_, pool_, arena_.at<uint32_t>(command.plan), arena_.at<float>(step.constants)};
+    Task task{item,
+              step,
+              layouts_[step.layer_group],
+              pool_,
+              arena_.at<uint32_t>(command.plan),
+              arena_.at<float>(step.constants)};
     task.wide_vectors = &ring_.wide_vectors;
     run_item(task, number, workspaces_.at<Workspace>()[block]);
   }
@@ -120,7 +126,7 @@ void Workers::run_plan(const abi::Command& command, uint64_t number, uint32_t bl
 void Workers::run_item(const Task& task, uint64_t number, Workspace& work) {
   const abi::Item& item = task.item;
   const size_t scratch = number % abi::kCommandSlots * geometry_.partials();
-  float* partials = partials_.at<float>() + scratch * partial_floats(layout_.head_dim);
+  float* partials = partials_.at<float>() + scratch * partial_floats_;
   const auto flag = [&](uint32_t i) {  // of the item's partial results, line by line
     const uint32_t partial = item.partial + i / item.queries * item.stride + i % item.queries;
     return std::atomic_ref(flags_.at<uint64_t>()[scratch + partial]);
@@ -139,9 +145,10 @@ void Workers::run_item(const Task& task, uint64_t number, Workspace& work) {
       }
       if (!aborted()) merge(task, partials);
       break;
-    case abi::Op::kAppend: append(task, {item.begin, item.end}, {0, layout_.kv_heads}); break;
-    case abi::Op::kRead: read(task, {item.begin, item.end}, {0, layout_.kv_heads}); break;
+    case abi::Op::kAppend: append(task, {item.begin, item.end}, {0, task.layout.kv_heads}); break;
+    case abi::Op::kRead: read(task, {item.begin, item.end}, {0, task.layout.kv_heads}); break;
     case abi::Op::kCopyPage: copy_page(task); break;
+    case abi::Op::kCopySlots: copy_slots(task); break;
     case abi::Op::kNothing:
     case abi::Op::kUpload:
     case abi::Op::kZero:

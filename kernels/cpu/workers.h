@@ -40,7 +40,8 @@ class Workers {
   void run_plan(const abi::Command& command, uint64_t number, uint32_t block);
   void run_item(const Task& task, uint64_t number, Workspace& work);
 
-  const abi::PoolLayout layout_;
+  const std::vector<abi::PoolLayout> layouts_;  // by layer group
+  const size_t partial_floats_;                 // the most of any
   const abi::Geometry geometry_;
   const uint64_t first_command_;
   abi::Ring& ring_;

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "attnd/kernels/abi/ring_access.h"
+#include "attnd/kernels/cuda/choose_kernel.h"
 #include "attnd/kernels/cuda/resident/launch.h"
 #include "attnd/kernels/cuda/resources.h"
 
@@ -12,26 +13,30 @@ namespace {
 
 constexpr int kNaNBytes = 0xFF;  // in every format
 
-template <DType kCache, bool kPacked = false>
-Kernel kernel_of_dim(uint32_t dim) {
-  return dim == 64    ? kernel_for<kCache, kPacked, 64>()
-         : dim == 128 ? kernel_for<kCache, kPacked, 128>()
-                      : kernel_for<kCache, kPacked, 256>();
+Kernel kernel_of(const abi::PoolLayout& layout, bool keeps_timeline) {
+  if (!keeps_timeline) {
+    return choose_kernel(
+        layout, []<DType kCache, bool kPacked, uint32_t kDim>() { return kernel_for<kCache, kPacked, kDim>(); });
+  }
+  if (layout.dtype == DType::kBF16 && !layout.packed && layout.width(abi::kKey) == 128)
+    return kernel_for<DType::kBF16, false, 128, true>();
+  throw std::runtime_error("only the kernel for unpacked bf16 and head dims from 68 to 128 can keep a timeline");
 }
 
-Kernel kernel_of(const BackendConfig& config) {
-  const abi::PoolLayout& layout = config.layout;
-  const uint32_t dim = abi::padded(layout.head_dim);
-  if (config.keeps_timeline) {
-    if (layout.dtype == DType::kBF16 && !layout.packed && dim == 128)
-      return kernel_for<DType::kBF16, false, 128, true>();
-    throw std::runtime_error("only the kernel for unpacked bf16 and head dims from 68 to 128 can keep a timeline");
+// What the launches for one layer group have of their own.
+struct Group {
+  abi::PoolLayout layout;
+  Kernel kernel;
+  abi::Geometry geometry;
+};
+
+std::vector<Group> groups_of(const BackendConfig& config, int multiprocessors) {
+  std::vector<Group> groups;
+  for (const abi::PoolLayout& layout : config.layouts) {
+    const Kernel kernel = kernel_of(layout, config.keeps_timeline);
+    groups.push_back({layout, kernel, geometry_of(kernel, layout, multiprocessors)});
   }
-  switch (layout.dtype) {
-    case DType::kBF16: return layout.packed ? kernel_of_dim<DType::kBF16, true>(dim) : kernel_of_dim<DType::kBF16>(dim);
-    case DType::kF16: return kernel_of_dim<DType::kF16>(dim);
-    default: return kernel_of_dim<DType::kFP8>(dim);
-  }
+  return groups;
 }
 
 // As if every command before `first` had come and gone.
@@ -49,18 +54,16 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(const BackendConfig& config)
       : gpu_(config.gpu),
         properties_(usable_gpu(gpu_)),
-        kernel_(kernel_of(config)),
-        geometry_{.blocks = std::min<uint32_t>(properties_.multiProcessorCount, kMostBlocks),
-                  .tile_tokens = kernel_.tile_tokens},
-        sums_(allocate_on_device<float>(partials() * abi::padded(config.layout.head_dim), "partial results")),
-        folds_(allocate_on_device<float>(geometry_.blocks * fold_floats(abi::padded(config.layout.head_dim)),
-                                         "partial results")),
-        pool_(allocate_on_device<std::byte>(config.layout.bytes(), "the cache")),
+        groups_(groups_of(config, properties_.multiProcessorCount)),
+        pool_(allocate_on_device<std::byte>(config.pool_bytes, "the cache")),
+        host_pool_(config.host_pool_bytes == 0 ? nullptr : allocate_mapped<std::byte>(config.host_pool_bytes)),
         launch_(make_launch(config)),
         launched_end_(config.first_command) {
     initialise_memory(config);
-    check(cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel_.shared_bytes),
-          "load the kernel");
+    for (const auto& [layout, kernel, geometry] : groups_) {
+      check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+            "load the kernel");
+    }
     if (is_resident()) launch(kernel_stream_.get());
   }
 
@@ -70,9 +73,11 @@ class CudaBackend final : public Backend {
   }
 
   std::string device() const override { return properties_.name; }
-  abi::Geometry geometry() const override { return geometry_; }
+  abi::Geometry geometry(uint32_t layer_group) const override { return groups_[layer_group].geometry; }
   abi::Ring& ring() override { return *ring_; }
   std::byte* arena() override { return host_arena_.get(); }
+  std::byte* pool() override { return pool_.get(); }
+  std::byte* host_pool() override { return host_pool_.get(); }
 
   // The kernel may decide to leave just as a command arrives. Then `await` returns, and the next call here relaunches.
   uint64_t wake(uint64_t end, std::optional<CudaStream> stream) override {
@@ -181,11 +186,36 @@ class CudaBackend final : public Backend {
     check(cudaStreamSynchronize(copy_stream_.get()), "copy a tensor");
   }
 
+  void copy_all(std::span<const ByteCopy> copies) override {
+    constexpr size_t kMostInBatch = 4096;
+    const GpuScope scope(gpu_);
+    cudaMemcpyAttributes attributes = {.srcAccessOrder = cudaMemcpySrcAccessOrderStream,
+                                       .flags = cudaMemcpyFlagPreferOverlapWithCompute};
+    size_t first = 0;
+    for (; !copies.empty(); copies = copies.subspan(std::min(copies.size(), kMostInBatch))) {
+      std::vector<void*> to;
+      std::vector<const void*> from;
+      std::vector<size_t> bytes;
+      for (const ByteCopy& each : copies.first(std::min(copies.size(), kMostInBatch))) {
+        to.push_back(each.to), from.push_back(each.from), bytes.push_back(each.bytes);
+      }
+#if CUDART_VERSION >= 13000
+      check(cudaMemcpyBatchAsync(to.data(), from.data(), bytes.data(), to.size(), &attributes, &first, 1,
+                                 page_stream_.get()),
+            "copy pages");
+#else
+      size_t failed = 0;
+      check(cudaMemcpyBatchAsync(to.data(), const_cast<void**>(from.data()), bytes.data(), to.size(), &attributes,
+                                 &first, 1, &failed, page_stream_.get()),
+            "copy pages");
+#endif
+    }
+    check(cudaStreamSynchronize(page_stream_.get()), "copy pages");
+  }
+
  private:
   Launch make_launch(const BackendConfig& config) const {
-    Launch made{Context{.layout = config.layout,
-                        .geometry = geometry_,
-                        .pool = pool_.get(),
+    Launch made{Context{.pool = pool_.get(),
                         .arena = arena_.get(),
                         .host_arena = host_arena_.get(),
                         .scratch = {sums_.get(), denominators_.get(), folds_.get(), stages_.get()},
@@ -200,7 +230,22 @@ class CudaBackend final : public Backend {
     return made;
   }
 
-  size_t partials() const { return size_t{abi::kCommandSlots} * geometry_.partials(); }
+  uint32_t blocks() const { return groups_.front().geometry.blocks; }
+
+  // Scratch is all kUnwritten between commands, so the groups take turns with it.
+  size_t most_of_groups(auto count) const { return count(std::ranges::max(groups_, {}, count)); }
+  size_t partials() const {
+    return abi::kCommandSlots * most_of_groups([](const Group& group) { return group.geometry.partials(); });
+  }
+  size_t sum_floats() const {
+    return abi::kCommandSlots * most_of_groups([](const Group& group) {
+             return group.geometry.partials() * group.layout.width(abi::kValue);
+           });
+  }
+  size_t block_fold_floats() const {
+    return most_of_groups([](const Group& group) { return fold_floats(group.layout.width(abi::kValue)); });
+  }
+
   bool is_leaving() const { return is_resident() && abi::parks(*ring_) == launches_; }
 
   cudaError_t kernel_state() const {
@@ -223,38 +268,41 @@ class CudaBackend final : public Backend {
     const auto fill = [&](void* data, int byte, size_t bytes) {
       check(cudaMemsetAsync(data, byte, bytes, copy_stream_.get()), "clear GPU memory");
     };
-    const abi::PoolLayout& layout = config.layout;
-    if (config.poison) fill(pool_.get(), kNaNBytes, layout.bytes());
+    const abi::PoolLayout& layout = config.layouts.front();
+    if (config.poison) fill(pool_.get(), kNaNBytes, config.pool_bytes);
     for (uint32_t layer = 0; config.zeroed_pages > 0 && layer < layout.layers; ++layer) {
-      fill(pool_.get() + layout.side_offset(layer, 0, 0, abi::kKey), 0, config.zeroed_pages * layout.page_bytes());
+      fill(pool_.get() + layout.page_offset(layer, 0), 0, config.zeroed_pages * layout.page_bytes());
     }
-    fill(sums_.get(), kUnwritten & 0xFF, partials() * abi::padded(layout.head_dim) * sizeof(float));
+    fill(sums_.get(), kUnwritten & 0xFF, sum_floats() * sizeof(float));
     fill(denominators_.get(), kUnwritten & 0xFF, partials() * sizeof(Denominator));
     fill(timeline_.get(), 0, sizeof(abi::Timeline));
     fill(stages_.get(), 0, abi::kCommandSlots * sizeof(Stage));
 
     abi::reset(*ring_, config.first_command);
-    const Relay relay = relay_before(config.first_command, *ring_, geometry_.blocks);
+    const Relay relay = relay_before(config.first_command, *ring_, blocks());
     copy(relay_.get(), &relay, sizeof(relay));
   }
 
   // A resident kernel's blocks wait for each other, so it is cooperative. It queues behind a launch that is leaving.
   void launch(cudaStream_t stream) {
     const GpuScope scope(gpu_);
+    const auto& [layout, kernel, geometry] = groups_[is_resident() ? 0 : launch_.single.command.step.layer_group];
+    launch_.layout = layout;
+    launch_.geometry = geometry;
     launch_.number = launches_ + 1;
     void* arguments[] = {&launch_};
     const auto start = is_resident() ? cudaLaunchCooperativeKernel : cudaLaunchKernel;
-    check(start(kernel_.function, geometry_.blocks, kernel_.threads, arguments, kernel_.shared_bytes, stream),
+    check(start(kernel.function, geometry.blocks, kernel.threads, arguments, kernel.shared_bytes, stream),
           "launch the kernel");
     ++launches_;
   }
 
   const int gpu_;
   const cudaDeviceProp properties_;
-  const Kernel kernel_;
-  const abi::Geometry geometry_;
+  const std::vector<Group> groups_;
   Stream kernel_stream_ = make_stream();
   Stream copy_stream_ = make_stream();
+  Stream page_stream_ = make_stream();
 
   Mapped<abi::Ring> ring_ = allocate_mapped<abi::Ring>(1);
   Mapped<std::byte> host_arena_ = allocate_mapped<std::byte>(abi::kArenaBytes);
@@ -263,9 +311,10 @@ class CudaBackend final : public Backend {
   OnDevice<abi::Timeline> timeline_ = allocate_on_device<abi::Timeline>(1, "the timeline");
   OnDevice<Denominator> denominators_ = allocate_on_device<Denominator>(partials(), "partial results");
   OnDevice<Stage> stages_ = allocate_on_device<Stage>(abi::kCommandSlots, "staged inputs");
-  OnDevice<float> sums_;
-  OnDevice<float> folds_;
+  OnDevice<float> sums_ = allocate_on_device<float>(sum_floats(), "partial results");
+  OnDevice<float> folds_ = allocate_on_device<float>(blocks() * block_fold_floats(), "partial results");
   OnDevice<std::byte> pool_;
+  Mapped<std::byte> host_pool_;
 
   Launch launch_;
   uint64_t launched_end_;  // single launches have been made for the commands before this

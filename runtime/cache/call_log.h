@@ -14,7 +14,7 @@ namespace attnd {
 struct Outcome {
   uint64_t call = 0;
   Objection refusal;
-  uint32_t free_pages = 0;
+  uint32_t count = 0;               // that it returned: of free pages, or of tokens
   uint64_t version = 0;             // the cache's, after a step
   std::vector<uint32_t> positions;  // that a step's `at_end` rows were given
 };

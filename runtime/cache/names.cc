@@ -28,13 +28,20 @@ std::vector<NameInfo> Names::list() const {
     info.tag = name.tag;
     info.lineage = name.lineage;
     info.detached = name.is_detached;
+    info.idle = std::chrono::duration_cast<std::chrono::milliseconds>(Name::Clock::now() - name.last_call);
     for (const auto& [id, sequence] : name.sequences) {
       info.scheduler_sequences += sequence.in_scheduler_pages();
-      info.pages += sequence.in_scheduler_pages() ? 0 : sequence.table.size();
+      info.pages += sequence.in_scheduler_pages() ? 0 : sequence.held_pages();
     }
     list.push_back(std::move(info));
   }
   return list;
+}
+
+std::vector<Handle> Names::handles() const {
+  std::vector<Handle> all;
+  for (const auto& [text, handle] : handles_) all.push_back(handle);
+  return all;
 }
 
 Opened Names::open(std::string_view text, std::chrono::milliseconds lease, bool for_move) {
@@ -59,7 +66,7 @@ Name* Names::find(Handle handle) {
   const auto found = names_.find(handle);
   if (found == names_.end()) return nullptr;
   Name& name = found->second;
-  if (name.lease.count() > 0) name.last_call = Name::Clock::now();
+  name.last_call = Name::Clock::now();
   return &name;
 }
 

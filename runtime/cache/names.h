@@ -39,6 +39,7 @@ class Names {
   size_t size() const { return names_.size(); }
   std::optional<Handle> handle_of(std::string_view text) const;
   std::vector<NameInfo> list() const;
+  std::vector<Handle> handles() const;  // in the order of their names
 
   // Gives the name, known or not, a new handle.
   Opened open(std::string_view text, std::chrono::milliseconds lease, bool for_move);

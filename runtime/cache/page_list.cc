@@ -14,6 +14,7 @@ uint64_t new_id() {
 }  // namespace
 
 void PageList::write(size_t first, std::span<const PageId> pages) {
+  if (pages.empty()) return;
   const size_t end = first + pages.size();
   size_t same = std::min(end, written_) - first;
   if (written_ == 0 || !std::ranges::equal(pages.first(same), std::span(storage_.get() + first, same))) {

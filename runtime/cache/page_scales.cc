@@ -35,4 +35,9 @@ void PageScales::apply(uint32_t layer, const CacheScales& scales, const Writes& 
   for (const auto& [id, page] : writes) pages[id] = page;
 }
 
+void PageScales::restore(uint32_t layer, PageId id, const Page& page) {
+  apply(layer, {page.k, page.v}, {{id, page}});
+  layers_[layer].is_mixed |= page.slots != UINT32_MAX;
+}
+
 }  // namespace attnd

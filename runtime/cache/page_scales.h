@@ -33,6 +33,7 @@ class PageScales {
   bool may_differ(uint32_t layer, const CacheScales& scales) const;
   Page at(uint32_t layer, PageId page, const Writes& writes) const;
   void apply(uint32_t layer, const CacheScales& scales, const Writes& writes);
+  void restore(uint32_t layer, PageId id, const Page& page);
 
  private:
   struct Layer {

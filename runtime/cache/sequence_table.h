@@ -1,48 +1,26 @@
 // Sequences' lengths and page tables: what the cache allows, and what each call does to it.
 //
 // Every call has a `check`, which changes nothing, and a second half, which cannot be refused. That is its atomicity.
+// Between them, a call that touches pages has them brought to the pool, and has room made there. That changes only
+// which tier pages are in, and what the prefix cache has.
 #pragma once
 
 #include <algorithm>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
-#include "attnd/runtime/cache/page_list.h"
 #include "attnd/runtime/cache/page_scales.h"
-#include "attnd/runtime/cache/pages.h"
+#include "attnd/runtime/cache/page_store.h"
+#include "attnd/runtime/cache/sequence.h"
 #include "attnd/runtime/config.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/runtime/step.h"
 
 namespace attnd {
 
-struct Sequence {
-  PageList table;
-  std::vector<uint32_t> lengths;    // by layer; empty in the scheduler's pages
-  uint64_t table_version = 0;       // two tables with the same version have the same entries
-  std::vector<uint64_t> cut_at;     // by layer: the cache's version when it was started, or last lost tokens
-  std::vector<CacheScales> scales;  // by layer, on an FP8 cache: those of the tokens that it holds
-  Lineage lineage;
-  bool is_orphan = false;  // its client vanished, and no later one has shown that it knows of it
-
-  bool in_scheduler_pages() const { return lengths.empty(); }
-};
-
-// One name's sequences.
-using SequenceTable = std::unordered_map<SequenceId, Sequence>;
-
-// 0 if there is no such sequence, or it is in the scheduler's pages.
-uint32_t length_of(const SequenceTable& sequences, SequenceId id, uint32_t layer);
-
-// The position of a row that is `at_end`, in a layer of that length.
-inline uint32_t position_at_end(const Row& row, uint32_t length, bool appends) {
-  return appends ? length : length - std::min(length, row.tokens);
-}
-
 // What a call takes of the cache. It is negative where the call gives some back.
 struct Room {
-  int64_t pages = 0;
+  PageCounts pages;
   int64_t sequences = 0;
   int64_t entries = 0;
 
@@ -57,36 +35,73 @@ struct Room {
 // The room that is kept for a name's next step.
 using Reservation = std::optional<Room>;
 
+// What keeps a call from going ahead: an objection, or copies between the tiers, after which it is checked again.
+struct Hindrance {
+  Hindrance(Objection why = {}) : objection(std::move(why)) {}  // NOLINT(google-explicit-constructor)
+  Hindrance(Refusal why) : objection(std::move(why)) {}         // NOLINT(google-explicit-constructor)
+
+  static Hindrance until(uint64_t move) {
+    Hindrance hindrance;
+    hindrance.awaited_move = move;
+    return hindrance;
+  }
+  explicit operator bool() const { return objection || awaited_move != 0; }
+
+  Objection objection;
+  uint64_t awaited_move = 0;
+};
+
+// What must be copied within the pool, in this order, before a call is done. Either is by group, or empty.
+struct Copies {
+  std::vector<std::vector<PageCopy>> pages;
+  std::vector<std::vector<std::vector<SlotCopy>>> slots;  // a list for each sequence
+};
+
+Refusal no_sequence(const char* field, SequenceId id);
+
 // Keeps the books for all names' sequences. Calls must have passed `validate`, or at worst be over a limit.
 // Rows that are `at_end` must have their positions.
 class SequenceKeeper {
  public:
+  // The cache's size must be filled in.
   SequenceKeeper(const CacheConfig& cache, const Limits& limits);
 
-  uint32_t free_pages() const { return pages_.free_pages() - reserved_.pages; }
+  const LayerGroups& groups() const { return groups_; }
+  PageStore& store() { return store_; }
+  PageScales& page_scales() { return page_scales_; }
+  // How many more pages every group could take at once.
+  uint32_t free_pages() const;
+  std::vector<GroupInfo> describe_groups() const;
+  SequenceInfo describe(SequenceId id, const Sequence& sequence) const;
   uint64_t sequences() const { return sequences_; }
   uint64_t table_entries() const { return entries_; }
   uint64_t version() const { return versions_; }
-  // Whether the step's rows still have the tokens and the tables that they had at that version.
-  static bool is_intact(const SequenceTable& sequences, const Step& step, uint64_t version);
+  Objection check_room(const Room& wanted, const Room& own = {}) const;
 
   // While this count stays the same, no page passes from one client to another, and none gains a second.
   uint64_t handovers() const { return handovers_; }
   // For when a name has a new client.
   void hand_over() { ++handovers_; }
+
+  // Steps, in sequence_steps.cc.
+  Objection check(const SequenceTable& sequences, const Step& step, const Reservation& own = {}) const;
+  Hindrance prepare(SequenceTable& sequences, const Step& step, const Reservation& own = {});
+  Copies apply(SequenceTable& sequences, const Step& step);
+  // Each replaces `own`. The step must have been prepared.
+  void reserve(const SequenceTable& sequences, const Step& step, Reservation& own);
+  void cancel(Reservation& own);
+  // Whether the step's rows still have the tokens and the tables that they had at that version.
+  bool is_intact(const SequenceTable& sequences, const Step& step, uint64_t version) const;
   // Whether each page that the step has appended to is in only one entry of any table.
   bool writes_alone(const SequenceTable& sequences, const Step& step) const;
 
-  Objection check(const SequenceTable& sequences, const Step& step, const Reservation& own = {}) const;
-  // Returns the shared pages that must be copied before the step's appends.
-  std::vector<PageCopy> apply(SequenceTable& sequences, const Step& step);
-
-  // Each replaces `own`. The step must have passed its check.
-  void reserve(const SequenceTable& sequences, const Step& step, Reservation& own);
-  void cancel(Reservation& own);
-
+  // The other changes, in sequence_table.cc.
   Objection check(const SequenceTable& sequences, const Truncation& truncation) const;
   void apply(SequenceTable& sequences, const Truncation& truncation, Reservation& own);
+
+  Objection check(const SequenceTable& sequences, std::span<const KeptPath> paths) const;
+  Hindrance prepare(SequenceTable& sequences, std::span<const KeptPath> paths);
+  Copies apply(SequenceTable& sequences, std::span<const KeptPath> paths);
 
   Objection check(const SequenceTable& sequences, const CacheRead& read) const;
 
@@ -94,41 +109,87 @@ class SequenceKeeper {
                        std::optional<uint32_t> length) const;
   void fork(SequenceTable& sequences, SequenceId source, std::span<const SequenceId> targets,
             std::optional<uint32_t> length);
+  // The sequence becomes one more holder of its pages.
+  void insert(SequenceTable& sequences, SequenceId id, Sequence sequence);
   // Only `from` may have that id.
   void transfer(SequenceTable& from, SequenceId id, SequenceTable& to, const Lineage& lineage);
 
   void release(SequenceTable& sequences, SequenceId id);
   void release_all(SequenceTable& sequences);
 
+  // The prefix cache and the host tier, in sequence_storage.cc.
+  // Refuses any that is missing, or in the scheduler's pages.
+  static Objection check_own_pages(const SequenceTable& sequences, std::span<const SequenceId> ids, const char* field);
+  // It passes over those that are missing, and is refused unless the pool also has room for `more`.
+  Hindrance bring_back(SequenceTable& sequences, std::span<const SequenceId> ids, const Room& more = {},
+                       const Room& own = {});
+  Hindrance prepare_swap_out(const SequenceTable& sequences, std::span<const SequenceId> ids);
+  void swap_out(SequenceTable& sequences, std::span<const SequenceId> ids);
+
+  // Returns how many of its tokens are published.
+  uint32_t publish(Sequence& sequence, std::span<const PageKey> keys);
+  // The longest prefix that is published, as a sequence whose tables have StoredIds, and which holds nothing.
+  Sequence find_prefix(std::span<const PageKey> keys) const;
+  Hindrance prepare_adoption(const Sequence& prefix);
+  void adopt(SequenceTable& sequences, SequenceId id, Sequence prefix);
+
+  // Whether a row has ever had a table, and whether new ones are refused while their pages are restored.
+  bool has_used_scheduler_pages = false;
+  bool is_restoring_scheduler_pages = false;
+
  private:
   struct Claim;
   struct Access;
+  struct Change;
 
   Objection check_position(const Claim& claim, const Step& step) const;
+  Objection check_skip(const Claim& claim, uint32_t layer) const;
   Objection check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales, Access access,
                          const PageScales::Writes& writes = {}) const;
   PageScales::Writes writes_of(std::span<const Claim> claims, const Step& step) const;
   Objection check_slots_differ(std::span<const Claim> claims) const;
-  Objection check_room(const Room& wanted, const Room& own = {}) const;
+  // Refuses `what` if the layer has freed that position.
+  Objection check_held(const Sequence& sequence, SequenceId id, uint32_t layer, uint32_t position,
+                       const char* what) const;
+  // The same for what a token at that position sees.
+  Objection check_seen(const Sequence& sequence, SequenceId id, uint32_t layer, uint32_t position,
+                       const char* what) const;
 
   static std::vector<Claim> claims_of(const SequenceTable& sequences, const Step& step);
   Room room_for(std::span<const Claim> claims, const Step& step) const;
-  int64_t pages_for(std::span<const Claim> claims, uint32_t layer) const;
+  Change change_of(const Sequence* sequence, const Row& row, uint32_t layer, uint8_t group) const;
+  void finish_append(Sequence& sequence, const Row& row, const Step& step, Rotary rotary);
+  PageCounts pages_for(const SequenceTable& sequences, std::span<const KeptPath> paths) const;
 
-  // The length of an engine-paged table once the row is appended.
-  size_t entries_after(const Sequence* sequence, const Row& row, uint32_t layer) const;
-  // What a sequence allows a row to read.
-  uint64_t readable(const Sequence& sequence, uint32_t layer) const;
+  bool is_in_pool(const Sequence& sequence) const {
+    return !sequence.is_swapped && sequence.ready_after <= store_.finished_moves();
+  }
+  Hindrance make_room(Tier tier, const PageCounts& pages);
+  // For the pages of sequences whose tables have StoredIds, and for `more`.
+  Hindrance make_room_for(std::span<const Sequence* const> stored, const Room& more, const Room& own);
+  void move_to_pool(Sequence& sequence);
 
+  uint32_t entries_for(uint64_t tokens) const { return (tokens + cache_.page_size - 1) >> page_shift_; }
+  Sequence blank_sequence() const;
+  // As `insert`, for one that holds its pages already.
+  void enter(SequenceTable& sequences, SequenceId id, Sequence sequence);
   Sequence& find_or_start(SequenceTable& sequences, const Row& row);
   void set_length(Sequence& sequence, uint32_t layer, uint32_t length);
   void replace_entries(Sequence& sequence, const PageTable& update);
+  // These let go of a table's last entries, of those that no layer's length reaches, and of its first.
   void truncate(Sequence& sequence, size_t entries);
-  void make_writable(Sequence& sequence, const Row& row, std::vector<PageCopy>& copies);
+  void fit_tables(Sequence& sequence) { truncate(sequence, entries_for(std::ranges::max(sequence.lengths))); }
+  void advance(Table& table, uint32_t first);
+  // Gives the table pages of its own for entries [first, end). The caller must let go of those in `copies` that are
+  // stored.
+  void make_writable(Table& table, uint8_t group, size_t first, size_t end, Copies& copies);
+  void let_go_of_stored_sources(const Copies& copies);
 
   CacheConfig cache_;
   Limits limits_;
-  PageAllocator pages_;
+  uint32_t page_shift_;
+  LayerGroups groups_;
+  PageStore store_;
   std::vector<uint64_t> scheduler_holders_;  // by page of the scheduler's: the entries that have it
   PageScales page_scales_;
   uint64_t sequences_ = 0;

@@ -10,22 +10,26 @@ constexpr size_t kRecentPages = 1 << 22;
 std::shared_ptr<StepShape> ShapeCache::shape_of(Work work, std::span<const Row> rows, const SequenceTable& sequences,
                                                 bool writes_alone) {
   key_.clear();
+  parents_.clear();
   sequences_.clear();
   for (const Row& row : rows) {
     if (row.tokens == 0) continue;
     const Sequence& sequence = sequences.at(row.sequence);
-    key_.push_back({sequence.table_version, row.position, row.tokens, row.rope_position.value_or(row.position)});
+    const bool is_tree = abi::branches(row.parents);
+    key_.push_back({sequence.tables[work.layer_group].version, row.position, row.tokens,
+                    row.rope_position.value_or(row.position), is_tree});
+    if (is_tree) parents_.insert(parents_.end(), row.parents.begin(), row.parents.end());
     sequences_.push_back(&sequence);
   }
-  for (const auto& [key, shape] : recent_) {
-    if (key == key_ && shape->work == work) return shape;
+  for (const auto& [key, parents, shape] : recent_) {
+    if (shape->work == work && key == key_ && parents == parents_) return shape;
   }
 
   while (recent_.size() >= kRecentShapes || recent_pages_ > kRecentPages) {
     recent_pages_ -= recent_.back().shape->held_entries;
     recent_.pop_back();
   }
-  recent_.push_front({key_, make_shape(work, writes_alone)});
+  recent_.push_front({key_, parents_, make_shape(work, writes_alone)});
   recent_pages_ += recent_.front().shape->held_entries;
   return recent_.front().shape;
 }
@@ -33,13 +37,20 @@ std::shared_ptr<StepShape> ShapeCache::shape_of(Work work, std::span<const Row> 
 std::shared_ptr<StepShape> ShapeCache::make_shape(Work work, bool writes_alone) {
   auto shape = std::make_shared<StepShape>(StepShape{work});
   uint32_t token = 0;
+  const int32_t* parents = parents_.data();
   for (size_t i = 0; i < key_.size(); ++i) {
     const RowKey& row = key_[i];
-    const PageList& table = sequences_[i]->table;
-    const RowShape whole{row.position, row.tokens, row.rope_position, token, {table.id(), 0, table.entries()}};
+    const PageList& table = sequences_[i]->tables[work.layer_group].pages;
+    const RowShape whole{row.position, row.tokens, row.rope_position, token, {table.id(), 0, table.entries()},
+                         row.is_tree};
     shape->rows.push_back(whole.within(work.first_seen(row.position), row.position + row.tokens, page_size_));
     shape->holds.push_back(table.hold());
     shape->held_entries += table.size();
+    if (row.is_tree) {
+      shape->nodes.resize(token);
+      for (uint32_t own = 0; own < row.tokens; ++own) shape->nodes.push_back(abi::node_of(parents, own));
+      parents += row.tokens;
+    }
     token += row.tokens;
   }
 

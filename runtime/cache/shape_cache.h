@@ -6,11 +6,34 @@
 #include <span>
 #include <vector>
 
-#include "attnd/runtime/cache/pages.h"
-#include "attnd/runtime/cache/sequence_table.h"
+#include "attnd/runtime/cache/sequence.h"
+#include "attnd/runtime/config.h"
 #include "attnd/runtime/plan/shape.h"
 
 namespace attnd {
+
+// A set of pages that costs a bit a page, and empties in the time that it took to fill.
+class PageSet {
+ public:
+  explicit PageSet(uint32_t pages) : marked_(pages) {}
+
+  size_t size() const { return members_.size(); }
+  bool contains(PageId page) const { return marked_[page]; }
+
+  void insert(PageId page) {
+    if (!marked_[page]) members_.push_back(page);
+    marked_[page] = true;
+  }
+
+  void clear() {
+    for (const PageId page : members_) marked_[page] = false;
+    members_.clear();
+  }
+
+ private:
+  std::vector<bool> marked_;
+  std::vector<PageId> members_;
+};
 
 class ShapeCache {
  public:
@@ -26,12 +49,14 @@ class ShapeCache {
     uint32_t position;
     uint32_t tokens;
     uint32_t rope_position;
+    bool is_tree;
 
     bool operator==(const RowKey&) const = default;
   };
 
   struct Entry {
     std::vector<RowKey> key;
+    std::vector<int32_t> parents;
     std::shared_ptr<StepShape> shape;
   };
 
@@ -44,6 +69,7 @@ class ShapeCache {
 
   // Of the call in progress.
   std::vector<RowKey> key_;
+  std::vector<int32_t> parents_;  // of the rows that are trees
   std::vector<const Sequence*> sequences_;
   PageSet written_;
 };

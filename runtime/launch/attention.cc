@@ -5,6 +5,7 @@
 
 #include "attnd/runtime/launch/device.h"
 #include "attnd/runtime/launch/validate.h"
+#include "attnd/runtime/layer.h"
 
 namespace attnd::ops {
 namespace {
@@ -19,10 +20,11 @@ std::unique_ptr<Device> make_device(const Config& config) {
   const parallel::Limits limits{.kv_heads = config.kv_heads,
                                 .group = config.q_heads / config.kv_heads,
                                 .page_shift = layout.page_shift,
-                                .window = config.window,
+                                .window = window_of(config.window, config.chunk),
                                 .rows = config.max_rows,
                                 .tokens = config.max_tokens,
-                                .batch_invariant = config.batch_invariant};
+                                .batch_invariant = config.batch_invariant,
+                                .item_queries = layout.item_queries()};
   return on_device(
       [&] { return config.gpu ? make_cuda_device(*config.gpu, layout, limits) : make_cpu_device(layout, limits); });
 }
@@ -56,7 +58,7 @@ abi::Scale scale_of(const Scale& scale) {
 abi::Views views_of(const Config& config, const Layer& layer) {
   const auto cache = [&](abi::Side side) {
     return layer.packed ? cache_of(layout_of(config, /*packed=*/true), *layer.packed, side)
-                        : cache_of(side == abi::kKey ? layer.k_cache : layer.v_cache);
+                        : cache_of(side == abi::kKey || config.latent ? layer.k_cache : layer.v_cache);
   };
   const std::array<Scale, 2> scales = layer.cache_scales.value_or(std::array<Scale, 2>());
   return {.q = tensor_of(layer.q),
@@ -76,7 +78,7 @@ abi::StepArgs step_of(const Config& config, const Layer& layer) {
           .out = layer.out.data,
           .lse = layer.lse ? static_cast<float*>(layer.lse->data) : nullptr,
           .group = static_cast<uint16_t>(config.q_heads / config.kv_heads),
-          .window = config.window,
+          .window = window_of(config.window, config.chunk),
           .scale = layer.scale.value_or(1 / std::sqrt(static_cast<float>(config.head_dim))),
           .softcap = layer.softcap,
           .k_scale = 1,
@@ -97,6 +99,11 @@ Result<> outcome_of(abi::Fault fault, const Config& config) {
     case abi::Fault::kLength:
       return refuse(Reason::kBadPosition, "lengths[{}] is past the end of its page table, or less than its new tokens",
                     row);
+    case abi::Fault::kParents:
+      return malformed(
+          "parents is wrong in row {}: each token needs -1 or an earlier token of its row, and a row that "
+          "branches may have at most {} tokens",
+          row, abi::kMostTreeTokens);
     case abi::Fault::kPage:
       return refuse(Reason::kBadPosition, "page_table[{}] has a page that is outside the cache", row);
     default: return refuse(Reason::kBadPosition, "q has fewer tokens than were planned");
@@ -125,13 +132,17 @@ Result<> Attention::plan(const Tables& tables, CudaStream stream) {
     return refuse(Reason::kOverLimit, "page_table is {} wide, but max_rows and max_tokens allow {}", tables.width,
                   most);
   }
-  const parallel::Tables checked{.table = reinterpret_cast<const uint32_t*>(tables.page_table),
-                                 .stride = static_cast<uint64_t>(tables.row_stride),
-                                 .rows = static_cast<uint32_t>(tables.rows),
-                                 .width = static_cast<uint32_t>(tables.width),
-                                 .lengths = tables.lengths,
-                                 .starts = reinterpret_cast<const uint32_t*>(tables.starts)};
+  const parallel::Tables checked{
+      .table = reinterpret_cast<const uint32_t*>(tables.page_table),
+      .stride = static_cast<uint64_t>(tables.row_stride),
+      .rows = static_cast<uint32_t>(tables.rows),
+      .width = static_cast<uint32_t>(tables.width),
+      .lengths = tables.lengths,
+      .starts = reinterpret_cast<const uint32_t*>(tables.starts),
+      .parents = tables.parents.empty() ? nullptr : tables.parents.data(),
+      .parent_count = static_cast<uint32_t>(std::min<size_t>(tables.parents.size(), config_.max_tokens))};
   on_device([&] { device().plan(checked, stream); });
+  ++plans_;
   return config_.gpu ? Result<>() : check(stream);
 }
 

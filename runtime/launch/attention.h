@@ -31,6 +31,9 @@ struct Config {
   uint32_t max_tokens = 8192;
   uint32_t window = 0;  // how many positions a token sees, its own included; 0 for all
   bool batch_invariant = false;
+  uint32_t v_dim = 0;   // of v and out, up to head_dim; 0 means head_dim
+  uint32_t chunk = 0;   // in place of a window: a token sees only the positions since the last multiple of this
+  bool latent = false;  // the values are the first v_dim of each key, so there is no v and no v_cache
 };
 
 // A strided tensor. Strides are in elements.
@@ -49,6 +52,8 @@ struct Tables {
   int64_t row_stride;
   const int32_t* lengths;           // [rows], this step's tokens included
   const int32_t* starts = nullptr;  // [rows + 1]; null for one token a row
+  // For each token, an earlier one of its row or -1 for the cached prefix. Empty if no row is a tree.
+  std::span<const int32_t> parents;
 };
 
 // What an FP8 cache's keys or values must be multiplied by.
@@ -66,12 +71,12 @@ struct PackedCache {
 
 // One layer's tensors and options.
 struct Layer {
-  View<3> q;                 // [tokens, q_heads, head_dim]
-  std::optional<View<3>> k;  // [tokens, kv_heads, head_dim]; with no k and v, it only attends
-  std::optional<View<3>> v;
-  View<4> k_cache;  // [pages, page_size, kv_heads, head_dim]
-  View<4> v_cache;
-  View<3> out;                 // as q
+  View<3> q;                   // [tokens, q_heads, head_dim]
+  std::optional<View<3>> k;    // [tokens, kv_heads, head_dim]; with no k and v, it only attends
+  std::optional<View<3>> v;    // [tokens, kv_heads, v_dim]
+  View<4> k_cache;             // [pages, page_size, kv_heads, head_dim]
+  View<4> v_cache;             // likewise, with v_dim
+  View<3> out;                 // [tokens, q_heads, v_dim]
   std::optional<View<2>> lse;  // F32 [tokens, q_heads]
 
   std::optional<float> scale;  // by default 1 / sqrt(head_dim)
@@ -84,8 +89,8 @@ struct Layer {
 class Device;
 
 // Wrong arguments are refused at once. Wrong contents of a tensor are found on the device, and refused as
-// `bad-position`: on the CPU by the call that finds them, and on a GPU by `check`. A failure of the device is thrown as
-// EngineError.
+// `bad-position`, or `malformed` for parents: on the CPU by the call that finds them, and on a GPU by `check`. A
+// failure of the device is thrown as EngineError.
 class Attention {
  public:
   // Throws std::invalid_argument for a wrong setting.
@@ -99,15 +104,18 @@ class Attention {
   // Waits for the stream, and refuses the first thing that the device has found wrong since the last check.
   Result<> check(CudaStream stream = nullptr);
 
-  // Refused unless the head dim is 64, 128 or 256, and a page has 8 tokens or more.
+  // Refused unless keys and values both have a dim of 64, 128 or 256, and a page has 8 tokens or more.
   Result<uint32_t> packed_page_bytes() const;
 
   const Config& config() const { return config_; }
+  // How many have been made. A call that is refused for what a tensor holds has still made one.
+  uint64_t plans() const { return plans_; }
 
  private:
   Device& device() const;
 
   Config config_;
+  uint64_t plans_ = 0;
   ForkGuard fork_guard_;
   std::unique_ptr<Device> device_;
 };

@@ -38,7 +38,7 @@ class CpuDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> make_cpu_device(const abi::PoolLayout& layout, parallel::Limits limits) {
-  const abi::Geometry geometry = cpu::Launcher::geometry();
+  const abi::Geometry geometry = cpu::Launcher::geometry(layout);
   limits.blocks = geometry.blocks;
   limits.tile_shift = std::countr_zero(geometry.tile_tokens);
   return std::make_unique<CpuDevice>(layout, limits);

@@ -78,7 +78,7 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> make_cuda_device(int gpu, const abi::PoolLayout& layout, parallel::Limits limits) {
-  const abi::Geometry geometry = cuda::Launcher::geometry(gpu, layout.head_dim);
+  const abi::Geometry geometry = cuda::Launcher::geometry(gpu, layout);
   limits.blocks = geometry.blocks;
   limits.tile_shift = std::countr_zero(geometry.tile_tokens);
   const GpuScope scope(gpu);

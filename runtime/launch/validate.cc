@@ -5,6 +5,8 @@
 #include <bit>
 #include <cmath>
 
+#include "attnd/runtime/layer.h"
+
 namespace attnd::ops {
 namespace {
 
@@ -14,6 +16,10 @@ constexpr uint32_t kMostRows = 1 << 16;
 constexpr uint32_t kMostTokens = 1 << 22;
 
 constexpr int64_t kChunkBytes = 16;
+
+LayerConfig shape_of(const Config& config) {
+  return {config.kv_heads, config.head_dim, config.v_dim, config.window, config.chunk, config.latent};
+}
 
 Objection check_range(const char* name, uint32_t value, uint32_t most) {
   if (value >= 1 && value <= most) return {};
@@ -60,13 +66,18 @@ Objection check_caches(const Config& config, const Layer& layer) {
   const DType dtype = layer.k_cache.dtype == DType::kFP8 ? DType::kFP8 : layer.q.dtype;
   const int64_t pages = layer.k_cache.shape[0];
   if (pages < 1 || pages > INT32_MAX) return malformed("k_cache has {} pages, but must have 1 to {}", pages, INT32_MAX);
-  if (config.head_dim * size_of(dtype) % kChunkBytes != 0) {
-    return malformed("head_dim is {}, but must be a multiple of 16 for an FP8 cache", config.head_dim);
-  }
-  for (const auto& [name, cache] : {std::pair("k_cache", &layer.k_cache), std::pair("v_cache", &layer.v_cache)}) {
-    if (auto objection = check_view(name, *cache, dtype, {pages, config.page_size, config.kv_heads, config.head_dim})) {
-      return objection;
+  const abi::PoolLayout layout = layout_of(config, /*packed=*/false);
+  if (Objection objection = validate_dtype(shape_of(config), dtype)) return objection;
+  for (uint32_t side = 0; side < layout.sides(); ++side) {
+    const auto [name, cache] =
+        side == abi::kKey ? std::pair("k_cache", &layer.k_cache) : std::pair("v_cache", &layer.v_cache);
+    const uint32_t dim = layout.dim(static_cast<abi::Side>(side));
+    if (dim * size_of(dtype) % kChunkBytes != 0) {
+      return malformed("{} is {}, but must be a multiple of 16 for an FP8 cache",
+                       side == abi::kKey ? "head_dim" : "v_dim", dim);
     }
+    if (auto objection = check_view(name, *cache, dtype, {pages, config.page_size, config.kv_heads, dim}))
+      return objection;
     const auto is_far = [&, cache = cache](size_t i) {
       return cache->shape[i] > 1 && cache->strides[i] * size_of(dtype) > UINT32_MAX;
     };
@@ -103,13 +114,7 @@ Objection check_options(const Config& config, const Layer& layer) {
 }  // namespace
 
 abi::PoolLayout layout_of(const Config& config, bool packed) {
-  return {1,
-          1,
-          config.kv_heads,
-          config.head_dim,
-          static_cast<uint32_t>(std::countr_zero(config.page_size)),
-          DType::kBF16,
-          packed};
+  return attnd::layout_of(shape_of(config), config.page_size, DType::kBF16, packed);
 }
 
 Objection validate_packing(const Config& config) {
@@ -127,9 +132,7 @@ Objection validate(const Config& config) {
   if (config.q_heads % config.kv_heads != 0) {
     return malformed("q_heads is {}, but must be a multiple of kv_heads, which is {}", config.q_heads, config.kv_heads);
   }
-  if (config.head_dim == 0 || config.head_dim % 8 != 0 || config.head_dim > abi::kMaxHeadDim) {
-    return malformed("head_dim is {}, but must be a multiple of 8 up to {}", config.head_dim, abi::kMaxHeadDim);
-  }
+  if (Objection objection = validate_layer(shape_of(config), /*multiple=*/8)) return objection;
   if (std::has_single_bit(config.page_size) && config.page_size <= 256) return {};
   return malformed("page_size is {}, but must be a power of two up to 256", config.page_size);
 }
@@ -158,16 +161,18 @@ Objection validate(const Config& config, const Layer& layer) {
   if (tokens < 0 || tokens > kMostTokens) {
     return refuse(Reason::kOverLimit, "q has {} tokens, but may have at most {}", tokens, kMostTokens);
   }
-  if (layer.k.has_value() != layer.v.has_value())
+  if (config.latent && layer.v) return malformed("v is given, but a latent layer's values are part of its keys");
+  if (!config.latent && layer.k.has_value() != layer.v.has_value())
     return malformed("one of k and v is missing, but both or neither must be");
+  const uint32_t v_dim = shape_of(config).value_dim();
 
   const std::array<int64_t, 3> q_shape = {tokens, config.q_heads, config.head_dim};
   const std::array<int64_t, 3> k_shape = {tokens, config.kv_heads, config.head_dim};
   Objection objection = check_view("q", layer.q, dtype, q_shape);
   if (!objection && layer.k) objection = check_view("k", *layer.k, dtype, k_shape);
-  if (!objection && layer.v) objection = check_view("v", *layer.v, dtype, k_shape);
+  if (!objection && layer.v) objection = check_view("v", *layer.v, dtype, {tokens, config.kv_heads, v_dim});
   if (!objection) objection = check_caches(config, layer);
-  if (!objection) objection = check_view("out", layer.out, dtype, q_shape);
+  if (!objection) objection = check_view("out", layer.out, dtype, {tokens, config.q_heads, v_dim});
   if (!objection && layer.lse) objection = check_view("lse", *layer.lse, DType::kF32, {tokens, config.q_heads});
   return objection ? objection : check_options(config, layer);
 }

@@ -20,8 +20,9 @@ struct StepRow {
 // For rows with the same work.
 class AttentionPlanner {
  public:
-  AttentionPlanner(const PlannerConfig& config, const Work& work, PlanBuilder& builder)
-      : config_(config), work_(work), builder_(builder) {}
+  AttentionPlanner(const PlannerConfig& config, const Work& work, std::span<const abi::Node> nodes,
+                   PlanBuilder& builder)
+      : config_(config), work_(work), nodes_(nodes), builder_(builder) {}
 
   // Rows that are too much for one command are halved, until they fit.
   void plan(std::span<StepRow> rows) {
@@ -50,7 +51,8 @@ class AttentionPlanner {
                             .batch_invariant = config_.batch_invariant,
                             .is_late = work_.is_late,
                             .spares_scratch = false,
-                            .hidden_queries = config_.geometry.hidden_queries};
+                            .hidden_queries = config_.geometry.hidden_queries,
+                            .item_queries = config_.geometry.item_queries};
     for (const StepRow& row : rows) limits.tokens += row.shape.tokens;
     return limits;
   }
@@ -60,22 +62,24 @@ class AttentionPlanner {
     parallel::Limits limits = limits_for(rows);
     const uint32_t width =
         std::ranges::max(rows, {}, [](const StepRow& row) { return row.shape.table.end(); }).shape.table.end();
-    const uint64_t items_a_head = rows.size() + uint64_t{limits.tokens} * limits.group / abi::kWideQueries;
-    if (limits.tokens > 1) {
+    const uint64_t items_a_head = rows.size() + uint64_t{limits.tokens} * limits.group / limits.item_queries;
+    if (rows.size() > 1 || (limits.tokens > 1 && !rows[0].shape.is_tree)) {
       if (items_a_head * limits.kv_heads * sizeof(abi::Item) > kPlanBytes || width > limits.most_width()) return false;
     }
     while (width > limits.most_width())
-      ++limits.tile_shift;  // one token cannot be halved, but can be cut more coarsely
+      ++limits.tile_shift;  // one token or one tree cannot be halved, but can be cut more coarsely
 
     const size_t bytes = parallel::Workspace::bytes(limits, limits.rows) + parallel::bytes_of_parts(limits.parts());
     const auto workspace = std::make_unique_for_overwrite<std::byte[]>(bytes);
     parallel::State s(limits, limits.rows, {workspace.get(), bytes});
     *s.totals = {};
+    s.nodes = nodes_.data();
     std::ranges::transform(rows, s.rows, [](const StepRow& row) {
       const RowShape& shape = row.shape;
       return parallel::Row{shape.table.pages.data() - shape.table.first,
                            abi::Op::kAttend,
                            row.step,
+                           shape.is_tree,
                            shape.position,
                            shape.rope_position,
                            shape.token,
@@ -113,12 +117,13 @@ class AttentionPlanner {
     const auto sparse = std::make_unique_for_overwrite<std::byte[]>(limits.plan_bytes());
     parallel::write_plan<SerialTeam>(s, sparse.get(), [&](uint32_t r) { builder_.add_table(tables[r]); });
     const auto* items = reinterpret_cast<const abi::Item*>(sparse.get() + abi::item_offset(0));
-    builder_.add_words(
-        {reinterpret_cast<const uint32_t*>(sparse.get()) + limits.members(), 2 * size_t{s.sharing_tokens}});
+    builder_.add_words({sparse.get() + limits.members() * sizeof(uint32_t), s.sharing_tokens * sizeof(abi::Member)});
+    const uint32_t first_node = builder_.add_words(std::as_bytes(nodes_));
 
     const auto add = [&](uint32_t block, abi::Item item) {
       item.appends = item.appends && rows[item.table].appends_inline;
       if (item.is_shared()) item.members -= limits.members();
+      if (item.is_tree()) item.nodes += first_node - limits.nodes();
       builder_.add(block, item);
     };
     for (uint32_t block = 0; block < limits.blocks; ++block) {
@@ -133,6 +138,7 @@ class AttentionPlanner {
 
   const PlannerConfig& config_;
   const Work& work_;
+  std::span<const abi::Node> nodes_;
   PlanBuilder& builder_;
 };
 
@@ -146,7 +152,7 @@ void plan_attention(std::span<const StepShape* const> steps, const PlannerConfig
     for (const RowShape& row : step.rows)
       by_work[step.work].push_back({row, static_cast<uint8_t>(i), step.appends_inline});
   }
-  for (auto& [work, rows] : by_work) AttentionPlanner(config, work, builder).plan(rows);
+  for (auto& [work, rows] : by_work) AttentionPlanner(config, work, steps.front()->nodes, builder).plan(rows);
 }
 
 }  // namespace attnd

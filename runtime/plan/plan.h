@@ -15,6 +15,7 @@ struct PlannerConfig {
   abi::Geometry geometry;
   abi::PoolLayout layout;
   bool batch_invariant;
+  uint8_t layer_group = 0;
 };
 
 // The entries that the arena sets aside for a table, so that it can grow in place for a while.
@@ -26,11 +27,12 @@ inline size_t room_for(const TableRange& table) {
 // The host's form of one command's work list. In the arena, the words follow the items, and the tables lie elsewhere.
 struct Plan {
   std::vector<abi::Item> items;
-  std::vector<uint32_t> words;     // members, and the pages to copy
+  std::vector<uint32_t> words;     // members, nodes, and what to copy
   std::vector<TableRange> tables;  // until it is in the arena, the `table` of an item with a row is an index into these
   size_t table_room = 0;           // for them all
   uint64_t tiles = 0;              // a rough measure of the work, for the watchdog
   uint64_t attended = 0;           // positions of one K/V head each
+  uint8_t layer_group = 0;
   bool attends = false;
   bool appends = false;
   bool touches_every_layer = false;

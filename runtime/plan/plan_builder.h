@@ -14,11 +14,11 @@ constexpr size_t kPlanBytes = abi::kArenaBytes / 4;
 
 class PlanBuilder {
  public:
-  PlanBuilder(abi::Geometry geometry, std::vector<Plan>& finished);
+  PlanBuilder(const PlannerConfig& config, std::vector<Plan>& finished);
 
-  // Each returns where it has put them, counting from 0 in each plan. That is an item's `table`, or its `members`.
+  // Each returns where it has put them, counting from 0 in each plan. That is an item's `table`, `members` or `nodes`.
   uint32_t add_table(const TableRange& table);
-  uint32_t add_words(std::span<const uint32_t> words);
+  uint32_t add_words(std::span<const std::byte> words);
 
   void add(uint32_t block, abi::Item item);
 
@@ -30,6 +30,7 @@ class PlanBuilder {
   void start();
 
   abi::Geometry geometry_;
+  uint8_t layer_group_;
   std::vector<Plan>& finished_;
 
   Plan plan_;

@@ -1,7 +1,6 @@
 #include "attnd/runtime/plan/planner.h"
 
 #include <algorithm>
-#include <array>
 
 #include "attnd/common/rounding.h"
 #include "attnd/runtime/plan/attention_plans.h"
@@ -38,6 +37,8 @@ void plan_transfers(std::span<const StepShape* const> steps, const PlannerConfig
                 .position = row.position,
                 .rope_position = row.rope_position,
                 .token = row.token};
+      if (row.is_tree)
+        item.nodes = builder.add_words(std::as_bytes(std::span(shape.nodes).subspan(row.token, row.tokens)));
       const uint32_t end = row.position + row.tokens;
       for (item.begin = row.position; item.begin < end; item.begin = item.end) {
         item.end = std::min(end, item.begin + share);
@@ -48,25 +49,16 @@ void plan_transfers(std::span<const StepShape* const> steps, const PlannerConfig
   builder.finish();
 }
 
-}  // namespace
-
-std::vector<Plan> plan_steps(std::span<const StepShape* const> steps, const PlannerConfig& config) {
-  std::vector<Plan> plans;
-  PlanBuilder builder(config.geometry, plans);
-  plan_transfers(steps, config, builder);
-  plan_attention(steps, config, builder);
-  return plans;
-}
-
-std::vector<Plan> plan_copies(std::span<const PageCopy> copies, const PlannerConfig& config) {
+// `item_of` takes an element and the builder, and gives an item for one layer that moves about `bytes`.
+std::vector<Plan> plan_for_all_layers(auto elements, uint64_t bytes, const PlannerConfig& config, auto item_of) {
   const uint32_t layers = config.layout.layers;
-  const uint32_t share = transfer_share(copies.size() * layers, config.layout.page_bytes(), config.geometry);
+  const uint32_t share = transfer_share(elements.size() * layers, bytes, config.geometry);
   std::vector<Plan> plans;
-  PlanBuilder builder(config.geometry, plans);
+  PlanBuilder builder(config, plans);
   uint32_t assigned = 0;
-  for (const PageCopy copy : copies) {
+  for (const auto& element : elements) {
     if (builder.is_full()) builder.finish();
-    Item item{.op = Op::kCopyPage, .table = builder.add_words(std::array{copy.from, copy.to})};
+    Item item = item_of(element, builder);
     for (item.begin = 0; item.begin < layers; item.begin = item.end) {
       item.end = std::min(layers, item.begin + share);
       builder.add(assigned++ % config.geometry.blocks, item);
@@ -74,6 +66,34 @@ std::vector<Plan> plan_copies(std::span<const PageCopy> copies, const PlannerCon
   }
   builder.finish();
   return plans;
+}
+
+}  // namespace
+
+std::vector<Plan> plan_steps(std::span<const StepShape* const> steps, const PlannerConfig& config) {
+  std::vector<Plan> plans;
+  PlanBuilder builder(config, plans);
+  plan_transfers(steps, config, builder);
+  plan_attention(steps, config, builder);
+  return plans;
+}
+
+std::vector<Plan> plan_copies(std::span<const PageCopy> copies, const PlannerConfig& config) {
+  return plan_for_all_layers(copies, config.layout.page_bytes(), config, [](const PageCopy& copy, PlanBuilder& to) {
+    return Item{.op = Op::kCopyPage, .table = to.add_words(std::as_bytes(std::span(&copy, 1)))};
+  });
+}
+
+std::vector<Plan> plan_copies(std::span<const std::vector<SlotCopy>> lists, const PlannerConfig& config) {
+  const uint64_t token_bytes = config.layout.page_bytes() >> config.layout.page_shift;
+  return plan_for_all_layers(lists, token_bytes, config, [](std::span<const SlotCopy> list, PlanBuilder& to) {
+    return Item{
+        .op = Op::kCopySlots, .table = to.add_words(std::as_bytes(list)), .pieces = static_cast<uint32_t>(list.size())};
+  });
+}
+
+Plan plan_fence(const PlannerConfig& config) {
+  return {.items = std::vector<Item>(config.geometry.blocks), .touches_every_layer = true};
 }
 
 }  // namespace attnd

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "attnd/kernels/abi/tree.h"
 #include "attnd/runtime/plan/plan.h"
 
 namespace attnd {
@@ -14,14 +15,12 @@ namespace attnd {
 struct Work {
   bool appends = false;
   uint32_t group = 0;  // query heads a K/V head; 0 if there is no q
-  uint32_t window = 0;
+  abi::Window window = {};
   bool is_late = false;  // each row's position is only the highest that it may have
+  uint8_t layer_group = 0;
 
   // The first position that the token at `position` touches.
-  uint32_t first_seen(uint32_t position) const {
-    if (group == 0) return position;
-    return window == 0 || position < window ? 0 : position + 1 - window;
-  }
+  uint32_t first_seen(uint32_t position) const { return group == 0 ? position : window.first_seen(position); }
 
   auto operator<=>(const Work&) const = default;
 };
@@ -32,6 +31,7 @@ struct RowShape {
   uint32_t rope_position = 0;
   uint32_t token = 0;  // the first one's index in the step's tensors
   TableRange table;    // the entries that it touches
+  bool is_tree = false;
 
   // The row without the pages that its tokens cannot be in.
   RowShape new_tokens_only(const Work& work, uint32_t page_size) const {
@@ -40,13 +40,14 @@ struct RowShape {
 
   // The row with only the pages under positions [begin, end).
   RowShape within(uint32_t begin, uint32_t end, uint32_t page_size) const {
-    return {position, tokens, rope_position, token, table.part(begin / page_size, (end - 1) / page_size + 1)};
+    return {position, tokens, rope_position, token, table.part(begin / page_size, (end - 1) / page_size + 1), is_tree};
   }
 };
 
 struct StepShape {
   Work work;
   std::vector<RowShape> rows;                      // without the padding
+  std::vector<abi::Node> nodes;                    // by token, if any row is a tree; such a step is planned alone
   std::vector<std::shared_ptr<const void>> holds;  // on the rows' tables
   size_t held_entries = 0;
   // Each new token is read by one item alone, which can therefore append it. Otherwise appends get a command first.

@@ -19,13 +19,28 @@ constexpr std::chrono::seconds kLeaveInterval(1);
 // Decode steps gain from company. Others fill the backend by themselves, or need commands of their own first.
 bool is_mergeable(const Job& job) {
   const StepShape& shape = *job.shape;
-  if (!job.copies.empty() || job.stream || shape.work.is_late || !job.handovers) return false;
+  if (job.needs_fence || !job.copies.pages.empty() || !shape.nodes.empty() || job.stream || shape.work.is_late ||
+      !job.handovers)
+    return false;
   return shape.work.group > 0 && (shape.appends_inline || !shape.work.appends);
 }
 
 // Tiles that are fetched ahead last until the next command, so a step of several could not use them.
 bool is_worth_guessing(std::span<Job* const> jobs) {
   return jobs.size() == 1 && jobs[0]->shape->work.group > 0 && jobs[0]->shape->plans.size() == 1;
+}
+
+// What must come before the job's own plans.
+std::vector<Plan> plan_preparations(const Job& job, std::span<const PlannerConfig> planners) {
+  std::vector<Plan> plans;
+  if (job.needs_fence) plans.push_back(plan_fence(planners.front()));
+  const auto add = [&](const auto& by_group) {
+    for (size_t group = 0; group < by_group.size(); ++group)
+      std::ranges::move(plan_copies(by_group[group], planners[group]), std::back_inserter(plans));
+  };
+  add(job.copies.pages);
+  add(job.copies.slots);
+  return plans;
 }
 
 void note_beginning(std::span<Job* const> jobs) {
@@ -42,7 +57,7 @@ Batcher::Batcher(Backend& backend, BufferPool& buffers, const BatcherConfig& con
     : backend_(backend),
       buffers_(buffers),
       config_(config),
-      writer_(backend.ring(), backend.arena(), config.planner.layout.layers, config.test_hooks.first_command) {}
+      writer_(backend.ring(), backend.arena(), config_.places, config.test_hooks.first_command) {}
 
 Batcher::~Batcher() {
   if (!failed_) abi::set_control(backend_.ring(), abi::Control::kLeave);
@@ -55,7 +70,7 @@ uint64_t Batcher::add(Job& job) {
   if (work.appends || work.group > 0) {
     if (statistics_.steps++ == config_.test_hooks.hang_after) stop_taking_commands();
     statistics_.tokens += job.shape->tokens();
-    const abi::PoolLayout& layout = config_.planner.layout;
+    const abi::PoolLayout& layout = config_.planners[work.layer_group].layout;
     if (work.appends && layout.packed)
       statistics_.packed_vectors += uint64_t{job.shape->tokens()} * 2 * layout.kv_heads * layout.spans();
   }
@@ -168,11 +183,12 @@ void Batcher::pump() {
 
 // As much of it as the ring and the arena have room for. It is left empty once all of it has gone.
 void Batcher::send_batch() {
-  const abi::PoolLayout& layout = config_.planner.layout;
+  const abi::PoolLayout& layout = config_.planners[batch_.jobs.front()->shape->work.layer_group].layout;
+  const uint32_t entry_bytes = (layout.head_dim + (layout.latent ? 0 : layout.v_dim)) * size_of(layout.dtype);
   const bool looks_ahead = looks_ahead_ && is_worth_guessing(batch_.jobs);
   for (auto& unsent = batch_.unsent; !unsent.empty(); unsent.pop_front()) {
     if (!writer_.try_send(*unsent.front(), batch_.jobs, looks_ahead && unsent.size() == 1)) return;
-    statistics_.kv_bytes_read += unsent.front()->attended * 2 * layout.head_dim * size_of(layout.dtype);
+    statistics_.kv_bytes_read += unsent.front()->attended * entry_bytes;
   }
   for (Job* job : batch_.jobs) {
     job->commands_end = writer_.next();
@@ -228,6 +244,7 @@ void Batcher::take_jobs() {
   if (!is_mergeable(*batch_.jobs.front())) return;
   const auto can_join = [&](const Job& job) {
     return is_mergeable(job) && job.handovers == batch_.jobs.front()->handovers &&
+           job.shape->work.layer_group == batch_.jobs.front()->shape->work.layer_group &&
            std::ranges::find(batch_.jobs, job.handle, &Job::handle) == batch_.jobs.end();
   };
   while (!queued_.empty() && batch_.jobs.size() < kMostMergedSteps && can_join(*queued_.front())) {
@@ -244,7 +261,7 @@ void Batcher::plan_batch() {
     std::vector<const StepShape*> shapes;
     for (const Job* job : batch_.jobs) shapes.push_back(job->shape.get());
     ++statistics_.plans;
-    return plan_steps(shapes, config_.planner);
+    return plan_steps(shapes, config_.planners[shapes.front()->work.layer_group]);
   };
 
   if (batch_.jobs.size() > 1) {
@@ -252,9 +269,14 @@ void Batcher::plan_batch() {
     return enqueue(batch_.own_plans = plan_jobs());
   }
   const Job& job = *batch_.jobs.front();
-  if (!job.copies.empty()) enqueue(batch_.own_plans = plan_copies(job.copies, config_.planner));
+  enqueue(batch_.own_plans = plan_preparations(job, config_.planners));
   if (job.shape->plans.empty()) job.shape->plans = plan_jobs();
   enqueue(job.shape->plans);
+}
+
+void Batcher::report_failure(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (!failed_) fail(cause);
 }
 
 void Batcher::fail(const std::string& cause) {

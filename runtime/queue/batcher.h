@@ -18,7 +18,8 @@
 namespace attnd {
 
 struct BatcherConfig {
-  PlannerConfig planner;
+  std::vector<PlannerConfig> planners;  // by layer group
+  std::vector<LayerPlace> places;       // by layer
   std::chrono::nanoseconds stall_timeout;
   std::chrono::nanoseconds tile_allowance;  // more time, for each tile in flight
   size_t most_idle_staging;                 // bytes that are kept for reuse while there is traffic
@@ -47,6 +48,8 @@ class Batcher {
   // backend.
   void watch(std::chrono::nanoseconds interval);
 
+  // For a failure that something else has met.
+  void report_failure(const std::string& cause);
   // Why the backend failed. Once set, it stays.
   const std::string* failure() const { return failed_ ? &failure_ : nullptr; }
   uint64_t finished_jobs() const { return finished_jobs_; }

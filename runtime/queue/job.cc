@@ -56,9 +56,10 @@ void set_options(Job& job, const Step& step, const CacheConfig& cache) {
   const AttentionOptions& options = step.options;
   const Rope rope = options.rope.value_or(Rope{});
   abi::StepArgs& args = job.args;
-  args.group = step.q ? step.q->shape[1] / cache.kv_heads : 0;
-  args.window = step.q ? options.window : 0;
-  args.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(cache.head_dim)));
+  const LayerConfig layer = cache.layer(step.layer);
+  args.group = step.q ? step.q->shape[1] / layer.kv_heads : 0;
+  args.window = step.q ? window_of(layer, options.window) : abi::Window{};
+  args.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(layer.head_dim)));
   args.softcap = options.softcap;
   args.rope_pairs = rope.inv_freq.size();
   args.rope_interleaved = rope.interleaved;
@@ -72,7 +73,7 @@ template <typename Call>
 std::unique_ptr<Job> start_job(const Call& call, const Outputs& outputs) {
   auto job = std::make_unique<Job>();
   job->outputs = outputs;
-  job->args.layer = call.layer;
+  job->layer = call.layer;
   const CacheScales scales = call.cache_scales && !call.cache_scales->as_stored ? *call.cache_scales : CacheScales{};
   job->args.k_scale = scales.k;
   job->args.v_scale = scales.v;
@@ -83,7 +84,7 @@ std::unique_ptr<Job> start_job(const Call& call, const Outputs& outputs) {
 }  // namespace
 
 std::unique_ptr<Job> make_job(const Step& step, const CacheConfig& cache, BufferPool& buffers) {
-  auto job = start_job(step, outputs_of(step));
+  auto job = start_job(step, outputs_of(step, cache));
   set_options(*job, step, cache);
 
   const Destinations to = step.destinations.value_or(Destinations{.memory = Memory::kHost});
@@ -120,7 +121,7 @@ void make_read_only(Job& job) {
   job.read_back = std::make_unique<Job>();
   job.read_back->stream = job.stream;
   abi::StepArgs& read = job.read_back->args;
-  read.layer = job.args.layer;
+  job.read_back->layer = job.layer;
   read.k_scale = job.args.k_scale;
   read.v_scale = job.args.v_scale;
   read.output_dtype = job.args.output_dtype;

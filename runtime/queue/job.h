@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "attnd/kernels/abi/command.h"
-#include "attnd/runtime/config.h"
+#include "attnd/runtime/cache/sequence_table.h"
 #include "attnd/runtime/plan/shape.h"
 #include "attnd/runtime/queue/buffer_pool.h"
 #include "attnd/runtime/step.h"
@@ -14,7 +14,8 @@
 namespace attnd {
 
 struct Job {
-  abi::StepArgs args = {};       // but for `constants`, which the ring writer fills in
+  abi::StepArgs args = {};  // but for `constants` and where its layer is, which the ring writer fills in
+  uint32_t layer = 0;
   std::vector<float> constants;  // the rotary frequencies, then the sinks
   Buffer staging;                // the tensors that are not used in place
   Outputs outputs;
@@ -24,7 +25,8 @@ struct Job {
   // Set on acceptance.
   Handle handle{};
   std::shared_ptr<StepShape> shape;
-  std::vector<PageCopy> copies;
+  bool needs_fence = false;  // as the PageStore says
+  Copies copies;
   // Jobs with the same number and different handles write no page that another touches. None means that it may.
   std::optional<uint64_t> handovers;
 

@@ -6,13 +6,14 @@
 
 namespace attnd {
 
-RingWriter::RingWriter(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command)
+RingWriter::RingWriter(abi::Ring& ring, std::byte* arena, std::span<const LayerPlace> places, uint64_t first_command)
     : ring_(ring),
+      places_(places),
       arena_(arena),
-      hints_(layers),
+      hints_(places),
       oldest_(first_command),
       next_(first_command),
-      last_on_layer_(layers) {}
+      last_on_layer_(places.size()) {}
 
 uint64_t RingWriter::tiles_in_flight() const {
   uint64_t tiles = 0;
@@ -36,11 +37,13 @@ bool RingWriter::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahe
   }
 
   abi::Command command = {.plan = arena_.place(plan)};
-  if (looks_ahead) command.guess = hints_.after(jobs.front()->args.layer, command.plan);
+  if (looks_ahead) command.guess = hints_.after(jobs.front()->layer, command.plan);
   std::vector<abi::StepArgs> more_steps;
   for (const Job* job : jobs) {
     abi::StepArgs& args = job == jobs.front() ? command.step : more_steps.emplace_back();
     args = job->args;
+    args.layer = places_[job->layer].index;
+    args.layer_group = plan.layer_group;
     if (!plan.appends) args.k = args.v = nullptr;
     if (!plan.attends || job != jobs.front()) args.staged_tokens = 0;
     args.constants = arena_.place(job->constants);
@@ -53,9 +56,9 @@ bool RingWriter::try_send(Plan& plan, std::span<Job* const> jobs, bool looks_ahe
   }
 
   uint64_t needs = plan.touches_every_layer ? next_ : last_for_all_;
-  for (const Job* job : jobs) needs = std::max(needs, last_on_layer_[job->args.layer]);
+  for (const Job* job : jobs) needs = std::max(needs, last_on_layer_[job->layer]);
   publish(command, needs, plan.tiles);
-  for (const Job* job : jobs) last_on_layer_[job->args.layer] = next_;
+  for (const Job* job : jobs) last_on_layer_[job->layer] = next_;
   if (plan.touches_every_layer) last_for_all_ = next_;
   return true;
 }

@@ -14,7 +14,8 @@ namespace attnd {
 
 class RingWriter {
  public:
-  RingWriter(abi::Ring& ring, std::byte* arena, uint32_t layers, uint64_t first_command);
+  // `places` is by layer, and must outlive it.
+  RingWriter(abi::Ring& ring, std::byte* arena, std::span<const LayerPlace> places, uint64_t first_command);
 
   // Commands [oldest, next) are in flight, as of the last `retire`.
   uint64_t oldest() const { return oldest_; }
@@ -35,6 +36,7 @@ class RingWriter {
   void publish(abi::Command command, uint64_t needs, uint64_t tiles);
 
   abi::Ring& ring_;
+  std::span<const LayerPlace> places_;
   Arena arena_;
   PrefetchHints hints_;
   uint64_t oldest_;
@@ -43,7 +45,7 @@ class RingWriter {
 
   // Commands on different layers touch different bytes, and so may overlap. Each of these is a command's number plus 1.
   std::vector<uint64_t> last_on_layer_;
-  uint64_t last_for_all_ = 0;  // the last upload or page copy
+  uint64_t last_for_all_ = 0;  // the last upload, copy or fence
   uint64_t last_clearing_ = 0;
 };
 

@@ -1,7 +1,7 @@
 #include "attnd/server/admission/admission.h"
 
 #include "attnd/common/random.h"
-#include "attnd/runtime/cache/sequence_table.h"
+#include "attnd/runtime/cache/sequence.h"
 #include "attnd/runtime/refuse.h"
 #include "attnd/server/base/status.h"
 
@@ -68,8 +68,9 @@ SubmittedStep Admission::submit(Arrival& arrival, uint64_t call, const Step& ste
     }
     estimate.rows = rows;
   }
-  return submit_work(arrival, cost_of(estimate, description_), step.q || step.k ? reply_bytes(outputs_of(step)) : 0,
-                     step, CallId(arrival.handle, call), &Engine::submit);
+  return submit_work(arrival, cost_of(estimate, description_),
+                     step.q || step.k ? reply_bytes(outputs_of(step, description_.cache)) : 0, step,
+                     CallId(arrival.handle, call), &Engine::submit);
 }
 
 SubmittedStep Admission::submit(Arrival& arrival, const CacheRead& read) {

@@ -5,13 +5,13 @@
 #include <chrono>
 #include <cstdint>
 
+#include "attnd/common/on_exit.h"
 #include "attnd/runtime/engine.h"
 #include "attnd/runtime/validate.h"
 #include "attnd/server/admission/cost.h"
 #include "attnd/server/admission/fair_queue.h"
 #include "attnd/server/admission/memory_budget.h"
 #include "attnd/server/admission/wire.h"
-#include "attnd/server/base/on_exit.h"
 #include "attnd/server/base/status.h"
 #include "attnd/server/telemetry/metrics.h"
 

@@ -68,7 +68,7 @@ Cost cost_of(const Step& step, const Description& engine) {
   for (const auto* tensor : {&step.q, &step.k, &step.v}) {
     amounts.add(*tensor, *tensor && (*tensor)->memory == Memory::kHost);
   }
-  if (step.q || step.k) amounts.add(outputs_of(step), !step.destinations);
+  if (step.q || step.k) amounts.add(outputs_of(step, cache), !step.destinations);
 
   const double window = step.options.window == 0 ? UINT32_MAX : step.options.window;
   for (const Row& row : step.rows) {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "attnd/common/on_exit.h"
 #include "attnd/server/base/caller.h"
-#include "attnd/server/base/on_exit.h"
 
 namespace attnd::server {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "attnd/common/on_exit.h"
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/base/on_exit.h"
 #include "attnd/server/base/status.h"
 
 namespace attnd::server {

@@ -140,7 +140,7 @@ SubmittedStep Lane::submit(const lane::Request& request, lane::Answer& answer) {
   admission_.parse(arrival, copy, parsed);
   std::vector<Row> rows;
   Step step = to_step(parsed, rows, inputs);
-  const Outputs outputs = step.q || step.k ? outputs_of(step) : Outputs{};
+  const Outputs outputs = step.q || step.k ? outputs_of(step, admission_.description().cache) : Outputs{};
   if (const uint64_t needed = room_for(outputs); needed > results.size()) {
     admission_.require_valid(step);
     throw Refused(

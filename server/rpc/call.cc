@@ -3,8 +3,8 @@
 #include <grpcpp/support/method_handler.h>
 #include <spdlog/spdlog.h>
 
+#include "attnd/common/on_exit.h"
 #include "attnd/runtime/refuse.h"
-#include "attnd/server/base/on_exit.h"
 #include "attnd/server/host/host_limits.h"
 
 namespace attnd::server {

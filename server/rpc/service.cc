@@ -158,7 +158,7 @@ ByteBuffer Service::reserve(Arrival& /*arrival*/, const v1::ReserveRequest& requ
     const Description& engine = admission_.description();
     if (const Objection objection = validate_outline(*step, engine.cache, engine.limits)) throw Refused(*objection);
     admission_.require_fits("the request", request_bytes(request.step(), *step));
-    admission_.require_fits("the reply", reply_bytes(outputs_of(*step)));
+    admission_.require_fits("the reply", reply_bytes(outputs_of(*step, engine.cache)));
   }
   accepted(engine_.reserve(call_of(request), step));
   return serialize(v1::ReserveResponse());

@@ -23,13 +23,16 @@ TEST_CASE("After a failure, no memory is freed while a worker may still write to
                   .q = Tensor{DType::kF32, {1, 128, 256}, std::as_bytes(std::span(q)), Memory::kMapped},
                   .destinations = Destinations{.out = std::as_writable_bytes(std::span(out))}};
   SequenceTable sequences;
-  sequences[0].table.write(0, std::vector<PageId>(kContext / 256));
+  sequences[0].tables.emplace_back().pages.write(0, std::vector<PageId>(kContext / 256));
 
   std::unique_ptr<Backend> backend = start_backend(config);
   {
     BufferPool buffers(*backend);
+    const LayerGroups groups(config.cache);
     Batcher batcher(*backend, buffers,
-                    {.planner = {backend->geometry(), layout_of(config.cache)}, .stall_timeout = 1ms});
+                    {.planners = {{backend->geometry(0), groups.layout(0, config.cache.bytes)}},
+                     .places = groups.places(),
+                     .stall_timeout = 1ms});
     const std::unique_ptr<Job> job = make_job(step, config.cache, buffers);
     job->shape = ShapeCache(config.cache).shape_of({.group = 128}, step.rows, sequences, true);
     const Buffer staging = buffers.allocate(Memory::kMapped, 1);

@@ -83,7 +83,7 @@ class ViewStep {
   std::string conclude(const Piece& whole) {
     const uint32_t token = whole.query / (limits_.group * limits_.kv_heads);
     const uint32_t at = position(row_of(token)) + token - starts_[row_of(token)];
-    if (whole.begin > limits_.first_seen(at) || whole.end <= at) return "a query misses some of its positions";
+    if (whole.begin > limits_.window.first_seen(at) || whole.end <= at) return "a query misses some of its positions";
     return concluded_.insert(whole.query).second ? "" : "a query has two results";
   }
 
@@ -95,7 +95,7 @@ class ViewStep {
     for (uint32_t i = 0; i < item.queries; ++i) {
       const Piece piece{query_at(item, i), item.begin, item.end};
       const uint32_t row = row_of(piece.query / (limits_.group * limits_.kv_heads));
-      if (item.is_shared() && (item.end > position(row) || limits_.first_seen(lengths_[row] - 1) > item.begin)) {
+      if (item.is_shared() && (item.end > position(row) || limits_.window.first_seen(lengths_[row] - 1) > item.begin)) {
         return "a shared item needs a mask";
       }
       const uint32_t entries = ((item.end - 1) >> limits_.page_shift) + 1;
@@ -174,13 +174,14 @@ TEST_CASE("Random steps on a caller's pool give each query its positions once", 
   const auto one_of = [&](std::initializer_list<uint32_t> values) {
     return values.begin()[random.between(0, values.size() - 1)];
   };
-  ViewStep step({.kv_heads = one_of({1, 2, 3}),
-                 .group = one_of({1, 4, 7, 16, 80}),
-                 .page_shift = one_of({0, 4, 4, 8}),
-                 .window = one_of({0, 0, 0, 100, 3000}),
-                 .blocks = one_of({1, 5, 132, 132}),
-                 .tile_shift = one_of({6, 7}),
-                 .batch_invariant = seed % 4 == 0});
+  ViewStep step(
+      {.kv_heads = one_of({1, 2, 3}),
+       .group = one_of({1, 4, 7, 16, 80}),
+       .page_shift = one_of({0, 4, 4, 8}),
+       .window = (one_of({0, 1}) == 0 ? abi::Window::sliding : abi::Window::chunked)(one_of({0, 0, 0, 100, 3000})),
+       .blocks = one_of({1, 5, 132, 132}),
+       .tile_shift = one_of({6, 7}),
+       .batch_invariant = seed % 4 == 0});
   const uint32_t rows = one_of({1, 3, 20, 70});
   const uint32_t most_tokens = one_of({1, 1, 4, rows > 3 ? 9U : 200U});
   for (uint32_t row = 0; row < rows; ++row) {

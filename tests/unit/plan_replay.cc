@@ -150,8 +150,8 @@ class Replay {
   void run(const Item& item) {
     if (item.op == Op::kNothing) return;
     if (item.op == Op::kAttend || item.op == Op::kMerge) {
-      require(item.head < config_.layout.kv_heads && item.queries > 0 && item.queries <= abi::kWideQueries,
-              "an item has queries of a head, and no more than kWideQueries");
+      require(item.head < config_.layout.kv_heads && item.queries > 0 && item.queries <= config_.geometry.item_queries,
+              "an item has queries of a head, and no more than the geometry allows");
       require((item.cuts != abi::Cuts::kNone) == config_.batch_invariant, "just the invariant items have cuts");
       return item.op == Op::kMerge ? merge(item) : attend(item);
     }
@@ -240,7 +240,7 @@ class Replay {
   void write_output(const Item& item, const Query& query, const Derivation& derivation) {
     const Work& work = work_of(item);
     const uint32_t end = query.row->position + query.token + 1;
-    const uint32_t begin = work.window == 0 ? 0 : end - std::min(end, work.window);
+    const uint32_t begin = work.window.first_seen(end - 1);
     Derivation& output = outputs_[item.step][query.output];
     require(output.pieces.empty(), "no output is written twice");
     uint32_t covered = begin;

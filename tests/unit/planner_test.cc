@@ -19,7 +19,7 @@ using abi::Op;
 using reference::Random;
 
 constexpr uint32_t kPages = 1 << 24;
-const std::vector<Geometry> kGeometries = {{132, 128}, {132, 64}, {5, 64, 4}, {1, 64, 4}};
+const std::vector<Geometry> kGeometries = {{132, 128}, {132, 64}, {5, 64, 4}, {1, 64, 4}, {132, 32, 128, 64}};
 
 PlannerConfig config_of(Geometry geometry, bool batch_invariant, uint32_t kv_heads, uint32_t page_size) {
   const uint32_t page_shift = std::countr_zero(page_size);
@@ -41,15 +41,15 @@ class Steps {
     for (size_t i = 0; i < rows.size(); ++i) {
       Row& row = rows[i];
       row.sequence = sequences_.size();
-      Sequence& sequence = sequences_[row.sequence];
-      sequence.table_version = row.sequence;
+      Table& table = sequences_[row.sequence].tables.emplace_back();
+      table.version = row.sequence;
       std::vector<PageId> pages(((row.position + row.tokens - 1) >> config_.layout.page_shift) + 1);
       for (PageId& page : pages) page = pages_taken_++ * 40503 % kPages;  // odd, so none repeats
-      sequence.table.write(0, pages);
+      table.pages.write(0, pages);
       if (!ancestors.contains(i)) continue;
       const Row& ancestor = rows[ancestors.at(i).row];
       const uint32_t common = std::min({ancestors.at(i).tokens, ancestor.position, row.position});
-      sequence.table.write(0, sequences_[ancestor.sequence].table.entries().first(common >> config_.layout.page_shift));
+      table.pages.write(0, sequences_[ancestor.sequence].tables[0].held().first(common >> config_.layout.page_shift));
     }
     steps_.push_back(owned_.emplace_back(shapes_.shape_of(work, rows, sequences_, false)).get());
   }
@@ -79,7 +79,8 @@ PlannerConfig any_config(Random& random, Geometry geometry, bool batch_invariant
 Work any_attention(Random& random) {
   return {.appends = random.between(0, 3) > 0,
           .group = any_size(random, 5),
-          .window = random.between(0, 2) == 0 ? any_size(random, 13) : 0};
+          .window = (random.between(0, 2) == 0 ? abi::Window::chunked : abi::Window::sliding)(
+              random.between(0, 2) == 0 ? any_size(random, 13) : 0)};
 }
 
 std::vector<Row> any_rows(Random& random, uint32_t count_bits) {
@@ -286,7 +287,7 @@ TEST_CASE("Nested prefixes are each read once", "[planner][sharing]") {
 TEST_CASE("Rows share only within a step, and what all their windows cover", "[planner][sharing]") {
   Steps steps(config_of(kGeometries[0], false, 1, 16));
   const std::vector<Row> rows = {{.position = 4099}, {.position = 4100}, {.position = 4099}};
-  steps.add({.group = 4, .window = 1000}, rows, {{1, {0, 4096}}, {2, {0, 4096}}});
+  steps.add({.group = 4, .window = abi::Window::sliding(1000)}, rows, {{1, {0, 4096}}, {2, {0, 4096}}});
   steps.repeat_last();
   CHECK_NOTHROW(steps.replay(steps.plan()));
   CHECK(positions_read(steps.plan()) == 2 * (1000 + 1000 + 4));

@@ -11,18 +11,20 @@ namespace {
 constexpr uint32_t kChunkBytes = 16;
 
 TEST_CASE("Every chunk of the pool belongs to exactly one token's key or value", "[pool]") {
-  const uint32_t head_dim = GENERATE(4, 72, 256);
+  const auto [head_dim, v_dim] =
+      GENERATE(table<uint32_t, uint32_t>({{4, 4}, {72, 72}, {256, 256}, {192, 128}, {576, 512}}));
   const uint32_t page_shift = GENERATE(0, 2, 3, 4, 8);
   const DType dtype = GENERATE(DType::kBF16, DType::kFP8);
   CAPTURE(head_dim, page_shift, name_of(dtype));
-  const abi::PoolLayout layout{2, 3, 3, head_dim, page_shift, dtype};
+  const abi::PoolLayout layout =
+      abi::PoolLayout{2, 3, 3, head_dim, page_shift, dtype, false, v_dim, head_dim == 576}.alone();
 
-  std::vector<uint8_t> owners(layout.bytes() / kChunkBytes);
+  std::vector<uint8_t> owners(layout.page_offset(layout.layers, 0) / kChunkBytes);
   uint64_t misalignment = 0;
-  const auto claim_side = [&](uint64_t side) {
+  const auto claim_side = [&](uint64_t first, abi::Side side) {
     for (uint32_t slot = 0; slot < layout.page_size(); ++slot) {
-      for (uint32_t byte = 0; byte < layout.vector_bytes(); byte += kChunkBytes) {
-        const uint64_t offset = side + layout.slot_offset(slot, byte);
+      for (uint32_t byte = 0; byte < layout.vector_bytes(side); byte += kChunkBytes) {
+        const uint64_t offset = first + layout.slot_offset(slot, byte, side);
         misalignment += offset % kChunkBytes;
         ++owners.at(offset / kChunkBytes);
       }
@@ -31,7 +33,8 @@ TEST_CASE("Every chunk of the pool belongs to exactly one token's key or value",
   for (uint32_t layer = 0; layer < layout.layers; ++layer) {
     for (uint32_t page = 0; page < layout.pages; ++page) {
       for (uint32_t head = 0; head < layout.kv_heads; ++head) {
-        for (const abi::Side side : {abi::kKey, abi::kValue}) claim_side(layout.side_offset(layer, page, head, side));
+        claim_side(layout.side_offset(layer, page, head, abi::kKey), abi::kKey);
+        if (!layout.latent) claim_side(layout.side_offset(layer, page, head, abi::kValue), abi::kValue);
       }
     }
   }
@@ -41,7 +44,7 @@ TEST_CASE("Every chunk of the pool belongs to exactly one token's key or value",
 
 TEST_CASE("Every byte of a packed page belongs to exactly one group's body or tail", "[pool]") {
   const abi::PoolLayout layout{1, 1, 3, GENERATE(64U, 128U, 256U), GENERATE(3U, 4U, 8U), DType::kBF16, true};
-  std::vector<uint8_t> owners(layout.bytes());
+  std::vector<uint8_t> owners(layout.page_bytes());
   const auto claim = [&](uint64_t first, uint32_t bytes) {
     for (uint32_t byte = 0; byte < bytes; ++byte) owners.at(first + byte) += first % kChunkBytes == 0 ? 1 : 2;
   };
@@ -79,9 +82,20 @@ TEST_CASE("The swizzle XORs a chunk's index with its token's", "[pool]") {
 }
 
 TEST_CASE("Offsets do not wrap in a pool of 64 GiB", "[pool]") {
-  const abi::PoolLayout layout{8, 1 << 17, 8, 128, 4, DType::kBF16};
-  CHECK(layout.bytes() == uint64_t{64} << 30);
-  CHECK(layout.side_offset(7, layout.pages - 1, 7, abi::kValue) + layout.side_bytes() == layout.bytes());
+  const abi::PoolLayout layout = abi::PoolLayout{8, 1 << 17, 8, 128, 4, DType::kBF16}.alone();
+  CHECK(layout.side_offset(7, layout.pages - 1, 7, abi::kValue) + layout.side_bytes() == uint64_t{64} << 30);
+}
+
+TEST_CASE("The words of a page's slots are all of its words, once each", "[pool]") {
+  const abi::PoolLayout layout = GENERATE(
+      abi::PoolLayout{1, 1, 3, 72, 1, DType::kFP8}, abi::PoolLayout{1, 1, 3, 192, 4, DType::kF16, false, 128},
+      abi::PoolLayout{1, 1, 2, 576, 4, DType::kBF16, false, 512, true},
+      abi::PoolLayout{1, 1, 3, 64, 4, DType::kBF16, true}, abi::PoolLayout{1, 1, 2, 256, 5, DType::kBF16, true});
+  std::vector<uint8_t> owners(layout.page_bytes() / 4);
+  for (uint32_t slot = 0; slot < layout.page_size(); ++slot) {
+    for (uint32_t word = 0; word < layout.slot_words(); ++word) ++owners.at(layout.word_offset(slot, word) / 4);
+  }
+  CHECK(std::ranges::count(owners, 1) == std::ssize(owners));
 }
 
 }  // namespace

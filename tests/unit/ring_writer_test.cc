@@ -14,13 +14,13 @@ namespace {
 constexpr uint32_t kPoolLayers = 6;
 
 struct Rig {
-  explicit Rig(uint64_t first = 0) : writer(ring, arena.data(), kPoolLayers, first) { abi::reset(ring, first); }
+  explicit Rig(uint64_t first = 0) : writer(ring, arena.data(), groups.places(), first) { abi::reset(ring, first); }
 
   bool try_send(Plan& plan, const std::vector<uint32_t>& layers, bool looks_ahead = false) {
     std::vector<Job> jobs(layers.size());
     std::vector<Job*> pointers;
     for (size_t i = 0; i < jobs.size(); ++i) {
-      jobs[i].args.layer = layers[i];
+      jobs[i].layer = layers[i];
       pointers.push_back(&jobs[i]);
     }
     return writer.try_send(plan, pointers, looks_ahead);
@@ -39,6 +39,7 @@ struct Rig {
 
   abi::Ring ring;
   std::vector<std::byte> arena{abi::kArenaBytes};
+  LayerGroups groups{{.layers = kPoolLayers}};
   RingWriter writer;
 };
 

@@ -16,6 +16,11 @@ constexpr uint32_t kSchedulerPages = 3;
 constexpr uint32_t kOwnPages = 24;
 constexpr uint32_t kIds = 8;
 
+CacheConfig sized(CacheConfig cache) {
+  cache.bytes = cache.pages * LayerGroups(cache).slab_bytes();
+  return cache;
+}
+
 class Traffic {
  public:
   Traffic(uint32_t page_size, uint64_t seed)
@@ -23,7 +28,7 @@ class Traffic {
                .page_size = page_size,
                .pages = kSchedulerPages + kOwnPages,
                .scheduler_pages = kSchedulerPages},
-        keeper_(cache_, {}),
+        keeper_(sized(cache_), {}),
         random_(seed),
         pool_(cache_.pages, Layers(kLayers, std::vector<uint32_t>(page_size))) {}
 
@@ -41,9 +46,9 @@ class Traffic {
     std::set<PageId> held;
     std::map<SequenceId, Layers> found;
     for (const auto& [id, sequence] : sequences_) {
-      held.insert(sequence.table.entries().begin(), sequence.table.entries().end());
+      held.insert(sequence.tables[0].held().begin(), sequence.tables[0].held().end());
       const uint32_t longest = std::ranges::max(sequence.lengths);
-      REQUIRE(sequence.table.size() == (longest + cache_.page_size - 1) / cache_.page_size);
+      REQUIRE(sequence.tables[0].size() == (longest + cache_.page_size - 1) / cache_.page_size);
       Layers& layers = found[id] = Layers(kLayers);
       for (uint32_t layer = 0; layer < kLayers; ++layer) {
         for (uint32_t position = 0; position < sequence.lengths[layer]; ++position) {
@@ -68,7 +73,7 @@ class Traffic {
   using Layers = std::vector<std::vector<uint32_t>>;
 
   PageId page_of(SequenceId id, uint32_t position) const {
-    return sequences_.at(id).table[position / cache_.page_size];
+    return sequences_.at(id).tables[0].pages[position / cache_.page_size];
   }
 
   Row any_append(SequenceId id, uint32_t layer) {
@@ -91,7 +96,8 @@ class Traffic {
     }
 
     // Blocks copy pages all at once, so no copy may write a page that another reads.
-    const std::vector<PageCopy> page_copies = keeper_.apply(sequences_, step);
+    const Copies made = keeper_.apply(sequences_, step);
+    const std::vector<PageCopy> page_copies = made.pages.empty() ? std::vector<PageCopy>() : made.pages[0];
     for (const PageCopy copy : page_copies) {
       REQUIRE(std::ranges::count(page_copies, copy.to, &PageCopy::from) == 0);
       pool_.at(copy.to) = pool_.at(copy.from);

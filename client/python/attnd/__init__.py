@@ -28,11 +28,16 @@ from attnd._errors import (
     Unreachable,
     UnsupportedModel,
 )
+from attnd._keys import PageKeys, page_keys
 from attnd._native import __version__
 from attnd._pending import Pending
 from attnd._types import (
     CacheInfo,
+    Contents,
     Description,
+    KeptPath,
+    Layer,
+    LayerGroup,
     Limits,
     NameInfo,
     Outputs,
@@ -51,10 +56,14 @@ __all__ = [
     "CacheInfo",
     "Client",
     "Cluster",
+    "Contents",
     "Description",
     "Draining",
     "Engine",
     "EngineError",
+    "KeptPath",
+    "Layer",
+    "LayerGroup",
     "Limits",
     "Malformed",
     "Mismatch",
@@ -64,6 +73,7 @@ __all__ = [
     "NoSlots",
     "Outputs",
     "OverLimit",
+    "PageKeys",
     "PageTable",
     "Pending",
     "Refused",
@@ -80,4 +90,5 @@ __all__ = [
     "UnsupportedModel",
     "__version__",
     "connect",
+    "page_keys",
 ]

@@ -11,7 +11,8 @@ from torch import Tensor
 from attnd import _native
 from attnd._calls import flag, real, whole
 from attnd._errors import EngineError, Malformed
-from attnd._packed import unpack
+from attnd._packed import slots_of, unpack
+from attnd._paths import keep_paths
 
 # A PyTorch op takes only tensors and numbers, so it finds its object by a number.
 _OBJECTS: weakref.WeakValueDictionary[int, Attention] = weakref.WeakValueDictionary()
@@ -38,7 +39,12 @@ class Attention:
         max_tokens: int = 8192,
         window: int | None = 0,
         batch_invariant: bool = False,
+        v_dim: int | None = None,
+        chunk: int | None = 0,
+        latent: bool = False,
     ) -> None:
+        if v_dim == 0:
+            raise Malformed("v_dim is 0, but must be positive")
         self.device = _whole_device(device)
         self._gpu: int | None = self.device.index
         self._native = _native.Attention(
@@ -52,25 +58,32 @@ class Attention:
             whole("max_tokens", max_tokens),
             0 if window is None else whole("window", window),
             flag("batch_invariant", batch_invariant),
+            0 if v_dim is None else whole("v_dim", v_dim),
+            0 if chunk is None else whole("chunk", chunk),
+            flag("latent", latent),
         )
+        self._v_dim = int(v_dim or head_dim)
         self._page = page_size, kv_heads, head_dim
         self._number = next(_NUMBERS)
         _OBJECTS[self._number] = self
 
-    def plan(self, page_table: Tensor, lengths: Tensor, starts: Tensor | None = None) -> None:
+    def plan(
+        self, page_table: Tensor, lengths: Tensor, starts: Tensor | None = None, parents: Tensor | None = None
+    ) -> None:
         """Plans a step from int32 tensors, which on a GPU the host never reads.
 
         `page_table` is [rows, width], and must stay as it is until the step's runs are over. `lengths` is [rows], and
         counts this step's tokens. `starts` is [rows + 1]: where each row's tokens begin in q, by default one a row.
+        `parents` is [tokens], and makes rows into trees: each is an earlier token of its row, or -1 for the prefix.
         """
-        self._native.plan(page_table, lengths, starts, self._stream())
+        self._native.plan(page_table, lengths, starts, parents, self._stream())
 
     def run(
         self,
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        cache: tuple[Tensor, Tensor] | Tensor,
+        cache: tuple[Tensor, Tensor | None] | Tensor,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         scale: float | None = None,
@@ -80,14 +93,13 @@ class Attention:
     ) -> Tensor:
         """Appends k and v to the cache and then attends, as the last plan says. Returns `out`.
 
-        q, k and v are [tokens, heads, head_dim], and the two caches are [pages, page_size, kv_heads, head_dim]. A
-        packed cache is one tensor of uint8, [pages, packed_page_bytes].
+        q, k and v are [tokens, heads, head_dim], and the two caches are [pages, page_size, kv_heads, head_dim],
+        but that v, its cache and `out` have v_dim. Under `latent`, v and its cache are None. A packed cache is one
+        tensor of uint8, [pages, packed_page_bytes].
         """
-        sides = (cache, None) if isinstance(cache, Tensor) and cache.dtype == torch.uint8 else cache
-        if not isinstance(sides, (tuple, list)) or len(sides) != 2:
-            raise Malformed("cache must be a pair of tensors, the keys and the values, or else packed pages of uint8")
+        sides = _sides_of(cache)
         if out is None:
-            out = q.new_empty(q.shape) if isinstance(q, Tensor) else q
+            out = q.new_empty((*q.shape[:-1], self._v_dim)) if isinstance(q, Tensor) else q
         scale = None if scale is None else real("scale", scale)
         softcap = 0.0 if softcap is None else real("softcap", softcap)
         scales = (None, None) if cache_scales is None else _pair_of_scales(cache_scales)
@@ -99,6 +111,22 @@ class Attention:
             self._native.run(q, k, v, *sides, out, lse, scale, softcap, sinks, *scales, self._stream())
         return out
 
+    def keep_paths(
+        self, cache: tuple[Tensor, Tensor | None] | Tensor, page_table: Tensor, positions: Tensor, paths: Tensor
+    ) -> None:
+        """Moves each row's accepted tokens of a tree to the slots from the tree's first on, in one layer's cache.
+
+        `positions` is [rows]: where each tree starts. `paths` is [rows, depth]: the tokens to keep, counted from there,
+        and then -1. It waits for nothing, and the rows' new lengths are the caller's to set.
+        """
+        keys, values = _sides_of(cache)
+        page_size = self._page[0]
+        if keys.dtype == torch.uint8:
+            pools = slots_of(self._packed(keys), *self._page)
+        else:
+            pools = [side[:, None].view(torch.uint8) for side in (keys, values) if side is not None]
+        keep_paths(pools, page_size, page_table, positions, paths)
+
     @property
     def packed_page_bytes(self) -> int:
         """The size of a page in a packed cache, which keeps every bit of bf16 and is quicker to read."""
@@ -106,13 +134,16 @@ class Attention:
 
     def unpack(self, cache: Tensor) -> tuple[Tensor, Tensor]:
         """A copy of a packed cache's keys and values, each [pages, page_size, kv_heads, head_dim]."""
-        if not isinstance(cache, Tensor) or (cache.dtype, cache.shape[1:]) != (torch.uint8, (self.packed_page_bytes,)):
-            raise Malformed(f"cache must be a tensor of uint8, [pages, {self.packed_page_bytes}]")
-        return unpack(cache, *self._page)
+        return unpack(self._packed(cache), *self._page)
 
     def check(self) -> None:
-        """Waits for the current stream, and raises `BadPosition` if a table, a length or the starts were wrong."""
+        """Waits for the current stream, and raises what was wrong with a table, a length, the starts or the parents."""
         self._native.check(self._stream())
+
+    def _packed(self, cache: Tensor) -> Tensor:
+        if not isinstance(cache, Tensor) or (cache.dtype, cache.shape[1:]) != (torch.uint8, (self.packed_page_bytes,)):
+            raise Malformed(f"cache must be a tensor of uint8, [pages, {self.packed_page_bytes}]")
+        return cache
 
     def _stream(self) -> int:
         # Triton and PyTorch's own compiler use this too. The public call makes an object, and takes ten times as long.
@@ -136,6 +167,13 @@ def _whole_device(device: str | torch.device) -> torch.device:
     if not torch.cuda.is_available():
         raise EngineError(f"device is {device!r}, but PyTorch finds no GPU: pass device='cpu' to run without one")
     return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
+
+
+def _sides_of(cache: tuple[Tensor, Tensor | None] | Tensor) -> tuple[Tensor, Tensor | None]:
+    sides = (cache, None) if isinstance(cache, Tensor) and cache.dtype == torch.uint8 else cache
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise Malformed("cache must be a pair of tensors, the keys and the values, or else packed pages of uint8")
+    return sides[0], sides[1]
 
 
 def _pair_of_scales(scales: tuple[float | Tensor, float | Tensor]) -> tuple[float | Tensor, float | Tensor]:

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from attnd._errors import Malformed
 from attnd._tensors import Dense, Device, DType, device_of, dtype_of, from_bytes, make_dense
-from attnd._types import CacheInfo, Description, DTypeLike, Limits, Outputs, PageTable, Rope, Row, StepOptions, Tensor
+from attnd._types import (
+    CacheInfo,
+    Description,
+    DTypeLike,
+    KeptPath,
+    Layer,
+    LayerGroup,
+    Limits,
+    Outputs,
+    PageTable,
+    Rope,
+    Row,
+    StepOptions,
+    Tensor,
+)
 
-# What the native module gives: the bytes of out, k_rd, v_rd and lse, and the free pages; and two classes' fields.
+# What the native module gives: the bytes of out, k_rd, v_rd and lse, and the free pages; and three classes' fields.
 RawOutputs: TypeAlias = tuple[Any, Any, Any, Any, int]
-RawSequence: TypeAlias = tuple[int, list[int], int]
-RawDescription: TypeAlias = tuple[str, str, str, tuple[Any, ...], tuple[int, ...], bool]
+RawSequence: TypeAlias = tuple[int, list[int], int, list[int], bool]
+RawDescription: TypeAlias = tuple[str, str, str, tuple[Any, ...], tuple[int, ...], bool, list[tuple[Any, ...]], int]
+RawContents: TypeAlias = tuple[int, int, int, int]
 
 
 class Step(NamedTuple):
@@ -39,12 +54,13 @@ class Step(NamedTuple):
     cache_scales: tuple[float, ...] | None = None
     skip_read_back: bool = False
     return_lse: bool = False
+    v_dim: int = 0  # the layer's, or 0 for that of q
 
     def results(self) -> list[tuple[DType, tuple[int, ...]] | None]:
         """The dtypes and shapes of out, k_rd, v_rd and lse."""
-        out = (self.output_dtype, self.q.shape) if self.q else None
-        read_back = (self.output_dtype, self.k.shape) if self.k and not self.skip_read_back else None
-        return [out, read_back, read_back, (DType.f32, out[1][:2]) if out and self.return_lse else None]
+        out = (self.output_dtype, (*self.q.shape[:2], self.v_dim or self.q.shape[2])) if self.q else None
+        k_rd, v_rd = ((self.output_dtype, x.shape) if x and not self.skip_read_back else None for x in (self.k, self.v))
+        return [out, k_rd, v_rd, (DType.f32, out[1][:2]) if out and self.return_lse else None]
 
     def outline(self) -> Step:
         """Without the tensors' data."""
@@ -53,12 +69,12 @@ class Step(NamedTuple):
 
     def outputs(self, raw: RawOutputs) -> Outputs:
         out, k_rd, v_rd, lse, free_pages = raw
-        _, q, k, _, device, dtype = self[:6]
+        _, q, k, v, device, dtype = self[:6]
         if q:
-            out = from_bytes(out, dtype, q.shape, device)
+            out = from_bytes(out, dtype, (*q.shape[:2], self.v_dim or q.shape[2]), device)
             lse = None if lse is None else from_bytes(lse, DType.f32, q.shape[:2], device)
         if k and k_rd is not None:
-            k_rd, v_rd = from_bytes(k_rd, dtype, k.shape, device), from_bytes(v_rd, dtype, k.shape, device)
+            k_rd, v_rd = from_bytes(k_rd, dtype, k.shape, device), v and from_bytes(v_rd, dtype, v.shape, device)
         return Outputs(out, k_rd, v_rd, lse, free_pages)
 
 
@@ -72,8 +88,11 @@ class Read(NamedTuple):
 
 
 def make_description(raw: RawDescription) -> Description:
-    version, backend, device, cache, limits, batch_invariant = raw
-    return Description(version, backend, device, CacheInfo(*cache), Limits(*limits), batch_invariant)
+    version, backend, device, cache, limits, batch_invariant, raw_groups, host_bytes = raw
+    groups = [LayerGroup(Layer(*shape), *rest) for shape, *rest in raw_groups]
+    return Description(
+        version, backend, device, CacheInfo(*cache), Limits(*limits), batch_invariant, groups, host_bytes
+    )
 
 
 def flag(name: str, value: Any) -> bool:
@@ -98,17 +117,17 @@ def whole(name: str, value: Any, bits: int = 32) -> int:
     return number
 
 
-def _listed(name: str, values: Any) -> Iterable[Any]:
+def listed(name: str, values: Any) -> Iterable[Any]:
     if type(values) is list:
         return values
-    listed = values.tolist() if hasattr(values, "tolist") else values  # one copy from a GPU, and not one an element
-    if isinstance(listed, (Row, str, bytes)) or not isinstance(listed, Iterable):
+    plain = values.tolist() if hasattr(values, "tolist") else values  # one copy from a GPU, and not one an element
+    if isinstance(plain, (Row, str, bytes)) or not isinstance(plain, Iterable):
         raise Malformed(f"{name} is {values!r}, but must be a list")
-    return listed
+    return plain
 
 
 def wholes(name: str, values: Iterable[int], bits: int = 32) -> list[int]:
-    return [whole(f"an element of {name}", value, bits) for value in _listed(name, values)]
+    return [whole(f"an element of {name}", value, bits) for value in listed(name, values)]
 
 
 def real(name: str, value: Any) -> float:
@@ -119,7 +138,7 @@ def real(name: str, value: Any) -> float:
 
 
 def _reals(name: str, values: Iterable[float]) -> tuple[float, ...]:
-    return tuple(real(f"an element of {name}", value) for value in _listed(name, values))
+    return tuple(real(f"an element of {name}", value) for value in listed(name, values))
 
 
 def make_scales(scales: tuple[float, float] | None) -> tuple[float, ...] | None:
@@ -130,14 +149,46 @@ def make_scales(scales: tuple[float, float] | None) -> tuple[float, ...] | None:
     return pair
 
 
+def make_layer(name: str, layer: Layer) -> Layer:
+    """Its v_dim is 0 if none is given."""
+    if not isinstance(layer, Layer):
+        raise Malformed(f"{name} is a {type(layer).__name__}, but must be an attnd.Layer")
+    if layer.v_dim == 0:
+        raise Malformed(f"{name}.v_dim is 0, but must be positive")
+    return Layer(
+        whole(f"{name}.kv_heads", layer.kv_heads),
+        whole(f"{name}.head_dim", layer.head_dim),
+        whole(f"{name}.v_dim", layer.v_dim or 0),
+        whole(f"{name}.window", layer.window or 0),
+        whole(f"{name}.chunk", layer.chunk or 0),
+        flag(f"{name}.latent", layer.latent),
+    )
+
+
+def make_path(path: KeptPath) -> KeptPath:
+    if not isinstance(path, tuple) or len(path) != len(KeptPath._fields):
+        raise Malformed(f"a path is {path!r}, but must be an attnd.KeptPath")
+    sequence, position, tokens = path
+    return KeptPath(
+        whole("a path's sequence", sequence, 64), whole("a path's position", position), wholes("a path", tokens)
+    )
+
+
+def _make_parents(parents: Iterable[int], tokens: int) -> list[int]:
+    plain = [-1 if each == -1 else whole("a parent that is not -1", each, 31) for each in listed("parents", parents)]
+    if len(plain) != tokens:
+        raise Malformed(f"a row's parents has {len(plain)} values, but it has {tokens} tokens")
+    return plain
+
+
 def _make_row(row: int | Row) -> Row:
     if not isinstance(row, Row):
         return Row(whole("a row", row, 64))
-    sequence, position, tokens, rewind, table, rope_position = row
+    sequence, position, tokens, rewind, table, rope_position, parents = row
     is_plain = (
         type(sequence) is type(0 if position is None else position) is type(tokens) is int and type(rewind) is bool
     )
-    is_plain = is_plain and table is None and rope_position is None
+    is_plain = is_plain and table is None and rope_position is None and parents is None
     if is_plain and not (sequence >> 64 or ((position or 0) | tokens) >> 32):
         return row  # a large step's rows would otherwise cost more than its attention
     if table is not None:
@@ -150,11 +201,12 @@ def _make_row(row: int | Row) -> Row:
         flag("a row's rewind", rewind),
         table,
         None if rope_position is None else whole("a row's rope_position", rope_position),
+        None if parents is None else _make_parents(parents, tokens),
     )
 
 
 def make_rows(rows: Iterable[int | Row]) -> list[Row]:
-    return list(map(_make_row, _listed("rows", rows)))
+    return list(map(_make_row, listed("rows", rows)))
 
 
 def _device_of_all(q: Tensor, k: Tensor, v: Tensor) -> Device:
@@ -187,6 +239,8 @@ def make_step(
     k: Tensor,
     v: Tensor,
     takes_cuda: bool,
+    layers: Sequence[Layer] = (),
+    /,
     *,
     layer: int = 0,
     scale: float | None = None,
@@ -207,6 +261,7 @@ def make_step(
     q = None if q is None else make_dense("q", q, on_gpu)
     k = None if k is None else make_dense("k", k, on_gpu)
     v = None if v is None else make_dense("v", v, on_gpu)
+    layer = whole("layer", layer)
     return Step(
         make_rows(rows),
         q,
@@ -214,7 +269,7 @@ def make_step(
         v,
         device,
         (q or k or v).dtype if output_dtype is None else dtype_of("output_dtype", output_dtype),
-        whole("layer", layer),
+        layer,
         None if scale is None else real("scale", scale),
         0 if window is None else whole("window", window),
         0.0 if softcap is None else real("softcap", softcap),
@@ -223,4 +278,5 @@ def make_step(
         make_scales(cache_scales),
         skip_read_back is not False and flag("skip_read_back", skip_read_back),
         return_lse is not False and flag("return_lse", return_lse),
+        layers[layer].v_dim or 0 if layer < len(layers) else 0,
     )

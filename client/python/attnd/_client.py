@@ -18,7 +18,7 @@ class Client(Cache):
         self._daemon = daemon
         self._session = daemon.open(name, lease)
         self.resumed = self._session.resumed
-        super().__init__(self._session, make_description(daemon.description).cache)
+        super().__init__(self._session, make_description(daemon.description))
 
     def detach(self, lease: int | None = None) -> None:
         """Finishes the submitted steps and disconnects, leaving the sequences for the next client of this name.

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 from attnd import _native
 from attnd._cache import Cache
-from attnd._calls import Step, flag, make_description, real, whole
+from attnd._calls import Step, flag, make_description, make_layer, real, whole
 from attnd._errors import EngineError, Malformed
 from attnd._pending import Pending
 from attnd._tensors import DType, torch_dtype
-from attnd._types import Outputs, Tensor
+from attnd._types import Layer, Outputs, Tensor
 
 _BACKENDS = ("auto", "cuda", "cpu")  # in the order of BackendChoice
 _DAY = 86400
@@ -19,6 +20,7 @@ _DAY = 86400
 class Engine(Cache):
     """A cache in this process. The settings are the daemon's flags, but for two defaults that suit a model beside it.
 
+    `layers` is a list of each one's shape, or else a number of them with 8 `kv_heads` of `head_dim` 128 by default.
     The pool has 1 GiB unless `pages` or `cache_size`, in bytes, says otherwise. The kernel stays on the GPU for
     `park_after` seconds after a step, which holds up the process's other kernels for that long; at 0, a step is an
     ordinary launch in the current stream.
@@ -27,14 +29,15 @@ class Engine(Cache):
     def __init__(
         self,
         *,
-        layers: int = 1,
-        kv_heads: int = 8,
-        head_dim: int = 128,
+        layers: int | Sequence[Layer] = 1,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
         kv_dtype: str = "bf16",
         page_size: int = 16,
         pack: bool = False,
         pages: int | None = None,
         cache_size: int | None = None,
+        host_cache_size: int = 0,
         scheduler_pages: int = 0,
         backend: str = "auto",
         gpu: int | None = None,
@@ -59,20 +62,30 @@ class Engine(Cache):
         if pages == 0 or cache_size == 0:
             raise Malformed("the cache's size is 0, but must be positive")
 
+        by_layer = []
+        if isinstance(layers, (list, tuple)):
+            if not layers or kv_heads is not None or head_dim is not None:
+                raise Malformed(
+                    "layers is a list, so it must not be empty, and kv_heads and head_dim must not be given"
+                )
+            by_layer = [make_layer(f"layers[{i}]", layer) for i, layer in enumerate(layers)]
+
         def given(name: str, value: int | None, bits: int = 32) -> int | None:
             return None if value is None else whole(name, value, bits)
 
         self._engine = _native.Engine(
             backend=_BACKENDS.index(backend),
             gpu=given("gpu", gpu, 31),
-            layers=whole("layers", layers),
-            kv_heads=whole("kv_heads", kv_heads),
-            head_dim=whole("head_dim", head_dim),
+            by_layer=by_layer,
+            layers=len(by_layer) or whole("layers", layers),
+            kv_heads=given("kv_heads", kv_heads),
+            head_dim=given("head_dim", head_dim),
             dtype=DType[kv_dtype],
             page_size=whole("page_size", page_size),
             pack=flag("pack", pack),
             pages=given("pages", pages) or 0,
             bytes=given("cache_size", cache_size, 64) or (0 if pages else 1 << 30),
+            host_bytes=whole("host_cache_size", host_cache_size, 64),
             scheduler_pages=whole("scheduler_pages", scheduler_pages),
             batch_invariant=flag("batch_invariant", batch_invariant),
             park_after=float(park_after),
@@ -88,7 +101,7 @@ class Engine(Cache):
         )
         self._gpu = gpu or 0
         description = make_description(self._engine.describe())
-        super().__init__(self._engine, description.cache, takes_cuda=description.backend == "cuda")
+        super().__init__(self._engine, description, takes_cuda=description.backend == "cuda")
 
     def _submit(self, step: Step) -> Pending:
         work, outputs = self._launch(step)

@@ -36,6 +36,11 @@ def headers_of(cache: Tensor, page_size: int, kv_heads: int, head_dim: int) -> T
     return _parts(cache, page_size, kv_heads, head_dim)[1]
 
 
+def slots_of(cache: Tensor, page_size: int, kv_heads: int, head_dim: int) -> list[Tensor]:
+    """Views that between them have all of its bytes, each [page, group, slot, ...]."""
+    return [part.movedim((3, 5), (1, 2)) for part in _parts(cache, page_size, kv_heads, head_dim)]
+
+
 def unpack(cache: Tensor, page_size: int, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
     lines, headers, tails = _parts(cache, page_size, kv_heads, head_dim)
     base, is_wide, patched, high_byte = headers.split(1, -1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
@@ -28,6 +28,21 @@ class Tls:
     """The name that the daemon's certificate must have, if not the address's host."""
 
 
+class Layer(NamedTuple):
+    """One layer's shape. With a `window` or a `chunk`, it gives back the pages that it can no longer see.
+
+    `v_dim` is the width of v and out, by default `head_dim`. With `chunk`, a token sees only the positions since the
+    last multiple of that. Under `latent` there is no v: the values are the first `v_dim` of each key.
+    """
+
+    kv_heads: int
+    head_dim: int
+    v_dim: int | None = None
+    window: int = 0
+    chunk: int = 0
+    latent: bool = False
+
+
 class PageTable(NamedTuple):
     """Puts a sequence in the scheduler's pages. The first `keep` entries stay, and `pages` replace the rest."""
 
@@ -39,6 +54,7 @@ class Row(NamedTuple):
     """One sequence's share of a step: `tokens` consecutive tokens, the first at `position`.
 
     By default they follow what the layer holds or, in a step that appends nothing, are the last that it holds.
+    `parents` makes them a tree: for each, the index of an earlier one, or -1 for the cached prefix.
     """
 
     sequence: int
@@ -47,6 +63,15 @@ class Row(NamedTuple):
     rewind: bool = False
     page_table: PageTable | None = None
     rope_position: int | None = None
+    parents: Iterable[int] | None = None
+
+
+class KeptPath(NamedTuple):
+    """Of a sequence's tokens from `position` on, those to keep: counted from there, and rising."""
+
+    sequence: int
+    position: int
+    tokens: Iterable[int]
 
 
 class Rope(NamedTuple):
@@ -95,6 +120,8 @@ class SequenceInfo:
     id: int
     lengths: list[int]  # by layer; empty in the scheduler's pages
     pages: int
+    firsts: list[int] = field(default_factory=list)  # by layer, if any has a window: the first position held
+    swapped: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,7 +135,30 @@ class NameInfo:
 
 
 @dataclass(frozen=True)
+class Contents:
+    """What a saved cache has, or what of it was restored."""
+
+    names: int
+    sequences: int
+    published_pages: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """Layers that are alike, and so have their pages together."""
+
+    shape: Layer  # with its v_dim filled in
+    layers: list[int]
+    page_bytes: int  # in all of them
+    used_pages: int
+    free_pages: int  # that it could still take, if no other group took any
+
+
+@dataclass(frozen=True)
 class CacheInfo:
+    """Where layers differ, the heads are those of layer 0, and the pages those that every group can have at once."""
+
     layers: int
     kv_heads: int
     head_dim: int
@@ -137,3 +187,12 @@ class Description:
     cache: CacheInfo
     limits: Limits
     batch_invariant: bool
+    groups: list[LayerGroup] = field(default_factory=list)
+    host_cache_size: int = 0  # in bytes
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Each layer's shape."""
+        shapes = {layer: group.shape for group in self.groups for layer in group.layers}
+        usual = Layer(self.cache.kv_heads, self.cache.head_dim, self.cache.head_dim)
+        return [shapes.get(layer, usual) for layer in range(self.cache.layers)]

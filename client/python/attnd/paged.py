@@ -63,7 +63,7 @@ class Handle:
             raise Malformed(f"pos is {pos.dtype} {list(pos.shape)}, but must be torch.int32 [{rows}]")
         if q.shape[:2] != (rows, self._q_heads):
             raise Malformed(f"q.shape is {list(q.shape)}, but must be [{rows}, {self._q_heads}, hd]")
-        step = make_step((), q, k, v, takes_cuda=True, output_dtype="f32")._replace(rows=self._rows)
+        step = make_step((), q, k, v, True, output_dtype="f32")._replace(rows=self._rows)
         self._check(waits=False)
         work, outputs = self._engine._launch(step, pos.contiguous())
         self._unchecked.append(work)

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "attnd/client/python/native/step.h"
+#include "attnd/common/file.h"
 
 namespace attnd::python {
 namespace {
@@ -26,6 +27,7 @@ EngineConfig config_of(const nb::kwargs& settings) {
   set("page_size", config.cache.page_size);
   set("pages", config.cache.pages);
   set("bytes", config.cache.bytes);
+  set("host_bytes", config.cache.host_bytes);
   set("scheduler_pages", config.cache.scheduler_pages);
   set("pack", config.cache.packed);
   set("batch_invariant", config.batch_invariant);
@@ -37,6 +39,11 @@ EngineConfig config_of(const nb::kwargs& settings) {
   set("max_sequences", config.limits.sequences);
   set("max_table_entries", config.limits.table_entries);
   set("max_message_bytes", config.limits.message_bytes);
+  for (const nb::handle layer : nb::cast<nb::list>(settings["by_layer"])) {
+    const auto [kv_heads, head_dim, v_dim, window, chunk, latent] =
+        nb::cast<std::tuple<uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, bool>>(layer);
+    config.cache.by_layer.push_back({kv_heads, head_dim, v_dim, window, chunk, latent});
+  }
   return config;
 }
 
@@ -46,6 +53,14 @@ auto accept(Call call) {
   auto result = without_gil(call);
   if (result.ok()) return std::move(result).value();
   raise_refusal(name_of(result.refusal().reason), result.refusal().message);
+}
+
+std::span<const PageKey> keys_in(const nb::bytes& keys) {
+  return {static_cast<const PageKey*>(keys.data()), keys.size() / sizeof(PageKey)};
+}
+
+nb::tuple to_tuple(const Contents& contents) {
+  return nb::make_tuple(contents.names, contents.sequences, contents.published_pages, contents.bytes);
 }
 
 // A step or a read, which several threads may wait for. Once over, it lets go of the engine.
@@ -158,6 +173,46 @@ class EngineCache {
     return call([&](Engine& engine) { return engine.release(handle_, sequences); });
   }
 
+  uint32_t keep_paths(const std::vector<std::tuple<SequenceId, uint32_t, std::vector<uint32_t>>>& from) {
+    std::vector<KeptPath> paths;
+    paths.reserve(from.size());
+    for (const auto& [sequence, position, tokens] : from) paths.push_back({sequence, position, tokens});
+    return call([&](Engine& engine) { return engine.keep_paths(handle_, paths); });
+  }
+
+  uint32_t publish(SequenceId sequence, const nb::bytes& keys) {
+    return call([&, all = keys_in(keys)](Engine& engine) { return engine.publish(handle_, sequence, all); });
+  }
+
+  uint32_t adopt(SequenceId sequence, const nb::bytes& keys) {
+    return call([&, all = keys_in(keys)](Engine& engine) { return engine.adopt(handle_, sequence, all); });
+  }
+
+  uint32_t swap_out(const Ids& sequences) {
+    return call([&](Engine& engine) { return engine.swap_out(handle_, sequences); });
+  }
+
+  uint64_t drop_prefixes() {
+    return call([&](Engine& engine) { return Result(engine.drop_prefixes()); });
+  }
+
+  nb::tuple save(const nb::bytes& path) {
+    return to_tuple(call([&, to = std::string(path.c_str())](Engine& engine) {
+      ReplacingFile file(to);
+      Result<Contents> saved =
+          engine.save([&](auto bytes) { client::Interruptible::check(), file.write(bytes); }, handle_);
+      if (saved.ok()) file.commit();
+      return saved;
+    }));
+  }
+
+  nb::tuple restore(const nb::bytes& path) {
+    return to_tuple(call([&, from = std::string(path.c_str())](Engine& engine) {
+      const OpenFile file(from, O_RDONLY);
+      return engine.restore([&](auto bytes) { return file.read(bytes); }, handle_);
+    }));
+  }
+
   void discard(const Ids& sequences) try {
     if (engine_) release(sequences);
   } catch (const EngineError&) {  // NOLINT(bugprone-empty-catch): the engine has failed, or is the parent's
@@ -166,19 +221,26 @@ class EngineCache {
   nb::list list_sequences() {
     nb::list list;
     for (const SequenceInfo& info : call([&](Engine& engine) { return engine.list_sequences(handle_); })) {
-      list.append(nb::make_tuple(info.id, info.lengths, info.pages));
+      list.append(nb::make_tuple(info.id, info.lengths, info.pages, info.firsts, info.swapped));
     }
     return list;
   }
 
   nb::tuple describe() const {
-    const auto [version, backend, device, cache, free_pages, limits, batch_invariant, blocks] = open()->describe();
+    const auto [version, backend, device, cache, free_pages, limits, batch_invariant, blocks, groups] =
+        open()->describe();
+    nb::list of_groups;
+    for (const auto& [shape, layers, page_bytes, used, free] : groups) {
+      const auto [kv_heads, head_dim, v_dim, window, chunk, latent] = shape;
+      of_groups.append(nb::make_tuple(nb::make_tuple(kv_heads, head_dim, v_dim, window, chunk, latent), layers,
+                                      page_bytes, used, free));
+    }
     return nb::make_tuple(version, backend, device,
                           nb::make_tuple(cache.layers, cache.kv_heads, cache.head_dim, name_of(cache.dtype),
                                          cache.page_size, cache.pages, cache.scheduler_pages, free_pages),
                           nb::make_tuple(limits.rows, limits.tokens, limits.q_heads, limits.context, limits.sequences,
                                          limits.message_bytes),
-                          batch_invariant);
+                          batch_invariant, of_groups, cache.host_bytes);
   }
 
   // Any call of the engine's is refused in a forked child.
@@ -242,6 +304,13 @@ void define_engine(nb::module_& module) {
       .def("fork", &EngineCache::fork, "source"_a, "targets"_a, "length"_a.none())
       .def("truncate", &EngineCache::truncate)
       .def("release", &EngineCache::release)
+      .def("keep_paths", &EngineCache::keep_paths)
+      .def("publish", &EngineCache::publish)
+      .def("adopt", &EngineCache::adopt)
+      .def("swap_out", &EngineCache::swap_out)
+      .def("drop_prefixes", &EngineCache::drop_prefixes)
+      .def("save", &EngineCache::save)
+      .def("restore", &EngineCache::restore)
       .def("discard", &EngineCache::discard)
       .def("list_sequences", &EngineCache::list_sequences)
       .def("describe", &EngineCache::describe)

@@ -22,6 +22,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const EngineError& error) {
     set_error("EngineError", error.what());
+  } catch (const std::system_error& error) {
+    const nb::object text = nb::steal(PyUnicode_DecodeFSDefault(error.what()));
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), text).ptr());
   } catch (const client::Refused& refused) {
     const std::string text = refused.what();
     const size_t colon = text.find(": ");

@@ -118,17 +118,13 @@ class TensorReader {
 
 class TorchAttention {
  public:
-  TorchAttention(nb::object device, std::optional<int> gpu, uint32_t q_heads, uint32_t kv_heads, uint32_t head_dim,
-                 uint32_t page_size, uint32_t max_rows, uint32_t max_tokens, uint32_t window, bool batch_invariant) try
-      : tensors_(std::move(device)), attention_(without_gil([&] {
-          return ops::Attention(
-              {q_heads, kv_heads, head_dim, page_size, gpu, max_rows, max_tokens, window, batch_invariant});
-        })) {
+  TorchAttention(nb::object device, const ops::Config& config) try
+      : tensors_(std::move(device)), attention_(without_gil([&] { return ops::Attention(config); })) {
   } catch (const std::invalid_argument& error) {
     raise_refusal("malformed", error.what());
   }
 
-  void plan(nb::handle page_table, nb::handle lengths, nb::handle starts, uintptr_t stream) {
+  void plan(nb::handle page_table, nb::handle lengths, nb::handle starts, nb::handle parents, uintptr_t stream) {
     const ops::View<2> table = tensors_.ints<2>("page_table", page_table);
     const int64_t rows = table.shape[0];
     const ops::Tables tables{static_cast<const int32_t*>(table.data),
@@ -136,10 +132,12 @@ class TorchAttention {
                              table.shape[1],
                              table.strides[0],
                              exactly("lengths", lengths, rows),
-                             starts.is_none() ? nullptr : exactly("starts", starts, rows + 1)};
+                             starts.is_none() ? nullptr : exactly("starts", starts, rows + 1),
+                             parents.is_none() ? std::span<const int32_t>() : all_of("parents", parents)};
+    const uint64_t plans = attention_.plans();
     const Result<> result = call([&] { return attention_.plan(tables, std::bit_cast<CudaStream>(stream)); });
-    // A row with a bad length leaves the others planned.
-    if (result.ok() || result.refusal().reason == Reason::kBadPosition) table_ = nb::borrow(page_table);
+    // A row with a bad length or bad parents leaves the others planned.
+    if (attention_.plans() != plans) table_ = nb::borrow(page_table);
     raise_if_refused(result);
   }
 
@@ -153,7 +151,11 @@ class TorchAttention {
                      .lse = tensors_.optional_view<2>("lse", lse),
                      .scale = scale,
                      .softcap = softcap};
-    if (v_cache.is_none()) {
+    if (attention_.config().latent) {
+      if (!v_cache.is_none())
+        raise_if_refused(malformed("v_cache is given, but a latent layer's values are part of its keys"));
+      layer.k_cache = tensors_.view<4>("k_cache", k_cache);
+    } else if (v_cache.is_none()) {
       layer.packed = tensors_.packed("cache", k_cache, packed_page_bytes());
     } else {
       layer.k_cache = tensors_.view<4>("k_cache", k_cache);
@@ -188,11 +190,16 @@ class TorchAttention {
     });
   }
 
-  const int32_t* exactly(const char* name, nb::handle tensor, int64_t count) const {
+  std::span<const int32_t> all_of(const char* name, nb::handle tensor) const {
     const ops::View<1> view = tensors_.ints<1>(name, tensor);
-    if (view.shape[0] != count)
-      raise_if_refused(malformed("{} has {} values, but must have {}", name, view.shape[0], count));
-    return static_cast<const int32_t*>(view.data);
+    return {static_cast<const int32_t*>(view.data), static_cast<size_t>(view.shape[0])};
+  }
+
+  const int32_t* exactly(const char* name, nb::handle tensor, int64_t count) const {
+    const std::span<const int32_t> values = all_of(name, tensor);
+    if (std::ssize(values) != count)
+      raise_if_refused(malformed("{} has {} values, but must have {}", name, values.size(), count));
+    return values.data();
   }
 
   ops::Scale scale_of(nb::handle scale) const {
@@ -211,10 +218,18 @@ class TorchAttention {
 void define_ops(nb::module_& module) {
   using Size = uint32_t;
   nb::class_<TorchAttention>(module, "Attention")
-      .def(nb::init<nb::object, std::optional<int>, Size, Size, Size, Size, Size, Size, Size, bool>(), "device"_a,
-           "gpu"_a.none(), "q_heads"_a, "kv_heads"_a, "head_dim"_a, "page_size"_a, "max_rows"_a, "max_tokens"_a,
-           "window"_a, "batch_invariant"_a)
-      .def("plan", &TorchAttention::plan, "page_table"_a.none(), "lengths"_a.none(), "starts"_a.none(), "stream"_a)
+      .def(
+          "__init__",
+          [](TorchAttention* self, nb::object device, std::optional<int> gpu, Size q_heads, Size kv_heads,
+             Size head_dim, Size page_size, Size max_rows, Size max_tokens, Size window, bool batch_invariant,
+             Size v_dim, Size chunk, bool latent) {
+            new (self) TorchAttention(std::move(device), {q_heads, kv_heads, head_dim, page_size, gpu, max_rows,
+                                                          max_tokens, window, batch_invariant, v_dim, chunk, latent});
+          },
+          "device"_a, "gpu"_a.none(), "q_heads"_a, "kv_heads"_a, "head_dim"_a, "page_size"_a, "max_rows"_a,
+          "max_tokens"_a, "window"_a, "batch_invariant"_a, "v_dim"_a, "chunk"_a, "latent"_a)
+      .def("plan", &TorchAttention::plan, "page_table"_a.none(), "lengths"_a.none(), "starts"_a.none(),
+           "parents"_a.none(), "stream"_a)
       .def("run", &TorchAttention::run, "q"_a.none(), "k"_a.none(), "v"_a.none(), "k_cache"_a.none(),
            "v_cache"_a.none(), "out"_a, "lse"_a.none(), "scale"_a.none(), "softcap"_a, "sinks"_a.none(),
            "k_scale"_a.none(), "v_scale"_a.none(), "stream"_a)

@@ -130,7 +130,8 @@ nb::object run_step(const Session& session, nb::handle from) {
   std::optional<EarlyOutputs> outputs;
   std::optional<WithoutGil> released;
   const client::Reply reply = session.step(to_request(step), [&] {
-    outputs.emplace(from, outputs_of(step));
+    outputs.emplace(from,
+                    outputs_of(step, {.layers = step.layer + 1, .head_dim = (step.q ? step.q : step.k)->shape[2]}));
     released.emplace();
   });
   released.reset();
@@ -146,7 +147,7 @@ nb::tuple to_tuple(const v1::DescribeResponse& daemon) {
                      cache.page_size(), cache.pages(), cache.scheduler_pages(), cache.free_pages()),
       nb::make_tuple(limits.rows(), limits.tokens(), limits.q_heads(), limits.context(), limits.sequences(),
                      limits.message_bytes()),
-      daemon.batch_invariant());
+      daemon.batch_invariant(), nb::list(), daemon.host_cache_bytes());
 }
 
 std::vector<uint32_t> lengths_of(const v1::Sequence& sequence) {

@@ -72,6 +72,8 @@ ParsedStep::ParsedStep(nb::handle from) {
       to.page_table = PageTable{parts.next<uint32_t>(), pages};
     }
     to.rope_position = row.next<std::optional<uint32_t>>();
+    if (const nb::handle parents = row.next(); !parents.is_none())
+      to.parents = parents_.emplace_back(nb::cast<std::vector<int32_t>>(parents));
     to.at_end = !position && to.tokens > 0;
   }
   step.rows = rows_;

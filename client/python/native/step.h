@@ -21,6 +21,7 @@ class ParsedStep {
  private:
   std::vector<Row> rows_;
   std::vector<std::vector<PageId>> tables_;
+  std::vector<std::vector<int32_t>> parents_;
   std::vector<float> sinks_;
   std::vector<float> inv_freq_;
 };

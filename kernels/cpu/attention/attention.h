@@ -7,7 +7,7 @@
 namespace attnd::cpu {
 
 // A partial result is its softmax's max and sum, and then its mean.
-constexpr size_t partial_floats(uint32_t head_dim) { return 2 + head_dim; }
+constexpr size_t partial_floats(uint32_t v_dim) { return 2 + v_dim; }
 
 // `partials` is the scratch of the command's ring slot. The caller sees to the flags.
 void attend(const Task& task, float* partials, Workspace& work);

@@ -9,5 +9,6 @@ namespace attnd::cpu {
 void append(const Task& task, Range positions, Range heads);
 void read(const Task& task, Range positions, Range heads);
 void copy_page(const Task& task);
+void copy_slots(const Task& task);
 
 }  // namespace attnd::cpu

@@ -16,6 +16,7 @@ class Rope {
   // `offset` is from the item's rope_position. Calls with the same one in a run share their sines.
   void rotate(uint32_t offset, std::span<float> vector) {
     if (offset != offset_) turn_to(offset);
+    vector = vector.subspan(task_.layout.first_rotated());
     const size_t pairs = task_.step.rope_pairs;
     const bool interleaved = task_.step.rope_interleaved;
     for (size_t i = 0; i < pairs; ++i) {
@@ -42,8 +43,8 @@ class Rope {
 
   const Task& task_;
   int64_t offset_ = -1;
-  std::array<double, abi::kMaxHeadDim / 2> cosines_{};
-  std::array<double, abi::kMaxHeadDim / 2> sines_{};
+  std::array<double, abi::kLatentDim / 2> cosines_{};
+  std::array<double, abi::kLatentDim / 2> sines_{};
 };
 
 }  // namespace attnd::cpu

@@ -10,6 +10,7 @@
 #include "attnd/kernels/abi/command.h"
 #include "attnd/kernels/abi/pool.h"
 #include "attnd/kernels/abi/views.h"
+#include "attnd/kernels/cpu/attention/slot.h"
 
 namespace attnd::cpu {
 
@@ -46,10 +47,10 @@ struct Task {
 
   // Vector number `index` of a tensor: of `dense`, which has that dtype, or of the view that takes its place.
   template <typename Void>
-  Void* vector(abi::TensorView abi::Views::*view, Void* dense, DType dtype, size_t index) const {
+  Void* vector(abi::TensorView abi::Views::*view, Void* dense, DType dtype, abi::Side side, size_t index) const {
     if (views != nullptr) return (views->*view).at(index);
     using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
-    return static_cast<Byte*>(dense) + index * layout.head_dim * size_of(dtype);
+    return static_cast<Byte*>(dense) + index * layout.dim(side) * size_of(dtype);
   }
 
   float& lse(uint32_t index) const {
@@ -66,6 +67,14 @@ struct Task {
     if (views != nullptr) return in_view(position & -layout.page_size(), head, side);
     const auto word = static_cast<int32_t>(item.table + (position >> layout.page_shift));
     return pool + layout.side_offset(step.layer, plan[word], head, side);
+  }
+
+  Slot slot(uint32_t position, uint32_t head, abi::Side of) const {
+    return {layout, side(position, head, of), position, head, of};
+  }
+
+  auto words() const {
+    return [this](uint32_t word) { return plan[word]; };
   }
 
   std::span<const float> frequencies() const { return {constants, step.rope_pairs}; }

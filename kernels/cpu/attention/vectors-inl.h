@@ -8,7 +8,6 @@
 
 #include <hwy/highway.h>
 
-#include "attnd/kernels/cpu/attention/packing.h"
 #include "attnd/kernels/cpu/attention/products-inl.h"
 #include "attnd/kernels/cpu/attention/tile.h"
 
@@ -32,14 +31,14 @@ template <typename Stored>
 class Vectors {
  public:
   Vectors(const Task& task, Range positions, abi::Side side)
-      : pool_(task.pool), column_bytes_(task.layout.slot_offset(0, kColumnBytes)) {
+      : pool_(task.pool), column_bytes_(task.layout.slot_offset(0, kColumnBytes, side)) {
     if (task.views != nullptr || task.layout.packed) {
       copy(task, positions, side);
       return;
     }
     for (uint32_t position = positions.begin; position < positions.end; ++position) {
       const size_t page = task.side(position, task.item.head, side) - pool_;
-      starts_[position % kTileTokens] = page + task.layout.slot_offset(position, 0);
+      starts_[position % kTileTokens] = page + task.layout.slot_offset(position, 0, side);
     }
   }
 
@@ -64,13 +63,13 @@ class Vectors {
 
   // For packed vectors, and for a caller's, which have neither the padding nor the alignment that `load` needs.
   void copy(const Task& task, Range positions, abi::Side side) {
-    const size_t stored = task.layout.head_dim * sizeof(Stored);
-    const size_t padded = abi::padded(task.layout.head_dim) * sizeof(Stored);
+    const size_t stored = task.layout.dim(side) * sizeof(Stored);
+    const size_t padded = task.layout.width(side) * sizeof(Stored);
     for (uint32_t position = positions.begin; position < positions.end; ++position) {
       const uint32_t token = position % kTileTokens;
       std::byte* to = &copy_[starts_[token] = token * padded];
       if (task.layout.packed) {
-        restore(task, position, task.item.head, side, to);
+        task.slot(position, task.item.head, side).read(to);
       } else {
         std::fill(std::copy_n(task.in_view(position, task.item.head, side), stored, to), to + padded, std::byte{});
       }
@@ -89,7 +88,7 @@ class Vectors {
   const std::byte* pool_;
   size_t column_bytes_;
   std::array<size_t, kTileTokens> starts_;
-  std::array<std::byte, sizeof(Stored) * kTileTokens * abi::kMaxHeadDim> copy_;
+  std::array<std::byte, sizeof(Stored) * kTileTokens * abi::kLatentDim> copy_;
 };
 
 // Shuffled pages defeat the hardware's prefetcher. This asks for a token's share of its page, which under the swizzle
@@ -97,12 +96,12 @@ class Vectors {
 HWY_INLINE void prefetch(const Task& task, uint32_t position) {
   constexpr uint32_t kLineBytes = 64;
   if (task.views != nullptr) return;
-  const uint32_t bytes = task.layout.vector_bytes();
   const size_t slot = position & (task.layout.page_size() - 1);
-  const std::byte* key = task.side(position, task.item.head, abi::kKey) + slot * bytes;
-  for (uint32_t byte = 0; byte < bytes; byte += kLineBytes) {
-    __builtin_prefetch(key + byte, 0, 2);
-    __builtin_prefetch(key + task.layout.side_bytes() + byte, 0, 2);
+  const std::byte* keys = task.side(position, task.item.head, abi::kKey);
+  for (uint32_t side = 0; side < task.layout.sides(); ++side) {
+    const uint32_t bytes = task.layout.vector_bytes(static_cast<abi::Side>(side));
+    const std::byte* first = keys + size_t{side} * task.layout.side_bytes() + slot * bytes;
+    for (uint32_t byte = 0; byte < bytes; byte += kLineBytes) __builtin_prefetch(first + byte, 0, 2);
   }
 }
 

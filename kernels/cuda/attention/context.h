@@ -36,11 +36,13 @@ struct Stage {
 constexpr uint32_t kUnwritten = ~0U;
 
 // What a block's Folds take: the sums of the most queries.
-constexpr size_t fold_floats(uint32_t padded_dim) { return size_t{abi::kWideQueries} * padded_dim; }
+constexpr size_t fold_floats(uint32_t value_width) {
+  return size_t{abi::kWideQueries} * std::min(value_width, abi::kMostPlainDim);
+}
 
 struct Scratch {
   // By the command's slot, and then by partial result.
-  float* sums;  // of weighted values: a padded head dim each
+  float* sums;  // of weighted values: a padded value each
   Denominator* denominators;
 
   float* folds;   // by block
@@ -72,11 +74,12 @@ struct Context {
   uint64_t* timeline;         // by abi::Moment; null unless the kernel keeps one
 };
 
-// The pool's layout for its strides, which the compiler can then fold. Its head dim is the padded one.
+// The pool's layout for its strides, which the compiler can then fold. Its dims are the padded ones.
 template <typename V>
 constexpr abi::PoolLayout pool_of(const Context& context) {
   const abi::PoolLayout& layout = context.layout;
-  return {layout.layers, layout.pages, layout.kv_heads, V::kDim, layout.page_shift, V::kCache, V::kPacked};
+  return {layout.layers, layout.pages, layout.kv_heads, V::kKeyDim,         layout.page_shift,  V::kCache,
+          V::kPacked,    V::kValueDim, V::kLatent,      layout.page_stride, layout.layer_stride};
 }
 
 // One instantiation, as the host launches it.

@@ -43,9 +43,9 @@ ATTND_DEVICE void post_dry_runs(const ViewLaunch& launch, TaskQueue& queue) {
     Task& task = queue.first(warp_in_block - 1);
     task.item = dry_item<V>(warp_in_block - 1, partial);
     task.step = launch.step;
-    task.step.out = launch.scratch.sums + size_t{partial + 1} * V::kDim;
+    task.step.out = launch.scratch.sums + size_t{partial + 1} * V::kValueDim;
     task.step.lse = nullptr;
-    task.owner = 1;
+    task.owner = V::kSplitsColumns && task.item.op == abi::Op::kAttend ? kBoth : 1;
     task.is_dry_run = true;
     task.tiles_before = task.parity = 0;
     task.starts_command = task.ends_command = task.ends_launch = false;

@@ -17,7 +17,7 @@ ATTND_DEVICE void retire_tasks(TaskQueue& queue) {
 ATTND_DEVICE void finish_unplanned(const ViewLaunch& launch) {
   const abi::Views& views = launch.views;
   const auto& plan = *reinterpret_cast<const abi::PlanHeader*>(launch.arena);
-  if (launch.has_maps && lane() < 2) prefetch_map(&launch.maps[lane()]);
+  if (launch.has_maps && lane() < launch.layout.sides()) prefetch_map(&launch.maps[lane()]);
   const abi::Fault fault = abi::fault_of(plan, views.tokens, views.pages);
   const bool reports = blockIdx.x == 0 && lane() == 0 && fault.kind != abi::Fault::kNothing;
   if (reports && launch.fault->kind == abi::Fault::kNothing) *launch.fault = fault;

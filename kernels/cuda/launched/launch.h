@@ -27,7 +27,7 @@ struct ViewLaunch : ViewContext {
   abi::Fault* fault;
 };
 
-// It takes a ViewLaunch. Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
+// It takes a ViewLaunch. Each is compiled on its own, from kernel.cu. kDim is the width of a key.
 template <DType kCache, bool kPacked, uint32_t kDim>
 Kernel launched_kernel_for();
 

@@ -4,51 +4,44 @@
 
 #include <algorithm>
 
+#include "attnd/kernels/cuda/choose_kernel.h"
+
 namespace attnd::cuda {
 namespace {
 
-template <DType kCache, bool kPacked = false>
-Kernel launched_kernel_of_dim(uint32_t dim) {
-  if (dim == 64) return launched_kernel_for<kCache, kPacked, 64>();
-  return dim == 128 ? launched_kernel_for<kCache, kPacked, 128>() : launched_kernel_for<kCache, kPacked, 256>();
+Kernel launched_kernel_of(const abi::PoolLayout& layout) {
+  return choose_kernel(
+      layout, []<DType kCache, bool kPacked, uint32_t kDim>() { return launched_kernel_for<kCache, kPacked, kDim>(); });
 }
 
-Kernel launched_kernel_of(abi::CacheFormat cache, uint32_t head_dim) {
-  const uint32_t dim = abi::padded(head_dim);
-  if (cache.packed) return launched_kernel_of_dim<DType::kBF16, true>(dim);
-  switch (cache.dtype) {
-    case DType::kBF16: return launched_kernel_of_dim<DType::kBF16>(dim);
-    case DType::kF16: return launched_kernel_of_dim<DType::kF16>(dim);
-    default: return launched_kernel_of_dim<DType::kFP8>(dim);
-  }
-}
+// With the most padding that any format gives it.
+uint32_t value_width(const abi::PoolLayout& layout) { return layout.in_format(DType::kFP8, false).width(abi::kValue); }
 
 size_t with_dry_runs(uint32_t partials) { return size_t{partials} + kMostBlocks * kDryRunPartials; }
 
 }  // namespace
 
-abi::Geometry Launcher::geometry(int gpu, uint32_t head_dim) {
-  return {.blocks = std::min<uint32_t>(usable_gpu(gpu).multiProcessorCount, kMostBlocks),
-          .tile_tokens = launched_kernel_of({DType::kBF16}, head_dim).tile_tokens};
+abi::Geometry Launcher::geometry(int gpu, const abi::PoolLayout& layout) {
+  return geometry_of(launched_kernel_of(layout), layout, usable_gpu(gpu).multiProcessorCount);
 }
 
 Launcher::Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32_t partials, abi::PlanHeader* plan,
                    abi::Fault* fault, cudaStream_t stream)
     : sums_(allocate_on_device<float>(with_dry_runs(partials) * abi::padded(layout.head_dim), "partial results")),
       denominators_(allocate_on_device<Denominator>(with_dry_runs(partials), "partial results")),
-      folds_(allocate_on_device<float>(geometry.blocks * fold_floats(abi::padded(layout.head_dim)), "partial results")),
+      folds_(allocate_on_device<float>(geometry.blocks * fold_floats(value_width(layout)), "partial results")),
       counters_(allocate_on_device<Counters>(1, "counters")) {
   const auto fill = [&](void* data, int byte, size_t bytes) {
     check(cudaMemsetAsync(data, byte, bytes, stream), "clear GPU memory");
   };
-  fill(sums_.get(), kUnwritten & 0xFF, sizeof(float) * with_dry_runs(partials) * abi::padded(layout.head_dim));
+  fill(sums_.get(), kUnwritten & 0xFF, sizeof(float) * with_dry_runs(partials) * value_width(layout));
   fill(denominators_.get(), kUnwritten & 0xFF, sizeof(Denominator) * with_dry_runs(partials));
   fill(counters_.get(), 0, sizeof(Counters));
 
   // This also loads the kernels, which at a first launch would wait for all that the GPU runs.
   constexpr abi::CacheFormat kFormats[] = {{DType::kBF16}, {DType::kBF16, true}, {DType::kF16}, {DType::kFP8}};
   for (const abi::CacheFormat cache : kFormats) {
-    const Kernel kernel = launched_kernel_of(cache, layout.head_dim);
+    const Kernel kernel = launched_kernel_of(layout.in_format(cache.dtype, cache.packed));
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
           "load the kernel");
   }
@@ -69,17 +62,17 @@ Launcher::Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32
 // With the page, that is all five dimensions, so a head is an offset along the first. FP8 lands plain, in one column
 // block.
 bool Launcher::describe(const abi::Views& views, abi::Side side, DType cache, TensorMap& map) const {
-  const abi::PoolLayout& layout = blank_.layout;
+  const abi::PoolLayout layout = blank_.layout.in_format(cache, false);
+  const uint32_t dim = layout.dim(side);
   const abi::CacheView& view = views.cache[side];
   const bool is_plain = cache == DType::kFP8;
-  const uint32_t width = is_plain ? layout.head_dim : 64;
+  const uint32_t width = is_plain ? dim : 64;
   const uint64_t elements = (layout.kv_heads - 1) * view.head_stride / size_of(cache) + width;
-  if (layout.page_size() < kShortestRun || layout.head_dim != abi::padded(layout.head_dim) || elements > INT32_MAX)
-    return false;
+  if (layout.page_size() < kShortestRun || dim != layout.width(side) || elements > INT32_MAX) return false;
 
-  const cuuint64_t sizes[] = {elements, 8, layout.head_dim / width, layout.page_size() / 8, views.pages};
+  const cuuint64_t sizes[] = {elements, 8, dim / width, layout.page_size() / 8, views.pages};
   const cuuint64_t strides[] = {view.slot_stride, 128, uint64_t{8} * view.slot_stride, view.page_stride};
-  const cuuint32_t box[] = {width, 8, layout.head_dim / width, std::min(layout.page_size(), kLongestRun) / 8, 1};
+  const cuuint32_t box[] = {width, 8, dim / width, std::min(layout.page_size(), kLongestRun) / 8, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode_map_)(
@@ -95,13 +88,12 @@ bool Launcher::describe(const abi::Views& views, abi::Side side, DType cache, Te
 void Launcher::run(const abi::Views& views, const abi::StepArgs& step, abi::CacheFormat cache,
                    cudaStream_t stream) const {
   ViewLaunch launch = blank_;
-  launch.layout.dtype = cache.dtype;
-  launch.layout.packed = cache.packed;
+  launch.layout = blank_.layout.in_format(cache.dtype, cache.packed);
   launch.views = views;
   launch.step = step;
   launch.has_maps = !cache.packed && describe(views, abi::kKey, cache.dtype, launch.maps[abi::kKey]) &&
-                    describe(views, abi::kValue, cache.dtype, launch.maps[abi::kValue]);
-  const Kernel kernel = launched_kernel_of(cache, launch.layout.head_dim);
+                    (launch.layout.latent || describe(views, abi::kValue, cache.dtype, launch.maps[abi::kValue]));
+  const Kernel kernel = launched_kernel_of(launch.layout);
   void* arguments[] = {&launch};
   check(
       cudaLaunchKernel(kernel.function, launch.geometry.blocks, kernel.threads, arguments, kernel.shared_bytes, stream),

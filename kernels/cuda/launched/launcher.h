@@ -8,7 +8,7 @@ namespace attnd::cuda {
 
 class Launcher {
  public:
-  static abi::Geometry geometry(int gpu, uint32_t head_dim);
+  static abi::Geometry geometry(int gpu, const abi::PoolLayout& layout);
 
   // The layout gives only the sizes of a page. The plan and the fault must outlive it.
   Launcher(const abi::PoolLayout& layout, abi::Geometry geometry, uint32_t partials, abi::PlanHeader* plan,

@@ -52,8 +52,8 @@ ATTND_DEVICE void pin(uint32_t (&registers)[kCount]) {
 #define ATTND_D16(i) ATTND_D4(i), ATTND_D4((i) + 4), ATTND_D4((i) + 8), ATTND_D4((i) + 12)
 #define ATTND_D32 ATTND_D16(0), ATTND_D16(16)
 #define ATTND_D64 ATTND_D32, ATTND_D16(32), ATTND_D16(48)
-#define ATTND_NAMES32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                      "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define ATTND_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define ATTND_NAMES32 ATTND_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define ATTND_NAMES64 ATTND_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                       "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define ATTND_WGMMA(shape, ...)                                                   \
@@ -66,8 +66,11 @@ ATTND_DEVICE void pin(uint32_t (&registers)[kCount]) {
 // The vectors at `a` are A's rows, and those at `b` are B's columns. Without kAdd, D's old value is dropped.
 template <DType kType, uint32_t kN, bool kAdd>
 ATTND_DEVICE void multiply_by_columns(float* d, uint64_t a, uint64_t b) {
-  static_assert(kN == 64 || kN == 128);
-  if constexpr (kN == 64) {
+  static_assert(kN == 32 || kN == 64 || kN == 128);
+  if constexpr (kN == 32) {
+    ATTND_WGMMA("m64n32k16", "{" ATTND_NAMES16 "}, %16, %17, %18, 1, 1, 0, 0;"
+                : ATTND_D16(0) : "l"(a), "l"(b), "n"(int{kAdd}))
+  } else if constexpr (kN == 64) {
     ATTND_WGMMA("m64n64k16", "{" ATTND_NAMES32 "}, %32, %33, %34, 1, 1, 0, 0;"
                 : ATTND_D32 : "l"(a), "l"(b), "n"(int{kAdd}))
   } else {

@@ -112,7 +112,7 @@ class Dispatcher {
       task.plan = plan;
       task.owner = owner;
       // If the other consumer appends, neither q nor the outputs wait for that. But it may have an earlier task.
-      task.appender = is_idle_ ? owner ^ 1 : owner;
+      task.appender = V::kSplitsColumns ? 1 : is_idle_ ? owner ^ 1 : owner;
       task.tiles_before = tiles_;
       task.guessed_tiles = guessed_tiles_;
       task.prefetch_parity = prefetcher_.parity();

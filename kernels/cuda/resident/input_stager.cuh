@@ -13,9 +13,14 @@ ATTND_DEVICE void stage_inputs(const Launch& launch, const RelayReader& command)
   const auto* q = static_cast<const uint64_t*>(ATTND_FIELD(command, step.q));
   const auto* k = static_cast<const uint64_t*>(ATTND_FIELD(command, step.k));
   const auto* v = static_cast<const uint64_t*>(ATTND_FIELD(command, step.v));
-  const uint32_t vector_words = launch.layout.head_dim * size_of(ATTND_FIELD(command, step.input_dtype)) / sizeof(*q);
-  const uint32_t q_words = tokens * launch.layout.kv_heads * vector_words * ATTND_FIELD(command, step.group);
-  const uint32_t k_words = k != nullptr ? tokens * launch.layout.kv_heads * vector_words : 0;
+  const uint32_t entries = tokens * launch.layout.kv_heads;
+  const uint32_t element_bytes = size_of(ATTND_FIELD(command, step.input_dtype));
+  const auto words_of = [&](abi::Side side) -> uint32_t {
+    return entries * (launch.layout.dim(side) * element_bytes / sizeof(*q));
+  };
+  const uint32_t q_words = words_of(abi::kKey) * ATTND_FIELD(command, step.group);
+  const uint32_t k_words = k != nullptr ? words_of(abi::kKey) : 0;
+  const uint32_t v_words = v != nullptr ? words_of(abi::kValue) : 0;
   Stage& stage = launch.scratch.stages[command.number() % abi::kCommandSlots];
   const uint64_t tag = command.number() + 1;
 
@@ -29,9 +34,8 @@ ATTND_DEVICE void stage_inputs(const Launch& launch, const RelayReader& command)
       for (uint32_t i = 0, word = in_q; i < kQLoads; ++i, word += stride) {
         if (word < q_words) visit(i, q[word], stage.q[word]);
       }
-      if (in_k >= k_words) return;
-      visit(kQLoads, k[in_k], stage.k[in_k]);
-      visit(kQLoads + 1, v[in_k], stage.v[in_k]);
+      if (in_k < k_words) visit(kQLoads, k[in_k], stage.k[in_k]);
+      if (in_k < v_words) visit(kQLoads + 1, v[in_k], stage.v[in_k]);
     };
     uint64_t bits[kQLoads + 2];
     for_each_word([&](uint32_t i, const uint64_t& from, Tagged&) { bits[i] = __ldcg(&from); });

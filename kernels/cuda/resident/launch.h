@@ -47,7 +47,7 @@ struct Launch : Context {
   } single;
 };
 
-// It takes a Launch. Each is compiled on its own, from kernel.cu. kDim is a padded head dim.
+// It takes a Launch. Each is compiled on its own, from kernel.cu. kDim is the width of a key.
 template <DType kCache, bool kPacked, uint32_t kDim, bool kKeepsTimeline = false>
 Kernel kernel_for();
 

@@ -20,7 +20,7 @@ class Prefetcher {
     guess_ = guess;
     first_tile_ = next_tile;
     tiles_ = 0;
-    most_tiles_ = kMostBytes / (2 * kTile * kVectorBytes);
+    most_tiles_ = kMostBytes / (kTile * kTokenBytes);
     due_ = nanoseconds();
     is_out_ = true;
     take_item(blockIdx.x);
@@ -29,7 +29,7 @@ class Prefetcher {
   // Fetches a few tokens, if they are due.
   ATTND_DEVICE void advance() {
     if (tiles_ >= most_tiles_ || static_cast<int32_t>(uniform(static_cast<uint32_t>(nanoseconds()) - due_)) < 0) return;
-    due_ += 2 * kLongestRun * kVectorBytes / kBytesANanosecond;
+    due_ += kLongestRun * kTokenBytes / kBytesANanosecond;
     const abi::Item& item = shared_.prefetched.item;
     const uint32_t start = position_ / kTile * kTile;
     const bool keeps = tiles_ < PrefetchedTiles<V>::kTiles && run_tokens(launch_) >= kShortestRun &&
@@ -59,7 +59,7 @@ class Prefetcher {
 
  private:
   static constexpr uint32_t kTile = V::kTileTokens;
-  static constexpr uint32_t kVectorBytes = V::kCacheVectorBytes;
+  static constexpr uint32_t kTokenBytes = V::cache_bytes(abi::kKey) + V::cache_bytes(abi::kValue);
   // A block's share of shared memory and L2 together. Beyond it, little more is gained.
   static constexpr uint32_t kMostBytes = 640 << 10;
   // And of the memory's speed. Going no faster leaves no queue for a step that it did not expect to wait behind.
@@ -91,18 +91,21 @@ class Prefetcher {
 
     if (lane() * run < kLongestRun && position + run > prefetched.item.begin && position < prefetched.item.end) {
       const uint32_t page = plan_word(prefetched.item.table + (position >> layout.page_shift));
-      const std::byte* keys = launch_.pool + layout.side_offset(guess_.layer, page, prefetched.item.head, abi::kKey) +
-                              layout.slot_offset(position, 0);
+      const auto run_of = [&](abi::Side side) {
+        return launch_.pool + layout.side_offset(guess_.layer, page, prefetched.item.head, side) +
+               layout.slot_offset(position, 0, side);
+      };
       if (keeps) {
-        origins[position % kTile >> run_shift(launch_)] = PrefetchedTiles<V>::origin_of(launch_, keys);
-        prefetched.landed.expect(2 * run * kVectorBytes);
+        origins[position % kTile >> run_shift(launch_)] = PrefetchedTiles<V>::origin_of(launch_, run_of(abi::kKey));
+        prefetched.landed.expect(run * kTokenBytes);
       }
 #pragma unroll
       for (const abi::Side side : {abi::kKey, abi::kValue}) {
-        const std::byte* from = keys + side * layout.side_bytes();
-        std::byte* to = shared_.loaded_tile(side, tile) + V::landing_offset(position % kTile);
-        keeps ? copy_bulk(to, from, run * kVectorBytes, prefetched.landed, l2_policy(/*read_once=*/true))
-              : prefetch_to_l2(from, run * kVectorBytes);
+        const uint32_t bytes = run * V::cache_bytes(side);
+        if (V::cache_bytes(side) == 0) break;
+        std::byte* to = shared_.loaded_tile(side, tile) + V::landing_offset(position % kTile, side);
+        keeps ? copy_bulk(to, run_of(side), bytes, prefetched.landed, l2_policy(/*read_once=*/true))
+              : prefetch_to_l2(run_of(side), bytes);
       }
     }
     __syncwarp();

@@ -182,7 +182,7 @@ ATTND_PHASE void write_members(const State& s, uint32_t place, abi::Member* memb
   const Row& row = row_at(s, place);
   const uint32_t first = s.tokens_before[place];
   for (uint32_t i = 0; i < s.tokens_before[place + 1] - first; ++i)
-    members[first + i] = {row.token + i, row.rope_position + i};
+    members[first + i] = {row.token + i, row.rope_position + (row.is_tree ? s.nodes[row.token + i].depth : i)};
 }
 
 }  // namespace attnd::parallel

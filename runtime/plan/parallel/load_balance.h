@@ -50,7 +50,7 @@ ATTND_PHASE void deal(const State& s) {
 
 // Under batch invariance. Late rows are cut only once their positions are known, and then not where it needs it.
 ATTND_PHASE bool can_cut_in_pieces(const State& s, const abi::Item& item) {
-  return !s.limits.is_late && item.queries <= s.liberties.most_cut_queries && abi::piece_end(item.begin) < item.end;
+  return !s.limits.is_late && item.queries <= s.liberties.most_cut_queries && abi::has_several_pieces(item);
 }
 
 // Returns the block's load. A part that cannot be cut is kept if half of it fits.

@@ -6,7 +6,7 @@
 namespace attnd::parallel {
 
 ATTND_PHASE uint32_t slices_of(const State& s, const Segment& segment) {
-  return divide_up(segment.tokens * s.limits.group, abi::kWideQueries);
+  return divide_up(segment.tokens * s.limits.group, s.limits.item_queries);
 }
 
 ATTND_PHASE uint32_t shared_segments(const State& s) { return s.levels * s.row_count; }
@@ -40,13 +40,14 @@ ATTND_PHASE abi::Item item_of(const State& s, uint32_t index, uint32_t number) {
     item.position = row.position;
     item.rope_position = row.rope_position;
     item.token = row.token;
+    if (row.is_tree) item.nodes = s.limits.nodes() + row.token;
   }
 
   if (slices > 1) {
     item.head = number / slices;
-    item.first_query = (slices - 1 - number % slices) * abi::kWideQueries;  // the longest first
-    item.queries = std::min(uint32_t{abi::kWideQueries}, item.queries - item.first_query);
-    item.begin = s.limits.first_seen(row.position + item.first_query / group);
+    item.first_query = (slices - 1 - number % slices) * s.limits.item_queries;  // the longest first
+    item.queries = std::min(s.limits.item_queries, item.queries - item.first_query);
+    item.begin = s.limits.window.first_seen(row.position + (row.is_tree ? 0 : item.first_query / group));
     item.end = row.position + divide_up(item.first_query + item.queries, group);
   }
 
@@ -78,7 +79,7 @@ ATTND_PHASE uint32_t list_parts(State& s) {
   const uint32_t segments = shared_segments(s) + s.row_count;
   s.make_parts(Team::prefix_sums(segments, s.first_parts, [&](uint32_t i) {
     const Segment& segment = s.segments[i];
-    if (segment.tokens * s.limits.group > abi::kWideQueries) Team::raise(s.totals->has_slices, 1);
+    if (segment.tokens * s.limits.group > s.limits.item_queries) Team::raise(s.totals->has_slices, 1);
     return slices_of(s, segment) * s.limits.kv_heads;
   }));
   return Team::prefix_sums(s.part_count, s.part_starts, [&](uint32_t p) {

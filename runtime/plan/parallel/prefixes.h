@@ -10,14 +10,13 @@ namespace attnd::parallel {
 constexpr uint32_t kLeastSharedTiles = 2;
 constexpr uint32_t kLeastSharedPart = 16;  // one in this many
 
-// Where the entries of a row's table end that others may read with it. A shared item has no mask, and only narrow rows
-// fit in one.
+// Where the entries of a row's table end that others may read with it. A shared item has no mask.
 ATTND_PHASE uint32_t sharable_end(const State& s, const Row& row) {
   const Limits& limits = s.limits;
-  const uint32_t begin = limits.first_seen(row.position);
+  const uint32_t begin = limits.window.first_seen(row.position);
   const bool can_share = s.liberties.shares && !limits.is_late && row.op == abi::Op::kAttend &&
-                         row.tokens * limits.group <= abi::kNarrowQueries &&
-                         limits.first_seen(row.position + row.tokens - 1) == begin &&
+                         limits.may_share(row.tokens) &&
+                         limits.window.first_seen(row.position + row.tokens - 1) == begin &&
                          row.position - begin >= kLeastSharedTiles << limits.tile_shift;
   return can_share ? row.position >> limits.page_shift : 0;
 }
@@ -41,7 +40,7 @@ ATTND_PHASE bool sort_by_tables(const State& s) {
   const uint32_t rows = s.row_count;
   const bool any_can_share = Team::any_of(rows, [&](uint32_t r) {
     const Row& row = s.rows[r];
-    const uint32_t begin = s.limits.first_seen(row.position);
+    const uint32_t begin = s.limits.window.first_seen(row.position);
     const uint32_t entry = begin >> s.limits.page_shift;
     // Its step, and what else tells that two rows with the same first page cannot share.
     const uint32_t group = begin % 256 << 8 | row.step;
@@ -95,10 +94,10 @@ ATTND_PHASE uint32_t tree_end(const State& s, uint32_t first, uint32_t run_end, 
 // How far two rows with `common` entries read together, or 0 if that is not worth doing.
 ATTND_PHASE uint32_t shared_end_of(const State& s, const Row& a, const Row& b, uint32_t common) {
   const Limits& limits = s.limits;
-  const uint32_t begin = limits.first_seen(a.position);
+  const uint32_t begin = limits.window.first_seen(a.position);
   uint32_t end = common << limits.page_shift >> limits.tile_shift << limits.tile_shift;
   if (limits.batch_invariant) end = abi::piece_begin(end);
-  if (end <= begin || begin != limits.first_seen(b.position)) return 0;
+  if (end <= begin || begin != limits.window.first_seen(b.position)) return 0;
   const uint32_t shorter = std::min(a.position, b.position) - begin;
   return end - begin >= std::max(kLeastSharedTiles << limits.tile_shift, shorter / kLeastSharedPart) ? end : 0;
 }
@@ -121,7 +120,7 @@ ATTND_PHASE void find_trees(State& s) {
   Team::for_each(rows, [&](uint32_t first) {
     const uint32_t run_end = s.places[first].run_end;
     if (run_end <= first + 1) return;
-    const uint32_t most_tokens = abi::kWideQueries / s.limits.group;
+    const uint32_t most_tokens = s.limits.item_queries / s.limits.group;
     for (; first < run_end; first = tree_end(s, first, run_end, most_tokens)) s.places[first].tree = first;
   });
   Team::find_runs(rows, s.firsts, [&](uint32_t i) { return s.places[i].tree == abi::kNone; });
@@ -181,7 +180,7 @@ ATTND_PHASE void find_segments(State& s) {
     const Row& row = row_at(s, i);
     for (uint32_t level = 0; level < s.levels; ++level) s.segments[level * rows + i] = {.place = i, .end = abi::kNone};
     s.segments[s.levels * rows + i] = {
-        row.tokens, i, s.keys[i].row, s.limits.first_seen(row.position), row.position + row.tokens, abi::kNone};
+        row.tokens, i, s.keys[i].row, s.limits.window.first_seen(row.position), row.position + row.tokens, abi::kNone};
   });
   for (uint32_t level = 0; level < s.levels && share_level<Team>(s, level);) ++level;
 }

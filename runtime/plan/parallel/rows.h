@@ -15,6 +15,8 @@ struct Tables {
   uint32_t width;
   const int32_t* lengths;
   const uint32_t* starts;  // null for one token a row
+  const int32_t* parents = nullptr;
+  uint32_t parent_count = 0;
 };
 
 ATTND_PHASE abi::Op op_of(const State& s, const Tables& tables, int32_t length, uint32_t tokens) {
@@ -49,6 +51,29 @@ ATTND_PHASE bool read_rows(const State& s, const Tables& tables) {
     }
   });
   return s.totals->bad_starts == 0;
+}
+
+// Writes the nodes of the rows that branch, and poisons those whose parents are wrong.
+template <typename Team>
+ATTND_PHASE void read_trees(const State& s, const Tables& tables, abi::Node* nodes) {
+  Team::for_each_scan(s.row_count, [&](uint32_t r, auto lanes) {
+    const Row row = s.rows[r];
+    if (row.op != abi::Op::kAttend) return;
+    const int32_t* parents = tables.parents + row.token;
+    const auto any_token = [&](auto test) { return lanes.any_of(0, row.tokens, test); };
+    const bool is_given = row.token + row.tokens <= tables.parent_count;
+    if (is_given && !any_token([&](uint32_t i) { return parents[i] != static_cast<int32_t>(i - 1); })) return;
+
+    const bool is_tree = is_given && row.tokens <= abi::kMostTreeTokens &&
+                         !any_token([&](uint32_t i) { return !abi::is_parent_of(parents[i], i); });
+    if (is_tree) any_token([&](uint32_t i) { return nodes[row.token + i] = abi::node_of(parents, i), false; });
+    if (!lanes.is_first()) return;
+    s.rows[r].is_tree = is_tree;
+    if (is_tree) return;
+    s.rows[r].op = abi::Op::kPoison;
+    s.rows[r].position = 0;
+    Team::raise(s.totals->bad_parents, r + 1);
+  });
 }
 
 // Where the search for a page starts in the set of written ones.
@@ -96,7 +121,7 @@ ATTND_PHASE void scan_tables(const State& s) {
   Team::for_each_scan(rows << shift, [&](uint32_t turn, auto lanes) {
     Row& row = s.rows[turn >> shift];
     if (row.op != abi::Op::kAttend) return;
-    const uint32_t first = s.limits.first_seen(row.position) >> s.limits.page_shift;
+    const uint32_t first = s.limits.window.first_seen(row.position) >> s.limits.page_shift;
     const uint32_t first_written = appends_first ? 0 : row.position >> s.limits.page_shift;
     const uint32_t end = ((row.position + row.tokens - 1) >> s.limits.page_shift) + 1;
     const uint32_t share = ((end - first - 1) >> shift) + 1;

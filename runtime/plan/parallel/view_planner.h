@@ -34,6 +34,9 @@ ATTND_PHASE void make_plan(const Limits& limits, const Tables& tables, Memory me
   uint32_t tokens = abi::kNone;
   if (read_rows<Team>(s, tables)) {
     tokens = rows == 0 ? 0 : s.rows[rows - 1].token + s.rows[rows - 1].tokens;
+    auto* nodes = reinterpret_cast<abi::Node*>(words + limits.nodes());
+    s.nodes = nodes;
+    if (tables.parents != nullptr) read_trees<Team>(s, tables, nodes);
     scan_tables<Team>(s);
     divide_work<Team>(s);
     write_plan<Team>(s, reinterpret_cast<std::byte*>(&plan), [&](uint32_t r) {
@@ -54,9 +57,12 @@ ATTND_PHASE void make_plan(const Limits& limits, const Tables& tables, Memory me
             .appends = totals.appends,
             .first_merge = limits.first_merge(),
             .merges = totals.merges};
-    if ((totals.bad_starts | totals.bad_length) == 0 || fault.kind != abi::Fault::kNothing) return;
-    fault = totals.bad_starts != 0 ? abi::Fault{abi::Fault::kStarts, totals.bad_starts - 1}
-                                   : abi::Fault{abi::Fault::kLength, totals.bad_length - 1};
+    const auto report = [&](abi::Fault::Kind kind, uint32_t row_plus_one) {
+      if (row_plus_one != 0 && fault.kind == abi::Fault::kNothing) fault = {kind, row_plus_one - 1};
+    };
+    report(abi::Fault::kStarts, totals.bad_starts);
+    report(abi::Fault::kParents, totals.bad_parents);
+    report(abi::Fault::kLength, totals.bad_length);
   });
 }
 

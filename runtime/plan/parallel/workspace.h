@@ -13,6 +13,7 @@ struct Row {
   const uint32_t* table;
   abi::Op op;    // kAttend, kZero, kPoison, or kNothing if it has no token
   uint8_t step;  // which of the command's; only rows of one step share
+  bool is_tree;
   uint32_t position;
   uint32_t rope_position;
   uint32_t token;
@@ -52,7 +53,7 @@ struct Segment {
   uint32_t parent;  // the segment that ends where it begins, or kNone
 };
 
-// A segment's positions for one K/V head and up to 128 queries. It becomes one item, or several.
+// A segment's positions for one K/V head and an item's worth of queries. It becomes one item, or several.
 struct Part {
   uint32_t segment;
   uint32_t cost;
@@ -78,7 +79,8 @@ struct Totals {
   uint32_t merges;
   uint32_t appends;
   uint32_t row_with_highest_page;
-  uint32_t bad_length;  // the row, plus one
+  uint32_t bad_length;   // the row, plus one
+  uint32_t bad_parents;  // likewise
 };
 
 // A filter in front of the set of written pages, which most lookups need go no further than.
@@ -184,6 +186,7 @@ struct State : Workspace {
   const Limits& limits;
   const uint32_t row_count;
   const uint32_t written_mask = written_slots(row_count) - 1;
+  const abi::Node* nodes = nullptr;  // by token, for the rows that are trees
   Liberties liberties;
   uint32_t sharing_tokens = 0;
   uint32_t levels = 0;  // of shared segments

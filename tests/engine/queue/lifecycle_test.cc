@@ -40,7 +40,7 @@ TEST_CASE("A bad setting stops the engine from starting, and is named", "[lifecy
                                                   {{.kv_heads = 257}, "kv_heads"},
                                                   {{.head_dim = 0}, "head_dim"},
                                                   {{.head_dim = 66}, "head_dim"},
-                                                  {{.head_dim = 260}, "head_dim"},
+                                                  {{.head_dim = 516}, "head_dim"},
                                                   {{.dtype = DType::kF32}, "dtype"},
                                                   {{.page_size = 0, .pages = 1}, "page_size"},
                                                   {{.page_size = 24}, "page_size"},

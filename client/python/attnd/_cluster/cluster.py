@@ -29,7 +29,7 @@ class Cluster(Cache):
         self._coordinator = Coordinator(roster)
         self._one_move = threading.Lock()
         self.resumed = all(shard.session.resumed for shard in roster.shards)
-        super().__init__(self._coordinator, describe(roster.groups).cache)
+        super().__init__(self._coordinator, describe(roster.groups))
 
     def group_of(self, sequence: int) -> str:
         """Returns the label of the group that has the sequence."""

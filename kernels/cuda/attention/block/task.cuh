@@ -53,6 +53,10 @@ struct Task {
     return __ldcg(reinterpret_cast<const uint32_t*>(context.arena + plan) + index);
   }
 
+  ATTND_DEVICE auto words(const Context& context) const {
+    return [&](uint32_t index) { return word(context, index); };
+  }
+
   template <typename V>
   ATTND_DEVICE bool loads_tiles() const {
     return item.op == abi::Op::kAttend && !(V::kOnViews && is_dry_run);
@@ -100,7 +104,7 @@ class OwnerChooser {
   template <typename V>
   ATTND_DEVICE Owner choose(const abi::Item& item) {
     if (V::kOnViews && item.op == abi::Op::kMerge && item.queries > kWarps) return kBoth;  // no command follows
-    if (item.op == abi::Op::kAttend) after_wide_ = item.queries > abi::kNarrowQueries;
+    if (item.op == abi::Op::kAttend) after_wide_ = V::kSplitsColumns || item.queries > abi::kNarrowQueries;
     if (item.op == abi::Op::kAttend && after_wide_) return kBoth;
     const bool stays = item.op == abi::Op::kNothing || (item.op == abi::Op::kMerge && !after_wide_);
     if (!stays) last_owner_ ^= 1;
@@ -184,7 +188,7 @@ ATTND_DEVICE uint32_t tiles_of(const abi::Item& item) {
 template <typename V>
 ATTND_DEVICE bool borrows_slots(const abi::Item& item) {
   return V::kLendsSlots && item.cuts == abi::Cuts::kFolded && item.queries > abi::kNarrowQueries &&
-         abi::piece_end(item.begin) < item.end;
+         abi::has_several_pieces(item);
 }
 
 }  // namespace attnd::cuda

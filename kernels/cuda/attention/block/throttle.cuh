@@ -32,7 +32,7 @@ class Throttle {
   ATTND_DEVICE void end_command() { tiles_ = ticket_ = 0; }
 
  private:
-  static constexpr uint32_t kLag = (32 << 10) / (V::kTileTokens * V::kCacheVectorBytes);
+  static constexpr uint32_t kLag = std::max((32 << 10) / (V::kTileTokens * V::kCacheVectorBytes), 1U);
   static_assert(kLag <= (V::kWidens ? V::kFP8Slots : V::kKeySlots), "or a barrier moves on before it is looked at");
   // After every lap of this many tiles a block draws a ticket, which tells it how many laps all blocks have done.
   static constexpr uint32_t kLap = 4 * kLag;

@@ -131,7 +131,10 @@ class TileReader {
     order_.advance();
   }
 
-  // For the restorer, in place of that.
+  // In place of that, for a tile that this warp will release through another reader.
+  ATTND_DEVICE void pass() { order_.advance(); }
+
+  // For the restorer, likewise.
   ATTND_DEVICE void hand_to(Owner owner) {
     ring_.barriers.full[owner][order_.slot].arrive_as_warp();
     order_.advance();

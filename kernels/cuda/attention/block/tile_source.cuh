@@ -63,19 +63,21 @@ class TileSource {
   ATTND_DEVICE uint32_t start() const { return start_; }
   ATTND_DEVICE Range held() const { return {max(held_.begin, start_), min(held_.end, start_ + kTile)}; }
 
-  // Where this lane's run starts in the tile, and where its keys are. The run must have 8 tokens or more.
+  // Where this lane's run starts in the tile, and where it is in attnd's own pool. The run must have 8 tokens or more.
   ATTND_DEVICE uint32_t own_token() const { return lane() << run_shift(context_); }
-  ATTND_DEVICE const std::byte* own_keys() const {
-    return head_ + page_offset(page_) + ((start_ + own_token()) & (context_.layout.page_size() - 1)) * kVectorBytes;
+  ATTND_DEVICE const std::byte* own_run(abi::Side side) const {
+    const uint32_t slot = (start_ + own_token()) & (context_.layout.page_size() - 1);
+    return head_ + page_offset(page_) + slot * V::cache_bytes(side) + side * pool_of<V>(context_).side_bytes();
   }
 
   // Copies this lane's run to its place in the tile.
   ATTND_DEVICE void copy_run(abi::Side side, std::byte* tile, Barrier& landed, uint64_t policy) const {
-    std::byte* to = tile + V::landing_offset(own_token());
+    if (V::cache_bytes(side) == 0) return;
+    std::byte* to = tile + V::landing_offset(own_token(), side);
     if constexpr (V::kOnViews && V::kPacked) {
       const uint32_t slot = (start_ + own_token()) & (context_.layout.page_size() - 1);
       copy_bulk(to, with_views<V>(context_).views.cache[side].at(page_, slot, head_number_),
-                run_tokens(context_) * kVectorBytes, landed, policy);
+                run_tokens(context_) * V::cache_bytes(side), landed, policy);
     } else if constexpr (V::kOnViews) {
       const ViewContext& context = with_views<V>(context_);
       const uint32_t element =
@@ -83,8 +85,7 @@ class TileSource {
       const uint32_t slot = (start_ + own_token()) & (context.layout.page_size() - 1);
       copy_box(to, &context.maps[side], {element, 0, 0, slot / 8, page_}, landed, policy);
     } else {
-      copy_bulk(to, own_keys() + side * pool_of<V>(context_).side_bytes(), run_tokens(context_) * kVectorBytes, landed,
-                policy);
+      copy_bulk(to, own_run(side), run_tokens(context_) * V::cache_bytes(side), landed, policy);
     }
   }
 
@@ -94,30 +95,31 @@ class TileSource {
     const uint32_t count = kTile - (own.end - own.begin);
 #pragma unroll 2
     for (uint32_t i = lane() / kChunks; i < count; i += kLanes / kChunks) {
-      const uint32_t to =
-          offset_in_tile((own.end + i) % kTile);  // on from the item's last token, and round to its first
-      *reinterpret_cast<uint4*>(keys + to) = *reinterpret_cast<uint4*>(values + to) = {};
+      const uint32_t token = (own.end + i) % kTile;  // on from the item's last token, and round to its first
+      for_each_chunk([&](abi::Side side, uint32_t byte) {
+        *reinterpret_cast<uint4*>((side == abi::kKey ? keys : values) + offset_in_tile(side, token, byte)) = {};
+      });
     }
   }
 
   ATTND_DEVICE void gather(Range range, std::byte* keys, std::byte* values) const {
 #pragma unroll 2
     for (uint32_t position = range.begin + lane() / kChunks; position < range.end; position += kLanes / kChunks) {
-      const uint32_t to = offset_in_tile(position - start_);
-      const KeyAndValue from = chunk_at(pages_[(position - start_) >> run_shift(context_)], position);
-      copy_chunk(keys + to, from.key, is_stored());
-      copy_chunk(values + to, from.value, is_stored());
+      const uint32_t page = pages_[(position - start_) >> run_shift(context_)];
+      for_each_chunk([&](abi::Side side, uint32_t byte) {
+        copy_chunk((side == abi::kKey ? keys : values) + offset_in_tile(side, position - start_, byte),
+                   chunk_at(side, page, position, byte), is_stored(side, byte));
+      });
     }
   }
 
   // The same for all of it, from pages under 8 tokens. A lane takes every eighth token, so that only the page varies.
   ATTND_DEVICE void gather_all(std::byte* keys, std::byte* values) const {
-    constexpr uint32_t kBatch = 4;  // pages that it looks up at once
+    constexpr uint32_t kBatch = V::kKeyDim > 256 ? 1 : 4;  // pages that it looks up at once
     const abi::PoolLayout layout = pool_of<V>(context_);
 #pragma unroll 1
     for (uint32_t row = lane() / kChunks; row < 8; row += kLanes / kChunks) {
       const KeyAndValue in_page = chunk_in_small_page(row);
-      const uint32_t first_to = offset_in_tile(row);
 #pragma unroll
       for (uint32_t first = 0; first < kTile / 8; first += kBatch) {
         uint32_t pages[kBatch];
@@ -125,56 +127,66 @@ class TileSource {
         for (uint32_t i = 0; i < kBatch; ++i) pages[i] = pages_[(row + 8 * (first + i)) >> layout.page_shift];
 #pragma unroll
         for (uint32_t i = 0; i < kBatch; ++i) {
-          const uint32_t to = first_to + 8 * (first + i) * kVectorBytes;
           const KeyAndValue from = in_page_number(in_page, pages[i]);
-          copy_chunk(keys + to, from.key, is_stored());
-          copy_chunk(values + to, from.value, is_stored());
+          for_each_chunk([&](abi::Side side, uint32_t byte) {
+            const uint32_t to = offset_in_tile(side, row, byte) + 8 * (first + i) * V::cache_bytes(side);
+            copy_chunk((side == abi::kKey ? keys : values) + to,
+                       (side == abi::kKey ? from.key : from.value) + (byte - chunk_byte()), is_stored(side, byte));
+          });
         }
       }
     }
   }
 
  private:
-  static constexpr uint32_t kVectorBytes = V::kCacheVectorBytes;
-  static constexpr uint32_t kChunks = kVectorBytes / kChunkBytes;
+  static constexpr uint32_t kChunks = lanes_for(V::kCacheVectorBytes);  // of a token, that are copied at once
 
   struct Pages {
     uint32_t ids[kTile / kLanes];
   };
 
-  // Where in a vector this lane's chunk is.
+  // Where in a vector this lane's first chunk is.
   static ATTND_DEVICE uint32_t chunk_byte() { return lane() % kChunks * kChunkBytes; }
 
-  static ATTND_DEVICE uint32_t offset_in_tile(uint32_t token) {
-    return V::kWidens ? token * kVectorBytes + chunk_byte() : abi::swizzled_offset(token, chunk_byte(), kVectorBytes);
+  // Calls `visit` with the side and the first byte of each of this lane's chunks of a token.
+  template <typename Visit>
+  static ATTND_DEVICE void for_each_chunk(Visit visit) {
+    const uint32_t own = chunk_byte();
+#pragma unroll
+    for (uint32_t first = 0; first < V::cache_bytes(abi::kKey); first += kChunks * kChunkBytes) {
+      visit(abi::kKey, first + own);
+      if (first < V::cache_bytes(abi::kValue)) visit(abi::kValue, first + own);
+    }
   }
 
-  // A page of one layer is at most 1 GiB, so this is one instruction.
-  ATTND_DEVICE uint64_t page_offset(uint32_t page) const {
-    return uint64_t{page} * static_cast<uint32_t>(pool_of<V>(context_).page_bytes());
+  static ATTND_DEVICE uint32_t offset_in_tile(abi::Side side, uint32_t token, uint32_t byte) {
+    return V::kWidens ? token * V::cache_bytes(side) + byte : abi::swizzled_offset(token, byte, V::cache_bytes(side));
   }
+
+  ATTND_DEVICE uint64_t page_offset(uint32_t page) const { return uint64_t{page} * context_.layout.page_stride; }
 
   // A caller's vectors have no padding.
-  ATTND_DEVICE bool is_stored() const {
-    return !V::kOnViews || chunk_byte() < context_.layout.head_dim * size_of(V::kCache);
+  ATTND_DEVICE bool is_stored(abi::Side side, uint32_t byte) const {
+    return !V::kOnViews || byte < context_.layout.dim(side) * size_of(V::kCache);
   }
 
-  // This lane's chunk of the token at `position`.
-  ATTND_DEVICE KeyAndValue chunk_at(uint32_t page, uint32_t position) const {
+  ATTND_DEVICE const std::byte* chunk_at(abi::Side side, uint32_t page, uint32_t position, uint32_t byte) const {
+    const abi::PoolLayout layout = pool_of<V>(context_);
     if constexpr (V::kOnViews) {
-      const abi::CacheView(&cache)[2] = with_views<V>(context_).views.cache;
-      const uint32_t slot = position & (context_.layout.page_size() - 1);
-      return {cache[abi::kKey].at(page, slot, head_number_) + chunk_byte(),
-              cache[abi::kValue].at(page, slot, head_number_) + chunk_byte()};
+      return with_views<V>(context_).views.cache[side].at(page, position & (layout.page_size() - 1), head_number_) +
+             byte;
     }
-    const std::byte* key = head_ + page_offset(page) + pool_of<V>(context_).slot_offset(position, chunk_byte());
-    return {key, key + pool_of<V>(context_).side_bytes()};
+    return head_ + page_offset(page) + layout.slot_offset(position, byte, side) + side * layout.side_bytes();
   }
 
-  // The same in two steps, for pages under 8 tokens: first as if it were in page 0.
+  // This lane's first chunks in two steps, for pages under 8 tokens: first as if they were in page 0.
   ATTND_DEVICE KeyAndValue chunk_in_small_page(uint32_t position) const {
-    if constexpr (V::kOnViews) return chunk_at(0, position);
-    return {head_ + (position & (context_.layout.page_size() - 1)) * kVectorBytes + chunk_byte()};
+    if constexpr (V::kOnViews) {
+      return {chunk_at(abi::kKey, 0, position, chunk_byte()), chunk_at(abi::kValue, 0, position, chunk_byte())};
+    }
+    const uint32_t slot = position & (context_.layout.page_size() - 1);
+    const std::byte* first = head_ + chunk_byte();
+    return {first + slot * V::cache_bytes(abi::kKey), first + slot * V::cache_bytes(abi::kValue)};
   }
 
   ATTND_DEVICE KeyAndValue in_page_number(KeyAndValue first, uint32_t page) const {
@@ -183,8 +195,7 @@ class TileSource {
       return {first.key + uint64_t{page} * cache[abi::kKey].page_stride,
               first.value + uint64_t{page} * cache[abi::kValue].page_stride};
     }
-    const std::byte* key = first.key + page_offset(page);
-    return {key, key + pool_of<V>(context_).side_bytes()};
+    return {first.key + page_offset(page), first.value + page_offset(page) + pool_of<V>(context_).side_bytes()};
   }
 
   // As Task::page does. It is apart from the load, which would otherwise be waited for at once.

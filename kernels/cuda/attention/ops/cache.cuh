@@ -1,6 +1,7 @@
-// The operations that only move bytes: appends, reads, page copies and uploads.
+// Appends and reads: from a step's tensors to the pool, and back.
 #pragma once
 
+#include "attnd/kernels/abi/tree.h"
 #include "attnd/kernels/cuda/attention/ops/inputs.cuh"
 #include "attnd/kernels/cuda/attention/ops/packing.cuh"
 #include "attnd/kernels/cuda/attention/ops/rope.cuh"
@@ -8,12 +9,13 @@
 
 namespace attnd::cuda {
 
-// The tokens and heads that an item appends or reads. An entry is one head of one token: a key and a value.
+// The tokens and heads that an item appends or reads. An entry is one head of one token: a key and, unless that is
+// latent, a value.
 template <typename V>
 class Entries {
  public:
-  using Stored = typename Vector<V::kDim>::Stored;
-  static constexpr uint32_t kBatch = 4;  // that a warp has in flight
+  using Stored = typename Vector<V::kKeyDim>::Stored;
+  static constexpr uint32_t kBatch = V::kKeyDim > 256 ? 1 : 4;  // that a warp has in flight
 
   ATTND_DEVICE Entries(const Context& context, const Task& task) : context_(context), task_(task) {
     const abi::Item& item = task.item;
@@ -40,7 +42,9 @@ class Entries {
 
   // The rest are of entry `i` of the batch, which lane `i` knows. Past its end, they repeat the last.
   ATTND_DEVICE bool has(uint32_t i) const { return i < size_; }
-  ATTND_DEVICE uint32_t token(uint32_t i) const { return from_lane(position_, i) - task_.item.position; }
+  ATTND_DEVICE uint32_t rope_offset(uint32_t i) const {
+    return abi::depth_of(task_.item, from_lane(position_, i) - task_.item.position, task_.words(context_));
+  }
   // In k, v, k_rd and v_rd.
   ATTND_DEVICE uint32_t index(uint32_t i) const {
     return from_lane((task_.item.token + position_ - task_.item.position) * context_.layout.kv_heads + head_, i);
@@ -58,9 +62,8 @@ class Entries {
         if (!V::kOnViews && is_wide && lane() == 0) add_relaxed_gpu(*context_.wide_vectors, 1);
       });
     } else {
-      for_each_quad(i, [&](uint32_t quad, std::byte* to_key, std::byte* to_value) {
-        store_quad<V::kCache>(to_key, key.quads[quad]);
-        store_quad<V::kCache>(to_value, value.quads[quad]);
+      for_each_quad(i, [&](uint32_t quad, abi::Side side, std::byte* to) {
+        store_quad<V::kCache>(to, (side == abi::kKey ? key : value).quads[quad]);
       });
     }
   }
@@ -71,9 +74,8 @@ class Entries {
         (side == abi::kKey ? key : value).quads[quad] = restore_span<V::kSpan>(from);
       });
     } else {
-      for_each_quad(i, [&](uint32_t quad, const std::byte* from_key, const std::byte* from_value) {
-        key.quads[quad] = load_quad<V::kCache>(from_key);
-        value.quads[quad] = load_quad<V::kCache>(from_value);
+      for_each_quad(i, [&](uint32_t quad, abi::Side side, const std::byte* from) {
+        (side == abi::kKey ? key : value).quads[quad] = load_quad<V::kCache>(from);
       });
     }
   }
@@ -88,7 +90,7 @@ class Entries {
     for (const abi::Side side : {abi::kKey, abi::kValue}) {
       std::byte* first = side_of<V>(context_, task_, page_, head_, side);
 #pragma unroll
-      for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
+      for (uint32_t quad = 0; quad < Vector<V::kKeyDim>::kQuads; ++quad) {
         const uint32_t value = quad * V::kSpan;
         visit(quad, side,
               PackedSpan{from_lane(first + layout.body_offset(position_, value), i),
@@ -97,7 +99,7 @@ class Entries {
     }
   }
 
-  // Calls `visit` with the number of each of the lane's quads, and where the pool has it for the key and the value.
+  // Calls `visit` with the number of each of the lane's quads, its side, and where the pool has it.
   template <typename Visit>
   ATTND_DEVICE void for_each_quad(uint32_t i, Visit visit) const {
     const abi::PoolLayout layout = pool_of<V>(context_);
@@ -108,24 +110,25 @@ class Entries {
       };
       std::byte* key = vector(abi::kKey);
       std::byte* value = vector(abi::kValue);
-      for_each_dim(context_.layout.head_dim,
-                   [&](uint32_t quad, uint32_t byte) { visit(quad, key + byte, value + byte); });
+      for_each_dim(context_.layout, [&](uint32_t quad, abi::Side side, uint32_t byte) {
+        visit(quad, side, (side == abi::kKey ? key : value) + byte);
+      });
     } else {
       std::byte* keys = context_.pool + from_lane(layout.side_offset(task_.step.layer, page_, head_, abi::kKey), i);
       const uint32_t position = from_lane(position_, i);
-      for_each_dim(V::kDim, [&](uint32_t quad, uint32_t byte) {
-        std::byte* key = keys + layout.slot_offset(position, byte);
-        visit(quad, key, key + layout.side_bytes());
+      for_each_dim(layout, [&](uint32_t quad, abi::Side side, uint32_t byte) {
+        visit(quad, side, keys + layout.slot_offset(position, byte, side) + side * layout.side_bytes());
       });
     }
   }
 
   template <typename Visit>
-  static ATTND_DEVICE void for_each_dim(uint32_t dims, Visit visit) {
+  static ATTND_DEVICE void for_each_dim(const abi::PoolLayout& layout, Visit visit) {
 #pragma unroll
-    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
-      const uint32_t dim = Vector<V::kDim>::dim(4 * quad);
-      if (dim < dims) visit(quad, dim * size_of(V::kCache));
+    for (uint32_t quad = 0; quad < Vector<V::kKeyDim>::kQuads; ++quad) {
+      const uint32_t dim = Vector<V::kKeyDim>::dim(4 * quad);
+      if (dim < layout.head_dim) visit(quad, abi::kKey, dim * size_of(V::kCache));
+      if (dim < layout.v_dim && !V::kLatent) visit(quad, abi::kValue, dim * size_of(V::kCache));
     }
   }
 
@@ -143,7 +146,7 @@ class Entries {
 };
 
 template <typename V>
-ATTND_DEVICE auto to_cache(Vector<V::kDim> vector, float scale) {
+ATTND_DEVICE auto to_cache(Vector<V::kKeyDim> vector, float scale) {
   if constexpr (V::kWidens) {
 #pragma unroll
     for (float& x : vector.x) x = without_overflow(__fdiv_rn(x, scale), isfinite(x));
@@ -152,8 +155,8 @@ ATTND_DEVICE auto to_cache(Vector<V::kDim> vector, float scale) {
 }
 
 template <typename V>
-ATTND_DEVICE Vector<V::kDim> from_cache(const typename Entries<V>::Stored& stored, float scale) {
-  auto vector = Vector<V::kDim>::template decoded<V::kCache>(stored);
+ATTND_DEVICE Vector<V::kKeyDim> from_cache(const typename Entries<V>::Stored& stored, float scale) {
+  auto vector = Vector<V::kKeyDim>::template decoded<V::kCache>(stored);
   if constexpr (V::kWidens) {
 #pragma unroll
     for (float& x : vector.x) x = without_overflow(x * scale, isfinite(x));
@@ -174,12 +177,12 @@ ATTND_DEVICE void append(const Context& context, const Task& task) {
     for (uint32_t i = 0; i < kBatch; ++i) {
       const uint32_t index = entries.index(i);
       from[i] = entries.has(i) ? inputs.k(index) : nullptr;
-      from[kBatch + i] = entries.has(i) ? inputs.v(index) : nullptr;
+      from[kBatch + i] = entries.has(i) && !V::kLatent ? inputs.v(index) : nullptr;
     }
-    Vector<V::kDim> vectors[2 * kBatch];
-    inputs.read(from, vectors);
+    Vector<V::kKeyDim> vectors[2 * kBatch];
+    inputs.template read<kBatch>(from, vectors);
     if (!V::kOnViews && step.rope_pairs != 0) {
-      rotate_all<V::kDim, kBatch>(context, task, vectors, [&](uint32_t i) { return entries.token(i); });
+      rotate_all<V, kBatch>(context, task, vectors, [&](uint32_t i) { return entries.rope_offset(i); });
     }
 
 #pragma unroll
@@ -211,51 +214,12 @@ ATTND_DEVICE void read_back(const Context& context, const Task& task) {
         const uint32_t index = entries.index(i);
         from_cache<V>(keys[i], step.k_scale)
             .template write<kType, V::kPacked>(step.k_rd, index, context.layout.head_dim);
+        if (V::kLatent) continue;
         from_cache<V>(values[i], step.v_scale)
-            .template write<kType, V::kPacked>(step.v_rd, index, context.layout.head_dim);
+            .template write<kType, V::kPacked>(step.v_rd, index, context.layout.v_dim);
       }
     });
   });
-}
-
-// By a warpgroup. Everything is a multiple of 16 bytes.
-ATTND_DEVICE void copy_bytes(std::byte* to, const std::byte* from, uint64_t bytes) {
-  constexpr uint32_t kLoads = 8;  // in flight
-  const uint32_t chunks = bytes / sizeof(uint4);
-  for (uint32_t first = thread_in_warpgroup(); first < chunks; first += kLoads * kWarpgroupThreads) {
-    uint4 held[kLoads] = {};
-#pragma unroll
-    for (uint32_t i = 0, chunk = first; i < kLoads; ++i, chunk += kWarpgroupThreads) {
-      if (chunk < chunks) held[i] = __ldcg(reinterpret_cast<const uint4*>(from) + chunk);
-    }
-#pragma unroll
-    for (uint32_t i = 0, chunk = first; i < kLoads; ++i, chunk += kWarpgroupThreads) {
-      if (chunk < chunks) reinterpret_cast<uint4*>(to)[chunk] = held[i];
-    }
-  }
-}
-
-template <typename V>
-ATTND_DEVICE void copy_page(const Context& context, const Task& task) {
-  const uint32_t from = task.page<V>(context, 0);
-  const uint32_t to = task.page<V>(context, 1);
-  for (uint32_t layer = task.item.begin; layer < task.item.end; ++layer) {
-    const auto page = [&](uint32_t id) {
-      return context.pool + pool_of<V>(context).side_offset(layer, id, 0, abi::kKey);
-    };
-    copy_bytes(page(to), page(from), pool_of<V>(context).page_bytes());
-  }
-  show_global_to_async_proxy();
-}
-
-ATTND_DEVICE void upload(const Context& context, const Task& task) {
-  const abi::Item& item = task.item;
-  // The last threads take the patches, since a short copy leaves them idle.
-  for (uint32_t i = kWarpgroupThreads - 1 - thread_in_warpgroup(); i < item.pieces; i += kWarpgroupThreads) {
-    const auto [offset, page] = __ldcg(reinterpret_cast<const uint2*>(context.host_arena + item.table) + i);
-    *reinterpret_cast<uint32_t*>(context.arena + offset) = page;
-  }
-  copy_bytes(context.arena + item.begin, context.host_arena + item.begin, item.end - item.begin);
 }
 
 }  // namespace attnd::cuda

@@ -13,8 +13,11 @@ constexpr uint32_t kNaNBits = 0x7FFF'7FFF;
 // By a warp. `index` is of a vector of out.
 ATTND_DEVICE void fill_output(const ViewContext& context, uint32_t index, uint32_t bits) {
   const abi::Views& views = context.views;
-  if (lane() * 8 < context.layout.head_dim)
-    reinterpret_cast<uint4*>(views.out.at(index))[lane()] = {bits, bits, bits, bits};
+#pragma unroll
+  for (uint32_t first = 0; first < abi::kMaxHeadDim / 8; first += kLanes) {
+    if ((first + lane()) * 8 < context.layout.v_dim)
+      reinterpret_cast<uint4*>(views.out.at(index))[first + lane()] = {bits, bits, bits, bits};
+  }
   if (lane() == 0 && views.lse.data != nullptr) *reinterpret_cast<uint32_t*>(views.lse.at(index)) = bits;
 }
 
@@ -31,8 +34,8 @@ ATTND_DEVICE void fill(const Context& context, const Task& task) {
     for (uint32_t result = abi::results_of(task.item); result-- > 0;) {
       const uint32_t index = task.in_scratch<V>(context, task.item.partial + result * task.item.stride + query);
       if (lane() == 0) store_relaxed_gpu(reinterpret_cast<float2&>(context.scratch.denominators[index]), {0, pair.x});
-      auto* sums = reinterpret_cast<float2*>(context.scratch.sums + size_t{index} * V::kDim);
-      for (uint32_t i = lane(); i < V::kDim / 2; i += kLanes) store_relaxed_gpu(sums[i], pair);
+      auto* sums = reinterpret_cast<float2*>(context.scratch.sums + size_t{index} * V::kValueDim);
+      for (uint32_t i = lane(); i < V::kValueDim / 2; i += kLanes) store_relaxed_gpu(sums[i], pair);
     }
   }
 }

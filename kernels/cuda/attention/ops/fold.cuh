@@ -33,7 +33,7 @@ class Fold {
 
   ATTND_DEVICE void move_to(std::byte* slot) { slot_ = shared_address(slot); }
 
-  ATTND_DEVICE void start_with(const Denominator (&totals)[2], const float (&sums)[V::kDim / 2]) {
+  ATTND_DEVICE void start_with(const Denominator (&totals)[2], const float (&sums)[V::kColumns / 2]) {
     keep(totals);
     float4* quads = own_quads();
 #pragma unroll
@@ -41,7 +41,7 @@ class Fold {
   }
 
   // Adds a later piece, whose results then become those of all pieces so far.
-  ATTND_DEVICE void add(Denominator (&totals)[2], float (&sums)[V::kDim / 2]) {
+  ATTND_DEVICE void add(Denominator (&totals)[2], float (&sums)[V::kColumns / 2]) {
     FoldStep steps[2];
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
@@ -63,9 +63,9 @@ class Fold {
   }
 
  private:
-  static constexpr uint32_t kQuads = V::kDim / 8;
+  static constexpr uint32_t kQuads = V::kColumns / 8;
   static constexpr uint32_t kFloats = kWarpgroupThreads * 4 * kQuads;
-  static_assert(fold_floats(V::kDim) == kConsumers * kFloats);
+  static_assert(fold_floats(V::kValueDim) == kConsumers * kFloats);
   static_assert(!V::kLendsSlots || kFloats * sizeof(float) == V::kTileTokens * V::kOperandVectorBytes);
 
   static ATTND_DEVICE float4 quad_at(const float* x) { return {x[0], x[1], x[2], x[3]}; }

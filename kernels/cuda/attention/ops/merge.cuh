@@ -15,7 +15,7 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mer
   for (uint32_t first_query = mergers.own; first_query < item.queries; first_query += kQueries * mergers.count) {
     Query queries[kQueries];
     Denominator totals[kQueries];
-    Vector<V::kDim> sums[kQueries] = {};
+    Vector<V::kValueDim> sums[kQueries] = {};
 #pragma unroll
     for (uint32_t q = 0; q < kQueries; ++q) {
       queries[q] = locate(context, task, min(first_query + q * mergers.count, item.queries - 1));
@@ -51,7 +51,7 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mer
         const float factor = conclude<V>(context, task, queries[q], totals[q], lane() == 0);
 #pragma unroll
         for (float& x : sums[q].x) x = normalised(x, factor);
-        sums[q].template write<kType>(out_of<V>(context, task, queries[q]), 0, context.layout.head_dim);
+        sums[q].template write<kType>(out_of<V>(context, task, queries[q]), 0, context.layout.v_dim);
       }
     });
   }
@@ -60,7 +60,7 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mer
 template <typename V>
 ATTND_DEVICE void merge(const Context& context, const Task& task, Consumer consumer) {
   const Mergers mergers(task, consumer);
-  constexpr uint32_t kQuads = Vector<V::kDim>::kQuads;
+  constexpr uint32_t kQuads = Vector<V::kValueDim>::kQuads;
   constexpr uint32_t kFewPieces = 4;
   if (task.item.pieces > kFewPieces) {
     merge_in_batches<V, 1, 18 / kQuads>(context, task, mergers);

@@ -22,7 +22,7 @@ struct Mergers {
 template <typename V, uint32_t kPieces>
 class Pieces {
  public:
-  using Sums = Vector<V::kDim>;
+  using Sums = Vector<V::kValueDim>;
 
   // Those from `first` on. Past the item's queries or pieces, they are empty.
   ATTND_DEVICE void select(const Context& context, const Task& task, uint32_t query, uint32_t first) {
@@ -30,9 +30,9 @@ class Pieces {
     const uint32_t index = task.in_scratch<V>(context, item.partial) + first * item.stride + query;
     count_ = query < item.queries ? min(item.pieces - first, kPieces) : 0;
     denominator_ = {__float_as_uint(kEmptyDenominator.top), 0};
-    stride_ = item.stride * (V::kDim / 4);
-    first_sums_ =
-        reinterpret_cast<const Quad*>(context.scratch.sums + size_t{index} * V::kDim) + lane() % (V::kDim / 4);
+    stride_ = item.stride * (V::kValueDim / 4);
+    first_sums_ = reinterpret_cast<const Quad*>(context.scratch.sums + size_t{index} * V::kValueDim) +
+                  lane() % (V::kValueDim / 4);
     own_denominator_ = reinterpret_cast<const uint2*>(context.scratch.denominators + index + lane() * item.stride);
   }
 
@@ -123,11 +123,11 @@ ATTND_DEVICE void erase_pieces(const Context& context, const Task& task, Mergers
     for (uint32_t p = lane(); p < item.pieces; p += kLanes) {
       reinterpret_cast<uint2*>(context.scratch.denominators)[index + p * item.stride] = {kUnwritten, kUnwritten};
     }
-    auto* sums = reinterpret_cast<Quad*>(context.scratch.sums + size_t{index} * V::kDim);
-    for (uint32_t quad = lane(); quad < V::kDim / 4; quad += kLanes) {
+    auto* sums = reinterpret_cast<Quad*>(context.scratch.sums + size_t{index} * V::kValueDim);
+    for (uint32_t quad = lane(); quad < V::kValueDim / 4; quad += kLanes) {
 #pragma unroll 4
       for (uint32_t p = 0; p < item.pieces; ++p) {
-        sums[p * item.stride * (V::kDim / 4) + quad] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+        sums[p * item.stride * (V::kValueDim / 4) + quad] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
       }
     }
   }

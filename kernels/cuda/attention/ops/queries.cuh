@@ -14,17 +14,17 @@ constexpr uint32_t kWarpQueries = abi::kNarrowQueries / kWarps;
 using abi::Query;
 
 ATTND_DEVICE Query locate(const Context& context, const Task& task, uint32_t query_of_item) {
-  return abi::locate(task.item, query_of_item, task.step.group, context.layout.kv_heads,
-                     [&](uint32_t index) { return task.word(context, index); });
+  return abi::locate(task.item, query_of_item, task.step.group, context.layout.kv_heads, task.words(context));
 }
 
 // The consumer has the item's queries [first, first + count), one a row of its products. The other rows are idle.
+template <typename V>
 struct Share {
   uint32_t first;
   uint32_t count;
 
   ATTND_DEVICE Share(const Task& task, Consumer consumer)
-      : first(task.owner == kBoth ? consumer.number * abi::kNarrowQueries : 0),
+      : first(!V::kSplitsColumns && task.owner == kBoth ? consumer.number * abi::kNarrowQueries : 0),
         count(min(task.item.queries - first, abi::kNarrowQueries)) {}
 
   // How many of this warp's rows are not idle.
@@ -32,6 +32,12 @@ struct Share {
   // The item's query at one of this warp's rows. An idle row gives the last.
   ATTND_DEVICE uint32_t query_at(uint32_t row) const { return first + min(warp() * kWarpQueries + row, count - 1); }
 };
+
+// Of the values, of which the consumer has V::kColumns.
+template <typename V>
+ATTND_DEVICE uint32_t first_column(Consumer consumer) {
+  return V::kSplitsColumns ? consumer.number * V::kColumns : 0;
+}
 
 // The row of its warp that a thread's accumulators hold, of the two.
 ATTND_DEVICE uint32_t accumulator_row(uint32_t half) { return lane() / 4 + 8 * half; }
@@ -46,7 +52,7 @@ ATTND_DEVICE std::byte* warp_rows(std::byte* tile) {
 template <typename V>
 class QueryLoader {
  public:
-  ATTND_DEVICE QueryLoader(const Context& context, const Task& task, Share share, std::byte* tile)
+  ATTND_DEVICE QueryLoader(const Context& context, const Task& task, Share<V> share, std::byte* tile)
       : context_(context), task_(task), inputs_(context, task), rows_(share.in_warp()), tile_(warp_rows<V>(tile)) {
     const Query query = locate(context, task, share.query_at(lane() % kWarpQueries));
     rope_offset_ = query.rope_offset;
@@ -71,8 +77,8 @@ class QueryLoader {
   }
 
  private:
-  using Stored = typename Vector<V::kDim>::Stored;
-  static constexpr uint32_t kBatch = 4;  // rows in flight
+  using Stored = typename Vector<V::kKeyDim>::Stored;
+  static constexpr uint32_t kBatch = V::kKeyDim > 256 ? 2 : 4;  // rows in flight
 
   ATTND_DEVICE const std::byte* source_of(uint32_t row) const {
     return static_cast<const std::byte*>(from_lane(source_, row));
@@ -101,18 +107,21 @@ class QueryLoader {
 
   // The other rows, and the padding, become zeros.
   ATTND_DEVICE void copy_rows(uint32_t rows) const {
-    constexpr uint32_t kChunks = V::kOperandVectorBytes / kChunkBytes;
-    const uint32_t byte = lane() % kChunks * kChunkBytes;
-    const bool is_padding = byte >= context_.layout.head_dim * size_of(V::kOperand);
+    constexpr uint32_t kChunks = lanes_for(V::kOperandVectorBytes);
+    const uint32_t own_byte = lane() % kChunks * kChunkBytes;
 #pragma unroll
     for (uint32_t first = 0; first < kWarpQueries; first += kLanes / kChunks) {
       const uint32_t row = first + lane() / kChunks;
-      const std::byte* from = source_of(row) + byte;
-      std::byte* to = tile_ + abi::swizzled_offset(row, byte, V::kOperandVectorBytes);
-      if (row < rows && !is_padding) {
-        copy_chunk(to, from, true);
-      } else {
-        *reinterpret_cast<uint4*>(to) = {};
+      const std::byte* from = source_of(row);
+#pragma unroll
+      for (uint32_t turn = 0; turn < V::kOperandVectorBytes; turn += kChunks * kChunkBytes) {
+        const uint32_t byte = turn + own_byte;
+        std::byte* to = tile_ + abi::swizzled_offset(row, byte, V::kOperandVectorBytes);
+        if (row < rows && byte < context_.layout.head_dim * size_of(V::kOperand)) {
+          copy_chunk(to, from + byte, true);
+        } else {
+          *reinterpret_cast<uint4*>(to) = {};
+        }
       }
     }
   }
@@ -123,11 +132,10 @@ class QueryLoader {
     for (uint32_t first = 0; first < rows_; first += kBatch) {
       const void* from[kBatch];
       find_rows(first, from);
-      Vector<V::kDim> rows[kBatch];
+      Vector<V::kKeyDim> rows[kBatch];
       inputs_.read(from, rows);
       if (!V::kOnViews && step.rope_pairs != 0) {
-        rotate_all<V::kDim, kBatch>(context_, task_, rows,
-                                    [&](uint32_t i) { return from_lane(rope_offset_, first + i); });
+        rotate_all<V, kBatch>(context_, task_, rows, [&](uint32_t i) { return from_lane(rope_offset_, first + i); });
       }
 
 #pragma unroll
@@ -143,7 +151,7 @@ class QueryLoader {
   }
 
   // The power of two that, divided out, brings a vector's largest element to the top of f16's range.
-  static ATTND_DEVICE int excess_exponent(const Vector<V::kDim>& vector) {
+  static ATTND_DEVICE int excess_exponent(const Vector<V::kKeyDim>& vector) {
     float largest = 0;
 #pragma unroll
     for (const float x : vector.x) largest = fmaxf(largest, fabsf(x));
@@ -155,8 +163,8 @@ class QueryLoader {
 
   ATTND_DEVICE void put(uint32_t row, const Stored& stored) const {
 #pragma unroll
-    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
-      const uint32_t byte = Vector<V::kDim>::dim(4 * quad) * size_of(V::kOperand);
+    for (uint32_t quad = 0; quad < Vector<V::kKeyDim>::kQuads; ++quad) {
+      const uint32_t byte = Vector<V::kKeyDim>::dim(4 * quad) * size_of(V::kOperand);
       if (byte >= V::kOperandVectorBytes) break;
       store_quad<V::kOperand>(tile_ + abi::swizzled_offset(row, byte, V::kOperandVectorBytes), stored.quads[quad]);
     }

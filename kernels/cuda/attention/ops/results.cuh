@@ -23,7 +23,7 @@ template <typename V>
 ATTND_DEVICE std::byte* out_of(const Context& context, const Task& task, Query query) {
   auto* out = static_cast<std::byte*>(task.step.out);
   if constexpr (V::kOnViews) return out + with_views<V>(context).views.out.offset(query.index);
-  return out + size_t{query.index} * (context.layout.head_dim * size_of(task.step.output_dtype));
+  return out + size_t{query.index} * (context.layout.v_dim * size_of(task.step.output_dtype));
 }
 
 // Adds the query's sink, has the `speaker` write its LSE, and returns what its sum of values must be multiplied by.
@@ -45,18 +45,21 @@ ATTND_DEVICE float conclude(const Context& context, const Task& task, Query quer
 // it. An addition gives only the NaN 0x7FFFFFFF, which must therefore not be negated here.
 template <typename V>
 ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consumer consumer, uint32_t partial,
-                                 const Denominator (&totals)[2], const float (&sums)[V::kDim / 2]) {
-  const Share share(task, consumer);
+                                 const Denominator (&totals)[2], const float (&sums)[V::kColumns / 2]) {
+  const Share<V> share(task, consumer);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;
     const uint32_t index = task.in_scratch<V>(context, partial + share.query_at(accumulator_row(half)));
     if (accumulator_row(half) < share.in_warp()) {
       auto* denominator = reinterpret_cast<float2*>(context.scratch.denominators + index);
-      if (lane() % 4 == 0) store_relaxed_gpu(*denominator, {totals[half].top, totals[half].sum});
-      auto* to = reinterpret_cast<float2*>(context.scratch.sums + size_t{index} * V::kDim) + lane() % 4;
+      if (lane() % 4 == 0 && first_column<V>(consumer) == 0)
+        store_relaxed_gpu(*denominator, {totals[half].top, totals[half].sum});
+      auto* to =
+          reinterpret_cast<float2*>(context.scratch.sums + size_t{index} * V::kValueDim + first_column<V>(consumer)) +
+          lane() % 4;
 #pragma unroll
-      for (uint32_t i = 2 * half; i < V::kDim / 2; i += 4) {
+      for (uint32_t i = 2 * half; i < V::kColumns / 2; i += 4) {
         store_relaxed_gpu(to[i / 4 * 4], {__fadd_rn(sums[i], 0), __fadd_rn(sums[i + 1], 0)});
       }
     }
@@ -67,13 +70,14 @@ ATTND_DEVICE void write_partials(const Context& context, const Task& task, Consu
 // Writes `count` of a warp's 8 rows, each from four lanes' accumulators to where those lanes say. They pass through
 // shared memory to become whole vectors: as they lie in the registers, they would cross PCIe 16 bytes a packet.
 template <typename V, DType kType>
-ATTND_DEVICE void write_rows(float (&x)[V::kDim / 4], std::byte* to, uint32_t count, uint32_t dims, std::byte* rows) {
+ATTND_DEVICE void write_rows(float (&x)[V::kColumns / 4], std::byte* to, uint32_t count, uint32_t dims,
+                             std::byte* rows) {
   const auto at = [&](uint32_t row, uint32_t dim) {  // swizzled against bank conflicts
-    return rows + row * V::kDim * size_of(kType) + (dim * size_of(kType) ^ row * 8 * size_of(kType) % 128);
+    return rows + row * V::kColumns * size_of(kType) + (dim * size_of(kType) ^ row * 8 * size_of(kType) % 128);
   };
   saturate_all<kType>(x);
 #pragma unroll
-  for (uint32_t i = 0; i < V::kDim / 4; i += 2)
+  for (uint32_t i = 0; i < V::kColumns / 4; i += 2)
     store_pair<kType>(at(lane() / 4, i * 4 + lane() % 4 * 2), x[i], x[i + 1]);
   __syncwarp();
 
@@ -81,8 +85,8 @@ ATTND_DEVICE void write_rows(float (&x)[V::kDim / 4], std::byte* to, uint32_t co
   for (uint32_t row = 0; row < count; ++row) {
     std::byte* vector = from_lane(to, 4 * row);
 #pragma unroll
-    for (uint32_t quad = 0; quad < Vector<V::kDim>::kQuads; ++quad) {
-      const uint32_t dim = Vector<V::kDim>::dim(4 * quad);
+    for (uint32_t quad = 0; quad < Vector<V::kColumns>::kQuads; ++quad) {
+      const uint32_t dim = Vector<V::kColumns>::dim(4 * quad);
       if (dim < dims) copy_quad<kType>(vector + dim * size_of(kType), at(row, dim));
     }
   }
@@ -92,21 +96,24 @@ ATTND_DEVICE void write_rows(float (&x)[V::kDim / 4], std::byte* to, uint32_t co
 // The query tile must be free.
 template <typename V>
 ATTND_DEVICE void write_outputs(const Context& context, const Task& task, Consumer consumer,
-                                const Denominator (&totals)[2], const float (&sums)[V::kDim / 2],
+                                const Denominator (&totals)[2], const float (&sums)[V::kColumns / 2],
                                 std::byte* query_tile) {
-  const Share share(task, consumer);
+  const uint32_t column = first_column<V>(consumer);
+  const uint32_t dims = context.layout.v_dim - min(context.layout.v_dim, column);
+  const Share<V> share(task, consumer);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     if (share.in_warp() <= 8 * half) break;
     const uint32_t count = min(share.in_warp() - 8 * half, 8U);
     const Query query = locate(context, task, share.query_at(accumulator_row(half)));
-    const float factor = conclude<V>(context, task, query, totals[half], lane() % 4 == 0 && lane() / 4 < count);
-    float x[V::kDim / 4];
+    const bool speaks = lane() % 4 == 0 && lane() / 4 < count && column == 0;
+    const float factor = conclude<V>(context, task, query, totals[half], speaks);
+    float x[V::kColumns / 4];
 #pragma unroll
-    for (uint32_t i = 0; i < V::kDim / 4; ++i) x[i] = normalised(sums[i / 2 * 4 + 2 * half + i % 2], factor);
+    for (uint32_t i = 0; i < V::kColumns / 4; ++i) x[i] = normalised(sums[i / 2 * 4 + 2 * half + i % 2], factor);
     with_format<V>(task.step.output_dtype, [&]<DType kType>(Format<kType>) {
-      write_rows<V, kType>(x, out_of<V>(context, task, query), count, context.layout.head_dim,
-                           warp_rows<V>(query_tile));
+      write_rows<V, kType>(x, out_of<V>(context, task, query) + column * size_of(kType), count, dims,
+                           warp_rows<V>(query_tile) + kWarpQueries * column * size_of(V::kOperand));
     });
   }
 }

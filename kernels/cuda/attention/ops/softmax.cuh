@@ -4,7 +4,8 @@
 // their highest scores nor a rescaling of what was summed before.
 #pragma once
 
-#include "attnd/kernels/cuda/attention/ops/queries.cuh"
+#include "attnd/kernels/cuda/attention/block/handoff.cuh"
+#include "attnd/kernels/cuda/attention/ops/mask.cuh"
 #include "attnd/kernels/cuda/ptx/wgmma.cuh"
 
 namespace attnd::cuda {
@@ -41,14 +42,12 @@ class Softmax {
   static constexpr uint32_t kScores = V::kTileTokens / 2;  // a thread's share of a tile's
   using Scores = float[kScores];
   using Weights = uint32_t[kScores / 2];
-  using Sums = float[V::kDim / 2];
+  using Sums = float[V::kColumns / 2];
 
-  ATTND_DEVICE Softmax(const Task& task, Consumer consumer) : task_(task), consumer_(consumer) {
-    const Share share(task, consumer);
+  ATTND_DEVICE Softmax(const Context& context, const Task& task, Consumer consumer)
+      : task_(task), consumer_(consumer), mask_(context, task, Share<V>(task, consumer)) {
     restart();
-    halves_ = uniform((share.in_warp() + 7) / 8);
-    clear_begin_ = uniform(first_seen_from(position_of(share.first + share.count - 1)));
-    clear_end_ = uniform(min(task.item.end, position_of(share.first)));
+    halves_ = uniform((Share<V>(task, consumer).in_warp() + 7) / 8);
   }
 
   // `units` is what the queries in shared memory must be multiplied by.
@@ -62,7 +61,7 @@ class Softmax {
 
   // Forgets the tiles so far.
   ATTND_DEVICE void restart() {
-    const uint32_t rows = Share(task_, consumer_).in_warp();
+    const uint32_t rows = Share<V>(task_, consumer_).in_warp();
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
       // An idle row's scores are 0. A high top makes its weights 0 too, which costs the tensor cores less power.
@@ -71,10 +70,7 @@ class Softmax {
     prepares_all_ = true;
   }
 
-  // Whether the tile at `start` has a token that is new to some query, or hidden from it.
-  ATTND_DEVICE bool is_edge(uint32_t start) const {
-    return start < clear_begin_ || start + V::kTileTokens > clear_end_;
-  }
+  ATTND_DEVICE bool is_edge(uint32_t start) const { return mask_.is_edge(start); }
 
   // Makes a tile's weights, in pairs, but leaves those of idle halves, which must be 0. Where it raises a row's top, it
   // rescales `sums`.
@@ -84,6 +80,43 @@ class Softmax {
     } else if (halves_ == 1) {
       weigh_halves<1>(scores, start, weights, sums);
     }
+  }
+
+  // Gives what `weigh` has made to the consumer that has the other columns.
+  ATTND_DEVICE void hand_over(const Weights& weights, Handoff<V>& handoff) const {
+    const Denominator totals[] = {total(0), total(1)};
+    handoff.wait_until_empty();
+    if (halves_ != 0) {
+#pragma unroll
+      for (uint32_t i = 0; i < handoff.kQuads; ++i) {
+        const uint32_t* own = weights + 4 * i;
+        handoff.weights[i][thread_in_warpgroup()] = {own[0], own[1], own[2], own[3]};
+      }
+      if (lane() % 4 < 2)
+        handoff.totals[thread_in_warpgroup() / 4 * 2 + lane() % 4] = lane() % 4 == 0 ? totals[0] : totals[1];
+    }
+    handoff.fill();
+  }
+
+  // For that consumer, in place of `weigh`.
+  ATTND_DEVICE void take_over(const Handoff<V>& handoff, Weights& weights, Sums& sums) {
+    handoff.wait_until_full();
+    float decay[2] = {1, 1};
+    if (halves_ != 0) {
+#pragma unroll
+      for (uint32_t i = 0; i < handoff.kQuads; ++i) {
+        const uint4 quad = handoff.weights[i][thread_in_warpgroup()];
+        weights[4 * i] = quad.x, weights[4 * i + 1] = quad.y, weights[4 * i + 2] = quad.z, weights[4 * i + 3] = quad.w;
+      }
+#pragma unroll
+      for (uint32_t half = 0; half < 2; ++half) {
+        const auto [top, sum] = handoff.totals[thread_in_warpgroup() / 4 * 2 + half];
+        decay[half] = fast_exp2(denominator_[half].top - top);
+        denominator_[half] = {top, lane() % 4 == 0 ? sum : 0};
+      }
+    }
+    handoff.empty();
+    rescale<2>(sums, decay);
   }
 
   // Until this call, each of a row's four lanes sums only its own columns.
@@ -172,17 +205,21 @@ class Softmax {
       decay[half] = fast_exp2(top - raised);
       denominator_[half] = {raised, __fmul_rn(sum, decay[half])};
     }
-    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
-#pragma unroll
-      for (uint32_t i = 0; i < V::kDim / 2; ++i) {
-        if (half_of(i) < kHalves) sums[i] *= decay[half_of(i)];
-      }
-    }
+    rescale<kHalves>(sums, decay);
 
     const bool is_huge[] = {fabsf(denominator_[0].top) > kExactTop, fabsf(denominator_[1].top) > kExactTop};
     if (__any_sync(kAllLanes, is_huge[0] || is_huge[1])) {
       apply_factor(is_huge[0], is_huge[1]);
       prepares_all_ = true;
+    }
+  }
+
+  template <uint32_t kHalves>
+  static ATTND_DEVICE void rescale(Sums& sums, const float (&decay)[2]) {
+    if (!__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) return;
+#pragma unroll
+    for (uint32_t i = 0; i < V::kColumns / 2; ++i) {
+      if (half_of(i) < kHalves) sums[i] *= decay[half_of(i)];
     }
   }
 
@@ -194,28 +231,15 @@ class Softmax {
     for_each_score<kHalves>([&](uint32_t i) { scores[i] = limit * precise_tanh(scores[i] * inverse); });
   }
 
-  ATTND_DEVICE uint32_t position_of(uint32_t query_of_item) const {
-    return task_.item.position + (task_.item.first_query + query_of_item) / task_.step.group;
-  }
-
-  ATTND_DEVICE uint32_t first_seen_from(uint32_t position) const {
-    const uint32_t window = abi::window_of(task_.item, task_.step);
-    return max(task_.item.begin, window != 0 && position >= window ? position + 1 - window : 0);
-  }
-
   template <uint32_t kHalves>
   ATTND_DEVICE void mask(Scores& scores, uint32_t start) const {
-    const Share share(task_, consumer_);
+    const Share<V> share(task_, consumer_);
 #pragma unroll
     for (uint32_t half = 0; half < kHalves; ++half) {
-      const uint32_t position = position_of(share.query_at(accumulator_row(half)));
-      const uint32_t begin = first_seen_from(position);
-      const uint32_t seen = max(min(task_.item.end, position + 1), begin) - begin;
-      const uint32_t first = start + lane() % 4 * 2 - begin;  // wraps, for a column before `begin`
+      const uint32_t seen = mask_.columns_seen(share.query_at(accumulator_row(half)), start);
 #pragma unroll
-      for (uint32_t i = 2 * half; i < kScores; i += 4) {
-        if (first + i / 4 * 8 >= seen) scores[i] = -INFINITY;
-        if (first + i / 4 * 8 + 1 >= seen) scores[i + 1] = -INFINITY;
+      for (uint32_t column = 0; column < kScores / 2; ++column) {
+        if ((seen >> column & 1) == 0) scores[column / 2 * 4 + 2 * half + column % 2] = -INFINITY;
       }
     }
   }
@@ -235,14 +259,12 @@ class Softmax {
 
   const Task& task_;
   Consumer consumer_;
+  Mask<V> mask_;
   // By row.
   Denominator denominator_[2];
   float factor_[2];    // from q . k, as the tensor cores have it, to a base-2 score
   bool prepares_all_;  // while there is a soft cap, or a top is huge, as it is at first
   uint32_t halves_;    // of the warp's rows that are not all idle: in decode, one in the first warp
-  // The old positions that every query sees.
-  uint32_t clear_begin_;
-  uint32_t clear_end_;
 };
 
 }  // namespace attnd::cuda

@@ -8,8 +8,9 @@ namespace attnd::cuda {
 
 template <typename V>
 ATTND_DEVICE bool is_verbatim(const Context& context, const abi::StepArgs& step) {
-  return !V::kConverts && step.input_dtype == V::kCache && (step.k_rd == nullptr || step.output_dtype == V::kCache) &&
-         step.rope_pairs == 0 && context.layout.head_dim == V::kDim;
+  return !V::kConverts && V::kKeyDim == V::kValueDim && step.input_dtype == V::kCache &&
+         (step.k_rd == nullptr || step.output_dtype == V::kCache) && step.rope_pairs == 0 &&
+         context.layout.v_dim == V::kKeyDim;
 }
 
 // A kAppend item, read-back included. Each thread reads the bytes that it wrote, and so needs no barrier.

@@ -3,6 +3,7 @@
 
 #include "attnd/kernels/cuda/attention/ops/attend.cuh"
 #include "attnd/kernels/cuda/attention/ops/cache.cuh"
+#include "attnd/kernels/cuda/attention/ops/copies.cuh"
 #include "attnd/kernels/cuda/attention/ops/fill.cuh"
 #include "attnd/kernels/cuda/attention/ops/merge.cuh"
 #include "attnd/kernels/cuda/attention/ops/verbatim_append.cuh"
@@ -14,6 +15,7 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
   TileReader keys(shared.keys());
   TileReader values(shared.values());
   if (consumer.number == 1) consumer.pass_turn();
+  if (V::kSplitsColumns && consumer.number == 1) Handoff<V>::empty();
 
   shared.queue.read([&](Task & task) __attribute__((always_inline)) {  // a call would serialise wgmma
     const Owner owner = uniform(task.owner);
@@ -31,12 +33,13 @@ ATTND_DEVICE void run_consumer(const Context& context, Shared<V>& shared, const 
     }
 
     switch (is_own ? op : abi::Op::kNothing) {
-      case abi::Op::kAttend:
-        attend<V>(context, task, consumer, shared.query_tiles[consumer.number], keys, values);
-        break;
+      case abi::Op::kAttend: attend<V>(context, task, consumer, shared, keys, values); break;
       case abi::Op::kMerge: merge<V>(context, task, consumer); break;
       case abi::Op::kCopyPage:
         if constexpr (!V::kOnViews) copy_page<V>(context, task);
+        break;
+      case abi::Op::kCopySlots:
+        if constexpr (!V::kOnViews) copy_slots<V>(context, task);
         break;
       case abi::Op::kUpload:
         if constexpr (!V::kOnViews) upload(context, task);

@@ -23,7 +23,8 @@ class Loader {
 
  private:
   static constexpr uint32_t kTile = V::kTileTokens;
-  static constexpr uint32_t kVectorBytes = V::kCacheVectorBytes;
+  static constexpr uint32_t kKeyBytes = V::cache_bytes(abi::kKey);
+  static constexpr uint32_t kValueBytes = V::cache_bytes(abi::kValue);
 
   ATTND_DEVICE void load_tiles(Task& task) {
     const abi::Item& item = task.item;
@@ -31,6 +32,7 @@ class Loader {
     const uint32_t old_end = item.appends ? min(max(item.position, item.begin), item.end) : item.end;
     const bool is_gathered = !copies_runs<V>(context_);
     owner_ = task.owner;
+    is_slice_ = item.queries == abi::kNarrowQueries;
     uint32_t tile = 0;
     const uint32_t guessed_tiles = task.guessed_tiles;
     if (!V::kOnViews) shared_.prefetched.landed.wait(task.prefetch_parity);
@@ -53,7 +55,7 @@ class Loader {
         const TileToFill keys = keys_.acquire(reader());
         keys.full.arrive_as_warp();
         throttle_.follow(keys);
-        values_.acquire(reader()).full.arrive_as_warp();
+        acquire_values(keys).full.arrive_as_warp();
       } else {
         copy_tile(task, source);
       }
@@ -66,13 +68,13 @@ class Loader {
   ATTND_DEVICE void copy_tile(const Task& task, const TileSource<V>& source) {
     const Range all = {0, kTile};
     const TileToFill keys = keys_.acquire(reader());
-    if (owner_ != kBoth) throttle_.admit(context_, task);  // the tensor cores pace a wide item
+    if (is_throttled()) throttle_.admit(context_, task);
     copy_runs(source, all, keys, abi::kKey);
-    keys.full.arrive_as_warp_expecting(kTile * kVectorBytes);
+    keys.full.arrive_as_warp_expecting(kTile * kKeyBytes);
 
-    const TileToFill values = values_.acquire(reader());
+    const TileToFill values = acquire_values(keys);
     copy_runs(source, all, values, abi::kValue);
-    values.full.arrive_as_warp_expecting(kTile * kVectorBytes);
+    values.full.arrive_as_warp_expecting(kTile * kValueBytes);
     throttle_.follow(keys);
   }
 
@@ -86,8 +88,8 @@ class Loader {
     if (!copies_runs<V>(context_) || bulk.end < bulk.begin) bulk = {held.begin, held.begin};
 
     const TileToFill keys = keys_.acquire(reader());
-    const TileToFill values = values_.acquire(reader());
-    if (owner_ != kBoth && copies_runs<V>(context_)) throttle_.admit(context_, task);
+    const TileToFill values = acquire_values(keys);
+    if (is_throttled() && copies_runs<V>(context_)) throttle_.admit(context_, task);
     throttle_.follow(keys);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, keys, abi::kKey);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, values, abi::kValue);
@@ -103,8 +105,8 @@ class Loader {
     }
     keys.full.expect_chunks();
     values.full.expect_chunks();
-    keys.full.arrive_as_warp_expecting((bulk.end - bulk.begin) * kVectorBytes);
-    values.full.arrive_as_warp_expecting((bulk.end - bulk.begin) * kVectorBytes);
+    keys.full.arrive_as_warp_expecting((bulk.end - bulk.begin) * kKeyBytes);
+    values.full.arrive_as_warp_expecting((bulk.end - bulk.begin) * kValueBytes);
   }
 
   // The same for a packed pool, whose restorer drops the tokens that are not the item's. So whole runs will do.
@@ -116,8 +118,8 @@ class Loader {
     const uint32_t first_fresh = old_end < held.end ? (max(old_end, held.begin) & -run) - start : runs.end;
 
     const TileToFill keys = keys_.acquire(reader());
-    const TileToFill values = values_.acquire(reader());
-    if (owner_ != kBoth) throttle_.admit(context_, task);
+    const TileToFill values = acquire_values(keys);
+    if (is_throttled()) throttle_.admit(context_, task);
     throttle_.follow(keys);
     copy_runs(source, {runs.begin, first_fresh}, keys, abi::kKey);
     copy_runs(source, {runs.begin, first_fresh}, values, abi::kValue);
@@ -127,26 +129,36 @@ class Loader {
       copy_runs(source, {first_fresh, runs.end}, keys, abi::kKey);
       copy_runs(source, {first_fresh, runs.end}, values, abi::kValue);
     }
-    keys.full.arrive_as_warp_expecting((runs.end - runs.begin) * kVectorBytes);
-    values.full.arrive_as_warp_expecting((runs.end - runs.begin) * kVectorBytes);
+    keys.full.arrive_as_warp_expecting((runs.end - runs.begin) * kKeyBytes);
+    values.full.arrive_as_warp_expecting((runs.end - runs.begin) * kValueBytes);
   }
 
   // `tokens` count from the tile's start.
   ATTND_DEVICE void copy_runs(const TileSource<V>& source, Range tokens, const TileToFill& tile, abi::Side side) const {
     const uint32_t token = source.own_token();
     if (token < tokens.begin || token >= tokens.end) return;
-    source.copy_run(side, tile.bytes, tile.full, l2_policy(/*read_once=*/owner_ != kBoth));
+    source.copy_run(side, tile.bytes, tile.full, l2_policy(/*read_once=*/!is_wide()));
   }
 
   // Whether the prefetcher has put the tile in hand, which is that one of the cycle, in its slot.
   ATTND_DEVICE bool was_guessed(const TileSource<V>& source, uint32_t tile) const {
     const uint32_t* origins = shared_.prefetched.origins[tile % PrefetchedTiles<V>::kTiles];
-    const bool differs =
-        source.own_token() < kTile && origins[lane()] != PrefetchedTiles<V>::origin_of(context_, source.own_keys());
+    const bool differs = source.own_token() < kTile &&
+                         origins[lane()] != PrefetchedTiles<V>::origin_of(context_, source.own_run(abi::kKey));
     if (__any_sync(kAllLanes, differs)) return false;
     if (lane() == 0) add_relaxed_gpu(*context_.used_prefetches, 1);
     return true;
   }
+
+  // Latent values are in the keys' tile, which is therefore full once the loader has arrived for both.
+  ATTND_DEVICE TileToFill acquire_values(const TileToFill& keys) {
+    return V::kLatent ? keys : values_.acquire(reader());
+  }
+
+  // The tensor cores pace a wide item, and other blocks are likely to read its tiles too.
+  ATTND_DEVICE bool is_wide() const { return V::kSplitsColumns ? is_slice_ : owner_ == kBoth; }
+  // The two slots of latent tiles are throttle enough.
+  ATTND_DEVICE bool is_throttled() const { return !V::kLatent && !is_wide(); }
 
   ATTND_DEVICE Owner reader() const { return V::kWidens ? kBoth : V::kPacked ? kRestorer : owner_; }
 
@@ -155,7 +167,9 @@ class Loader {
   KeyWriter keys_;
   ValueWriter values_;
   Throttle<V> throttle_;
-  Owner owner_;  // of the task in hand
+  // Of the task in hand.
+  Owner owner_;
+  bool is_slice_;  // it has as many queries as split columns allow
 };
 
 template <typename V>

@@ -51,7 +51,7 @@ class HalfTile {
   static constexpr uint32_t kStepBytes = kLanes * kUnitValues * 2;
   static constexpr uint32_t kSteps = kHalfBytes / kStepBytes;
   static constexpr uint32_t kStepGroups = 4 * kUnitValues / V::kSpan;
-  static constexpr uint32_t kSpans = V::kDim / V::kSpan;
+  static constexpr uint32_t kSpans = V::kKeyDim / V::kSpan;
 
   static ATTND_DEVICE uint32_t slot() { return lane() % 8; }
   static ATTND_DEVICE uint32_t own_group() { return lane() / 8 / group().units(); }  // of a step's
@@ -144,7 +144,7 @@ class HalfTile {
   // It has no branch, at which the compiler would wait for the loads in flight.
   template <typename Meanwhile>
   ATTND_DEVICE void restore_with_tails(std::byte* half, uint32_t held, uint32_t wide, Meanwhile meanwhile) const {
-    constexpr uint32_t kAhead = V::kDim == 256 ? 1 : V::kOnViews ? 4 : 2;  // tails in flight, as far as registers go
+    constexpr uint32_t kAhead = V::kKeyDim == 256 ? 1 : V::kOnViews ? 4 : 2;  // tails in flight, as far as registers go
     const std::byte* own = own_tail();
     const auto load_tail = [&](uint32_t step) { return load_or_zeros(*tail_at(own, step), wide >> step & 1); };
     prefetch(own, wide);

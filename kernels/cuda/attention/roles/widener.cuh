@@ -12,7 +12,7 @@ template <typename V>
 ATTND_DEVICE void widen_tile(const std::byte* from, std::byte* to) {
   constexpr uint32_t kThreads = kWidenerWarpsASide * kLanes;
   constexpr uint32_t kChunks = V::kOperandVectorBytes / kChunkBytes;
-  constexpr uint32_t kLoads = V::kDim == 256 ? 2 : 8;  // in flight, as far as the registers go
+  constexpr uint32_t kLoads = V::kKeyDim == 256 ? 2 : 8;  // in flight, as far as the registers go
   const uint32_t thread = thread_in_block() % kThreads;
   const auto* narrow = reinterpret_cast<const uint2*>(from) + thread;
 

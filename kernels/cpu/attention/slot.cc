@@ -1,8 +1,9 @@
-#include "attnd/kernels/cpu/attention/packing.h"
+#include "attnd/kernels/cpu/attention/slot.h"
 
+#include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstring>
+#include <span>
 
 namespace attnd::cpu {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 using abi::PackedGroup;
 using abi::PackedHeader;
 
+constexpr uint32_t kRunBytes = 16;  // what an unpacked pool keeps contiguous
 constexpr uint32_t kMostSpan = PackedGroup::of(abi::kMaxHeadDim).span;
 
 template <typename T>
@@ -22,9 +24,8 @@ T get(const void* from) {
 void put(void* to, auto value) { std::memcpy(to, &value, sizeof value); }
 
 // Calls `visit` with the first value, the body and the tail of each of a vector's spans.
-void for_each_span(const Task& task, uint32_t position, uint32_t head, abi::Side side, auto visit) {
-  const abi::PoolLayout& layout = task.layout;
-  std::byte* bodies = task.side(position, head, side);
+void for_each_span(const Slot& slot, auto visit) {
+  const auto& [layout, bodies, position, head, side] = slot;
   for (uint32_t first = 0; first < layout.head_dim; first += layout.group().span) {
     visit(first, bodies + layout.body_offset(position, first),
           bodies + layout.tail_offset(head, side, position, first));
@@ -42,20 +43,19 @@ PackedHeader header_for(std::span<const uint8_t> high) {
   return header;
 }
 
-}  // namespace
-
-void pack(const Task& task, uint32_t position, uint32_t head, abi::Side side, const uint16_t* bits) {
-  const PackedGroup group = task.layout.group();
-  const uint32_t slot = position % PackedGroup::kSlots;
-  for_each_span(task, position, head, side, [&](uint32_t first, std::byte* body, std::byte* tail) {
+uint32_t pack(const Slot& to, const std::byte* bits) {
+  const PackedGroup group = to.layout.group();
+  const uint32_t slot = to.position % PackedGroup::kSlots;
+  uint32_t wide_spans = 0;
+  for_each_span(to, [&](uint32_t first, std::byte* body, std::byte* tail) {
     std::array<uint8_t, kMostSpan> high;
     for (uint32_t i = 0; i < group.span; ++i) {
-      body[PackedGroup::low_byte(slot, i)] = static_cast<std::byte>(bits[first + i]);
-      high[i] = bits[first + i] >> 8;
+      body[PackedGroup::low_byte(slot, i)] = bits[2 * (first + i)];
+      high[i] = static_cast<uint8_t>(bits[2 * (first + i) + 1]);
     }
     const PackedHeader header = header_for({high.data(), group.span});
     put(body + group.header(slot), header);
-    if (header.is_wide != 0 && task.wide_vectors != nullptr) ++std::atomic_ref(*task.wide_vectors);
+    wide_spans += header.is_wide;
     for (uint32_t i = 0; i < group.span; i += 8) {
       const auto [a, b] = get<std::array<uint32_t, 2>>(&high[i]);
       put(body + PackedGroup::nibbles(slot, i),
@@ -63,12 +63,13 @@ void pack(const Task& task, uint32_t position, uint32_t head, abi::Side side, co
       if (header.is_wide != 0) put(tail + PackedGroup::tail_nibbles(slot, i), abi::join_nibbles(a, b, abi::kTailBits));
     }
   });
+  return wide_spans;
 }
 
-void restore(const Task& task, uint32_t position, uint32_t head, abi::Side side, std::byte* bits) {
-  const PackedGroup group = task.layout.group();
-  const uint32_t slot = position % PackedGroup::kSlots;
-  for_each_span(task, position, head, side, [&](uint32_t first, const std::byte* body, const std::byte* tail) {
+void restore(const Slot& from, std::byte* bits) {
+  const PackedGroup group = from.layout.group();
+  const uint32_t slot = from.position % PackedGroup::kSlots;
+  for_each_span(from, [&](uint32_t first, const std::byte* body, const std::byte* tail) {
     const auto header = get<PackedHeader>(body + group.header(slot));
     std::array<std::byte, kMostSpan> low;
     std::array<std::byte, kMostSpan> high;
@@ -87,6 +88,30 @@ void restore(const Task& task, uint32_t position, uint32_t head, abi::Side side,
       bits[2 * (first + i) + 1] = high[i];
     }
   });
+}
+
+// Calls `visit` with the first byte of each run of an unpacked vector, and where the pool has it.
+void for_each_run(const Slot& slot, auto visit) {
+  constexpr uint32_t kColumnBytes = 128;
+  const abi::PoolLayout& layout = slot.layout;
+  const uint32_t bytes = layout.vector_bytes(slot.side);
+  const uint32_t start = layout.slot_offset(slot.position, 0, slot.side);
+  const uint32_t column_stride = layout.slot_offset(0, kColumnBytes, slot.side);
+  for (uint32_t byte = 0; byte < bytes; byte += kRunBytes)  // in a plain layout the XOR is an addition
+    visit(byte, slot.first + (start ^ byte % kColumnBytes) + byte / kColumnBytes * column_stride);
+}
+
+}  // namespace
+
+uint32_t Slot::write(const std::byte* bits) const {
+  if (layout.packed) return pack(*this, bits);
+  for_each_run(*this, [&](uint32_t byte, std::byte* run) { std::memcpy(run, bits + byte, kRunBytes); });
+  return 0;
+}
+
+void Slot::read(std::byte* bits) const {
+  if (layout.packed) return restore(*this, bits);
+  for_each_run(*this, [&](uint32_t byte, const std::byte* run) { std::memcpy(bits + byte, run, kRunBytes); });
 }
 
 }  // namespace attnd::cpu

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace attnd::server {
+namespace attnd {
 
 // Calls a function when its scope ends, by whatever way.
 template <typename Function>
@@ -17,4 +17,4 @@ class OnExit {
   Function function_;
 };
 
-}  // namespace attnd::server
+}  // namespace attnd

@@ -1,0 +1,95 @@
+#include "attnd/runtime/cache/stored_pages.h"
+
+#include <xxhash.h>
+
+#include <bit>
+#include <cstring>
+#include <utility>
+
+#include "attnd/common/random.h"
+
+namespace attnd {
+
+StoredPages::StoredPages(size_t capacity)
+    : records_(capacity + 1),
+      bucket_mask_(std::bit_ceil(capacity) - 1),
+      buckets_(bucket_mask_ + 1),
+      seed_(random_word()) {}
+
+StoredId StoredPages::add(uint8_t group) {
+  const StoredId id =
+      first_removed_ == kNotStored ? end_++ : std::exchange(first_removed_, records_[first_removed_].next_in_bucket);
+  records_[id] = {.group = group};
+  return id;
+}
+
+void StoredPages::remove(StoredId id) { records_[id] = {.next_in_bucket = std::exchange(first_removed_, id)}; }
+
+size_t StoredPages::bucket_of(const PageKey& key, uint8_t group) const {
+  return XXH3_64bits_withSeed(key.data(), key.size(), seed_ + group) & bucket_mask_;
+}
+
+StoredId StoredPages::find_from(StoredId first, const PageKey& key, uint8_t group) const {
+  const auto matches = [&](const StoredPage& page) {
+    return page.group == group && std::memcmp(&page.key, &key, sizeof key) == 0;
+  };
+  while (first != kNotStored && !matches(records_[first])) first = records_[first].next_in_bucket;
+  return first;
+}
+
+StoredId StoredPages::find(const PageKey& key, uint8_t group) const {
+  return find_from(buckets_[bucket_of(key, group)], key, group);
+}
+
+// Each loop's loads are independent of each other.
+std::vector<StoredId> StoredPages::find(std::span<const PageKey> keys, uint8_t group) const {
+  std::vector<StoredId> ids(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) __builtin_prefetch(&buckets_[ids[i] = bucket_of(keys[i], group)]);
+  for (StoredId& id : ids) __builtin_prefetch(&records_[id = buckets_[id]].next_in_bucket);
+  for (const StoredId id : ids) __builtin_prefetch(&records_[records_[id].next_in_bucket].next_in_bucket);
+  for (size_t i = 0; i < keys.size(); ++i) ids[i] = find_from(ids[i], keys[i], group);
+  return ids;
+}
+
+void StoredPages::forget_if_unused(CountedEncoding* encoding) {
+  if (encoding->second == 0) encodings_.erase(encodings_.find(encoding->first));
+}
+
+void StoredPages::publish(StoredId id, const PageKey& key, uint32_t depth, CountedEncoding* encoding) {
+  StoredPage& page = records_[id];
+  page.key = key;
+  page.depth = depth;
+  page.encoding = encoding;
+  page.next_in_bucket = std::exchange(buckets_[bucket_of(key, page.group)], id);
+  ++encoding->second;
+  ++published_;
+}
+
+void StoredPages::unpublish(StoredId id) {
+  StoredPage& page = records_[id];
+  StoredId* link = &buckets_[bucket_of(page.key, page.group)];
+  while (*link != id) link = &records_[*link].next_in_bucket;
+  *link = page.next_in_bucket;
+  --page.encoding->second;
+  --published_;
+  forget_if_unused(std::exchange(page.encoding, nullptr));
+}
+
+void StoredPages::enqueue(StoredId id, Tier tier) {
+  StoredPage& page = records_[id];
+  Queue& queue = queues_[tier];
+  page.queue = tier;
+  page.older = std::exchange(queue.newest, id);
+  page.newer = kNotStored;
+  (page.older == kNotStored ? queue.oldest : records_[page.older].newer) = id;
+}
+
+void StoredPages::dequeue(StoredId id) {
+  StoredPage& page = records_[id];
+  if (page.queue == kNoTier) return;
+  Queue& queue = queues_[std::exchange(page.queue, kNoTier)];
+  (page.older == kNotStored ? queue.oldest : records_[page.older].newer) = page.newer;
+  (page.newer == kNotStored ? queue.newest : records_[page.newer].older) = page.older;
+}
+
+}  // namespace attnd
