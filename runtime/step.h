@@ -53,7 +53,7 @@ struct Row {
   bool at_end = false;  // the engine gives the position
   // Makes the tokens a tree: for each, an earlier one of the row, or -1 for the cached prefix.
   std::span<const int32_t> parents;
-  // Starts the empty layers of a group with a window at `position`, as if they had freed all before it.
+  // Lets `position` be past the length: the layer's group frees all before it, and its shorter layers go on from there.
   bool skips = false;
 };
 

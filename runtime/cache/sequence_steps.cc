@@ -143,7 +143,8 @@ SequenceKeeper::Change SequenceKeeper::change_of(const Sequence* sequence, const
     change.kept = std::min(change.kept, entries_for(longest));
   }
   if (group == groups_.group_of(layer) && groups_[group].window.hides_any()) {
-    if (row.position > (sequence ? sequence->lengths[layer] : 0)) return {begin, begin, begin, change.end};  // it skips
+    const bool skips = row.position > (sequence ? sequence->lengths[layer] : 0);
+    if (skips) return {begin, std::max(begin, change.kept), begin, change.end};
     uint32_t first = groups_[group].window.first_seen(row.position) >> page_shift_;
     for (const uint32_t other : groups_[group].layers) {
       if (first <= change.first) break;
@@ -210,7 +211,7 @@ Objection SequenceKeeper::check_position(const Claim& claim, const Step& step) c
     return refuse(Reason::kBadPosition, "rows[{}].position + tokens is {}, but its table covers {}", index, end_of(row),
                   claim.entries() * cache_.page_size);
   }
-  if (row.skips && row.position > (sequence ? sequence->lengths[step.layer] : 0)) return check_skip(claim, step.layer);
+  if (row.skips && row.position > (sequence ? sequence->lengths[step.layer] : 0)) return {};
   if (!sequence) {
     if (step.k && row.position == 0) return {};
     return no_sequence(fmt::format("rows[{}].sequence", index).c_str(), row.sequence);
@@ -236,13 +237,6 @@ Objection SequenceKeeper::check_position(const Claim& claim, const Step& step) c
   return refuse(Reason::kBadPosition,
                 "rows[{}].position is {}, but sequence {} has {} tokens in layer {}: append there, or rewind below",
                 index, row.position, row.sequence, length, step.layer);
-}
-
-Objection SequenceKeeper::check_skip(const Claim& claim, uint32_t layer) const {
-  const auto holds_tokens = [&](uint32_t other) { return claim.sequence && claim.sequence->lengths[other] > 0; };
-  if (std::ranges::none_of(groups_[groups_.group_of(layer)].layers, holds_tokens)) return {};
-  return refuse(Reason::kBadPosition, "rows[{}].skips is set, but sequence {} has tokens in layer {} or in one like it",
-                claim.index, claim.row.sequence, layer);
 }
 
 // Tokens that are written from the start of a layer, or of a scheduler's page, give it their scales.
@@ -352,7 +346,10 @@ Copies SequenceKeeper::apply(SequenceTable& sequences, const Step& step) {
 void SequenceKeeper::finish_append(Sequence& sequence, const Row& row, const Step& step, Rotary rotary) {
   const LayerGroup& group = groups_[groups_.group_of(step.layer)];
   if (row.position > sequence.lengths[step.layer]) {
-    for (const uint32_t layer : group.layers) sequence.lengths[layer] = sequence.seen_from[layer] = row.position;
+    for (const uint32_t layer : group.layers) {
+      sequence.lengths[layer] = std::max(sequence.lengths[layer], row.position);
+      sequence.seen_from[layer] = std::max(sequence.seen_from[layer], row.position);
+    }
   }
   set_length(sequence, step.layer, row.position);
   sequence.seen_from[step.layer] = group.window.first_seen(row.position);

@@ -143,7 +143,6 @@ class SequenceKeeper {
   struct Change;
 
   Objection check_position(const Claim& claim, const Step& step) const;
-  Objection check_skip(const Claim& claim, uint32_t layer) const;
   Objection check_scales(const Claim& claim, uint32_t layer, const CacheScales& scales, Access access,
                          const PageScales::Writes& writes = {}) const;
   PageScales::Writes writes_of(std::span<const Claim> claims, const Step& step) const;
