@@ -1,6 +1,6 @@
 add_library(attnd_client STATIC
-  client.cc copy.cc errors.cc stream.cc tensor.cc
-  channel/connection.cc channel/lane_channel.cc channel/rpc.cc
+  client.cc copy.cc copy_plan.cc errors.cc layers.cc stream.cc tensor.cc
+  channel/connection.cc channel/lane_channel.cc channel/rpc.cc channel/transfer.cc
   session/call.cc session/call_queue.cc session/lease.cc session/transport.cc)
 attnd_folder(attnd_client)
 target_link_libraries(attnd_client

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "attnd/client/channel/transfer.h"
 #include "attnd/client/session/call_queue.h"
 #include "attnd/client/session/lease.h"
 
@@ -64,6 +65,7 @@ struct Session::State {
         std::shared_ptr<LaneChannel> lane)
       : connection(to),
         daemon(std::move(described)),
+        layers(daemon),
         opened(std::move(reply)),
         calls(make_unforkable<CallQueue>(to, opened.handle(), daemon, std::move(lane))),
         lease(to, opened.handle()) {}
@@ -75,6 +77,7 @@ struct Session::State {
 
   const std::shared_ptr<Connection> connection;
   const v1::DescribeResponse daemon;
+  const Layers layers;
   const v1::OpenResponse opened;
   const std::shared_ptr<CallQueue> calls;
   Lease lease;
@@ -108,6 +111,16 @@ std::vector<v1::Sequence> Client::sequences_of(const std::string& name) const {
   request.set_name(name);
   const auto response = ask<v1::ListSequencesResponse>(*connection_, request);
   return {response.sequences().begin(), response.sequences().end()};
+}
+
+uint64_t Client::drop_prefixes() const {
+  return ask<v1::DropPrefixesResponse>(*connection_, v1::DropPrefixesRequest()).pages();
+}
+
+v1::Contents Client::save(const std::filesystem::path& path) const { return save_to(*connection_, 0, path); }
+
+v1::Contents Client::restore(const std::filesystem::path& path) const {
+  return restore_from(*connection_, 0, path, describe().limits());
 }
 
 std::shared_ptr<LaneChannel> Client::lane(const std::string& path) const {
@@ -148,6 +161,7 @@ uint64_t Session::handle() const { return state_->opened.handle(); }
 bool Session::resumed() const { return state_->opened.resumed(); }
 Client Session::client() const { return Client(state_->connection); }
 const v1::DescribeResponse& Session::daemon() const { return state_->daemon; }
+const Layers& Session::layers() const { return state_->layers; }
 Connection& Session::connection() const { return *state_->connection; }
 
 // Far over its limit, the daemon drops a request with no refusal, and that would be repeated in vain.
@@ -168,6 +182,20 @@ Pending<Response> Session::queue(Request request, bool will_wait) const {
 template <typename Response, typename Request>
 Response Session::call(Request request) const {
   return std::move(queue<Response>(std::move(request), true).wait());
+}
+
+// For a call that starts these sequences. A caller that is interrupted never hears of them, so they are released.
+template <typename Response, typename Request>
+Response Session::start(Request request, const std::vector<uint64_t>& sequences) const {
+  const Pending<Response> pending = queue<Response>(std::move(request), true);
+  try {
+    pending.wait_for(std::chrono::nanoseconds::max());
+    Interruptible::check();
+  } catch (...) {
+    release_later(sequences, pending.call_);
+    throw;
+  }
+  return pending.wait();
 }
 
 Reply Session::step(Step& step) const {
@@ -199,15 +227,7 @@ void Session::fork(uint64_t source, const std::vector<uint64_t>& targets, std::o
   request.set_source(source);
   request.mutable_targets()->Assign(targets.begin(), targets.end());
   if (length) request.set_length(*length);
-  const Pending<v1::ForkResponse> fork = queue<v1::ForkResponse>(std::move(request), true);
-  try {
-    fork.wait_for(std::chrono::nanoseconds::max());
-    Interruptible::check();
-  } catch (...) {
-    release_later(targets, fork.call_);
-    throw;
-  }
-  fork.wait();
+  start<v1::ForkResponse>(std::move(request), targets);
 }
 
 void Session::import(const Session& from, uint64_t sequence, const v1::Lineage& lineage) const {
@@ -216,6 +236,18 @@ void Session::import(const Session& from, uint64_t sequence, const v1::Lineage& 
   request.set_sequence(sequence);
   *request.mutable_lineage() = lineage;
   call<v1::ImportResponse>(std::move(request));
+}
+
+uint32_t Session::keep_paths(const std::vector<v1::KeptPath>& paths) const {
+  v1::KeepPathsRequest request;
+  request.mutable_paths()->Assign(paths.begin(), paths.end());
+  return call<v1::KeepPathsResponse>(std::move(request)).free_pages();
+}
+
+uint32_t Session::swap_out(const std::vector<uint64_t>& sequences) const {
+  v1::SwapOutRequest request;
+  request.mutable_sequences()->Assign(sequences.begin(), sequences.end());
+  return call<v1::SwapOutResponse>(std::move(request)).free_pages();
 }
 
 uint32_t Session::truncate(uint32_t layer, const std::vector<uint64_t>& sequences,
@@ -247,6 +279,33 @@ void Session::release_later(const std::vector<uint64_t>& sequences, const std::s
     state_->calls->add(call, false);
   }
 } catch (const Refused&) {  // NOLINT(bugprone-empty-catch): the session has ended, or is the parent's
+}
+
+uint32_t Session::publish(uint64_t sequence, std::string_view keys) const {
+  v1::PublishRequest request;
+  request.set_sequence(sequence);
+  request.set_keys(std::string(keys));
+  return call<v1::PublishResponse>(std::move(request)).tokens();
+}
+
+uint32_t Session::adopt(uint64_t sequence, std::string_view keys) const {
+  v1::AdoptRequest request;
+  request.set_sequence(sequence);
+  request.set_keys(std::string(keys));
+  return start<v1::AdoptResponse>(std::move(request), {sequence}).tokens();
+}
+
+uint64_t Session::drop_prefixes() const { return call<v1::DropPrefixesResponse>(v1::DropPrefixesRequest()).pages(); }
+
+// In these two, the empty release is answered after every earlier call.
+v1::Contents Session::save(const std::filesystem::path& path) const {
+  release({});
+  return save_to(connection(), handle(), path);
+}
+
+v1::Contents Session::restore(const std::filesystem::path& path) const {
+  release({});
+  return restore_from(connection(), handle(), path, daemon().limits());
 }
 
 v1::ReadCacheResponse Session::read(v1::ReadCacheRequest request) const {

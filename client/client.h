@@ -9,15 +9,18 @@
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "attnd/client/errors.h"
+#include "attnd/client/layers.h"
 #include "attnd/client/tensor.h"
 #include "attnd/proto/attention.pb.h"
 
@@ -81,6 +84,12 @@ class Client {
   std::vector<v1::Name> names() const;
   // A name's, without fencing its session.
   std::vector<v1::Sequence> sequences_of(const std::string& name) const;
+  // Returns the number of pages that were published.
+  uint64_t drop_prefixes() const;
+  // Every name and prefix, to and from a file on this side, which replaces an older one only once it is whole. They are
+  // not repeated if they are lost, and throw std::system_error for the file.
+  v1::Contents save(const std::filesystem::path& path) const;
+  v1::Contents restore(const std::filesystem::path& path) const;
   // `path` is the daemon's --lane. Throws Refused if it has no lane to spare, or is another daemon's.
   std::shared_ptr<LaneChannel> lane(const std::string& path) const;
   // Fences the name's earlier sessions. The new one renews its lease while it lives: kDefaultLease unless one is given.
@@ -139,6 +148,7 @@ class Session {
   Client client() const;
   // As of when the name was opened.
   const v1::DescribeResponse& daemon() const;
+  const Layers& layers() const;
 
   // Sets the step's handle, and waits for its reply.
   Reply step(Step& step) const;
@@ -153,11 +163,22 @@ class Session {
   void fork(uint64_t source, const std::vector<uint64_t>& targets, std::optional<uint32_t> length = {}) const;
   // Takes a sequence from another name of this daemon.
   void import(const Session& from, uint64_t sequence, const v1::Lineage& lineage) const;
-  // These two return the number of free pages.
+  // These four return the number of free pages.
+  uint32_t keep_paths(const std::vector<v1::KeptPath>& paths) const;
+  uint32_t swap_out(const std::vector<uint64_t>& sequences) const;
   uint32_t truncate(uint32_t layer, const std::vector<uint64_t>& sequences, const std::vector<uint32_t>& lengths) const;
   uint32_t release(const std::vector<uint64_t>& sequences) const;
   // Releases them before any later call, without waiting. It never throws.
   void discard(const std::vector<uint64_t>& sequences) const;
+
+  // `keys` has 32 bytes for each page. They return a number of tokens: those that are now published, and those of the
+  // new sequence, which 0 means there is not. If the wait for the second is interrupted, it is undone.
+  uint32_t publish(uint64_t sequence, std::string_view keys) const;
+  uint32_t adopt(uint64_t sequence, std::string_view keys) const;
+  // As Client's, after the calls that are queued. Of the names, only this one is saved, or added to.
+  uint64_t drop_prefixes() const;
+  v1::Contents save(const std::filesystem::path& path) const;
+  v1::Contents restore(const std::filesystem::path& path) const;
 
   // These set the request's handle.
   v1::ReadCacheResponse read(v1::ReadCacheRequest request) const;
@@ -195,6 +216,8 @@ class Session {
   Pending<Response> queue(Request request, bool will_wait) const;
   template <typename Response, typename Request>
   Response call(Request request) const;
+  template <typename Response, typename Request>
+  Response start(Request request, const std::vector<uint64_t>& sequences) const;
   void release_later(const std::vector<uint64_t>& sequences, const std::shared_ptr<Call>& only_if) const;
 
   std::shared_ptr<State> state_;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <numeric>
 #include <thread>
 
+#include "attnd/client/copy_plan.h"
 #include "attnd/client/waiting.h"
 
 namespace attnd::client {
@@ -25,16 +27,33 @@ const v1::Cache& cache_of(const Session& session) { return session.daemon().cach
 
 v1::DType wire_dtype(const v1::Cache& cache) { return cache.dtype() == v1::DTYPE_F16 ? v1::DTYPE_F16 : v1::DTYPE_BF16; }
 
-// A step that appends to one sequence. Its tensors have their shapes, and no data.
-Step outline(const v1::Cache& cache, uint64_t sequence, uint32_t layer, uint32_t tokens) {
+// A step that appends the piece. Its tensors have their shapes, and no data.
+Step outline(const Session& target, uint64_t sequence, const Piece& piece) {
+  const v1::LayerGroup& shape = target.layers()[piece.layer];
   Step step;
-  step.set_layer(layer);
+  step.set_layer(piece.layer);
   step.set_skip_read_back(true);
-  add_row(step, sequence, std::nullopt, tokens);  // with no position, chunks need not wait for each other
-  step.mutable_k()->set_dtype(wire_dtype(cache));
-  for (const uint32_t size : {tokens, cache.kv_heads(), cache.head_dim()}) step.mutable_k()->add_shape(size);
-  *step.mutable_v() = step.k();
+  // With no position, pieces need not wait for each other. But they would not notice that a skip had failed.
+  const auto position = frees_pages(shape) ? std::optional(piece.position) : std::nullopt;
+  add_row(step, sequence, position, piece.tokens).set_skips(piece.skips);
+  const auto describe = [&](v1::Tensor& tensor, uint32_t dim) {
+    tensor.set_dtype(wire_dtype(cache_of(target)));
+    for (const uint32_t size : {piece.tokens, shape.kv_heads(), dim}) tensor.add_shape(size);
+  };
+  describe(*step.mutable_k(), shape.head_dim());
+  if (!shape.latent()) describe(*step.mutable_v(), shape.v_dim());
   return step;
+}
+
+// Where there is no room on the host, it stays in the pool.
+void try_swap_out(const std::vector<Session>& shards, uint64_t sequence) {
+  for (const Session& shard : shards) {
+    try {
+      shard.swap_out({sequence});
+    } catch (const Refused& refused) {
+      if (refused.reason() != Reason::kNoPages) throw;
+    }
+  }
 }
 
 // Fills a target's tensor, whose heads start at `first`, from the sources' tensors, which have all heads between them.
@@ -73,11 +92,8 @@ std::string staging_name(const std::string& name) {
   return "attnd-move-" + std::to_string(std::hash<std::string>()(name));
 }
 
-struct Copy::Chunk {
+struct Copy::Chunk : Piece {
   const v1::Sequence& sequence;
-  uint32_t layer;
-  uint32_t position;
-  uint32_t tokens;
   std::vector<Pending<v1::ReadCacheResponse>> reads;  // one from each source
 
   void add_scales(auto& request) const {
@@ -116,7 +132,7 @@ uint32_t Copy::chunk_tokens(const v1::Limits& source_limits) const {
   uint64_t message_bytes = source_limits.message_bytes();
   uint64_t tokens = UINT32_MAX;
   for (const Session& staged : staged_) {
-    token_bytes += 2 * kValueBytes * cache_of(staged).kv_heads() * cache_of(staged).head_dim();
+    token_bytes += kValueBytes * token_elements(std::ranges::max(staged.layers().groups(), {}, token_elements));
     message_bytes = std::min(message_bytes, staged.daemon().limits().message_bytes());
     tokens = std::min<uint64_t>(tokens, staged.daemon().limits().tokens());
   }
@@ -131,6 +147,7 @@ void Copy::rewind(uint64_t sequence, uint32_t layer, uint32_t position) {
 
 uint64_t Copy::catch_up(const std::vector<Session>& sources, const std::vector<v1::Sequence>& sequences, bool in_use,
                         const Progress& progress) {
+  check_alike(sources, staged_);
   uint32_t most = UINT32_MAX;
   readers_.resize(sources.size());
   for (size_t i = 0; i < sources.size(); ++i) {
@@ -139,22 +156,26 @@ uint64_t Copy::catch_up(const std::vector<Session>& sources, const std::vector<v
   }
 
   drop_invalid();
+  uint64_t furthest = copied_tokens();
   for (int attempt = 1;; ++attempt) {
-    const auto before = copied_;
     try {
-      return copy_missing(sequences, most, in_use, progress);
+      return copy_missing(sources, sequences, most, in_use, progress);
     } catch (const Refused& refused) {
       if (refused.reason() != Reason::kNoSlots || attempt == kCopyAttempts) throw;
     }
     readers_in_use_ = 1;
     settle_writes();
     drop_invalid();
-    const auto has_moved = [&](const auto& now) {
-      return before.contains(now.first) && before.at(now.first) != now.second;
-    };
-    if (std::ranges::any_of(copied_, has_moved)) attempt = 0;
+    if (copied_tokens() > furthest) attempt = 0;
+    furthest = std::max(furthest, copied_tokens());
     std::this_thread::sleep_for(kPause);
   }
+}
+
+uint64_t Copy::copied_tokens() const {
+  uint64_t tokens = 0;
+  for (const auto& [id, copied] : copied_) tokens = std::accumulate(copied.begin(), copied.end(), tokens);
+  return tokens;
 }
 
 void Copy::settle_writes() {
@@ -166,39 +187,64 @@ void Copy::settle_writes() {
   }
 }
 
-uint64_t Copy::copy_missing(const std::vector<v1::Sequence>& sequences, uint32_t chunk_tokens, bool in_use,
-                            const Progress& progress) {
-  std::vector<Chunk> chunks;
+// Swapped sequences go first and one at a time, since neither pool need have room for two of them.
+uint64_t Copy::copy_missing(const std::vector<Session>& sources, const std::vector<v1::Sequence>& sequences,
+                            uint32_t chunk_tokens, bool in_use, const Progress& progress) {
+  std::vector<Chunk> running;
+  std::map<uint64_t, std::vector<Chunk>> swapped;
   uint64_t all_tokens = 0;
   for (const v1::Sequence& sequence : sequences) {
     std::vector<uint32_t>& copied = copied_[sequence.id()];
     copied.resize(sequence.lengths_size());
-    if (sequence.pages() == 0 && !in_use) start_empty(sequence);
-    for (int layer = 0; layer < sequence.lengths_size(); ++layer) {
-      for (uint32_t at = copied[layer]; at < sequence.lengths(layer); at += chunks.back().tokens) {
-        chunks.push_back(
-            {sequence, static_cast<uint32_t>(layer), at, std::min(chunk_tokens, sequence.lengths(layer) - at)});
-        all_tokens += chunks.back().tokens;
-      }
+    if (copied.empty()) continue;
+    if (std::ranges::max(sequence.lengths()) == 0 && !in_use) start_empty({{0, 0, 0}, sequence});
+    std::vector<Chunk>& chunks = sequence.swapped() && !in_use ? swapped[sequence.id()] : running;
+    for (const Piece& piece : missing_pieces(sequence, copied, staged_.front().layers(), chunk_tokens)) {
+      chunks.push_back({piece, sequence});
+      all_tokens += piece.tokens;
     }
   }
 
-  uint64_t copied_tokens = 0;
+  uint64_t done = 0;
+  const auto count = [&](uint32_t tokens) {
+    if (progress) progress(done += tokens, all_tokens);
+  };
+  for (auto& [id, chunks] : swapped) {
+    copy_chunks(chunks, in_use, count);
+    try_swap_out(sources, id);
+    try_swap_out(staged_, id);
+  }
+  copy_chunks(running, in_use, count);
+  return all_tokens;
+}
+
+void Copy::copy_chunks(std::vector<Chunk>& chunks, bool in_use, const std::function<void(uint32_t tokens)>& count) {
   for (size_t next = 0, next_read = 0; next < chunks.size(); ++next) {
     Interruptible::check();
     for (; next_read < std::min(next + readers_in_use_, chunks.size()); ++next_read) {
-      read(chunks[next_read], next_read % readers_in_use_);
+      if (chunks[next_read].tokens > 0) read(chunks[next_read], next_read % readers_in_use_);
     }
     const Chunk chunk = std::move(chunks[next]);
-    uint32_t& copied = copied_[chunk.sequence.id()][chunk.layer];
-    if (copied != chunk.position || !has_arrived(chunk, in_use)) continue;
-    write(chunk);
-    copied += chunk.tokens;
-    finish_writes(kWritesInFlight * staged_.size());
-    if (progress) progress(copied_tokens += chunk.tokens, all_tokens);
+    const uint32_t copied = copied_[chunk.sequence.id()][chunk.layer];
+    if (chunk.tokens == 0) {
+      start_empty(chunk);
+    } else if ((chunk.skips || copied == chunk.position) && has_arrived(chunk, in_use)) {
+      write(chunk);
+      finish_writes(kWritesInFlight * staged_.size());
+      count(chunk.tokens);
+    } else if (chunk.skips && copied == 0) {
+      break;  // the other layers would take this one's pages from position 0 on
+    }
   }
   finish_writes(0);
-  return all_tokens;
+}
+
+void Copy::note_written(const Chunk& chunk) {
+  std::vector<uint32_t>& copied = copied_[chunk.sequence.id()];
+  copied[chunk.layer] = chunk.position + chunk.tokens;
+  if (!chunk.skips) return;
+  for (const uint32_t layer : staged_.front().layers()[chunk.layer].layers())
+    copied[layer] = std::max(copied[layer], chunk.position);
 }
 
 void Copy::finish_writes(size_t left) {
@@ -225,37 +271,46 @@ void Copy::publish(size_t target, const Session& to, const v1::Sequence& origina
   to.import(staged_.at(target), original.id(), copy_of(original.lineage()));
 }
 
-// Only an append starts a sequence, so it gets a token, and loses it again.
-void Copy::start_empty(const v1::Sequence& sequence) {
+// Only an append starts a sequence or skips, so it gets a token, and loses it again.
+void Copy::start_empty(const Chunk& chunk) {
+  finish_writes(0);
   for (const Session& staged : staged_) {
-    const v1::Cache& cache = cache_of(staged);
-    Step step = outline(cache, sequence.id(), 0, 1);
-    step.mutable_k()->mutable_data()->resize(kValueBytes * cache.kv_heads() * cache.head_dim());
-    *step.mutable_v() = step.k();
-    Chunk{sequence}.add_scales(step);
+    Step step = outline(staged, chunk.sequence.id(), {chunk.layer, chunk.position, 1, chunk.skips});
+    const auto fill = [](v1::Tensor& to) { to.mutable_data()->resize(kValueBytes * to.shape(1) * to.shape(2)); };
+    fill(*step.mutable_k());
+    if (step.has_v()) fill(*step.mutable_v());
+    chunk.add_scales(step);
     staged.step(step);
-    staged.truncate(0, {sequence.id()}, {0});
+    staged.truncate(chunk.layer, {chunk.sequence.id()}, {chunk.position});
   }
+  note_written(chunk);
 }
 
 // Leaves every target with just the tokens that all of them have, and the source has still.
 void Copy::drop_invalid() {
   if (copied_.empty()) return;
-  std::vector<std::map<uint64_t, v1::Sequence>> held(staged_.size());
+  std::map<uint64_t, std::vector<std::vector<uint32_t>>> held;  // by sequence, target and layer
+  for (const auto& [id, copied] : copied_) held[id].assign(staged_.size(), std::vector<uint32_t>(copied.size()));
   for (size_t i = 0; i < staged_.size(); ++i) {
-    for (const v1::Sequence& sequence : staged_[i].list()) held[i][sequence.id()] = sequence;
+    for (const v1::Sequence& each : staged_[i].list())
+      held.at(each.id())[i].assign(each.lengths().begin(), each.lengths().end());
   }
-  for (auto& [id, copied] : copied_) {
-    for (uint32_t layer = 0; layer < copied.size(); ++layer) {
-      const auto length = [&, id = id](size_t i) {
-        return held[i].contains(id) ? held[i][id].lengths(static_cast<int>(layer)) : 0;
-      };
-      for (size_t i = 0; i < staged_.size(); ++i) copied[layer] = std::min(copied[layer], length(i));
-      for (size_t i = 0; i < staged_.size(); ++i) {
-        if (length(i) > copied[layer]) staged_[i].truncate(layer, {id}, {copied[layer]});
-      }
+  for (const auto& [id, lengths] : held) cut_to_copied(id, lengths);
+}
+
+// If a target's window has freed what it would have to go back to, the sequence is copied afresh.
+void Copy::cut_to_copied(uint64_t sequence, const std::vector<std::vector<uint32_t>>& held) try {
+  std::vector<uint32_t>& copied = copied_[sequence];
+  for (uint32_t layer = 0; layer < copied.size(); ++layer) {
+    for (const std::vector<uint32_t>& lengths : held) copied[layer] = std::min(copied[layer], lengths[layer]);
+    for (size_t i = 0; i < staged_.size(); ++i) {
+      if (held[i][layer] > copied[layer]) staged_[i].truncate(layer, {sequence}, {copied[layer]});
     }
   }
+} catch (const Refused& refused) {
+  if (refused.reason() != Reason::kBadPosition) throw;
+  for (const Session& staged : staged_) staged.release({sequence});
+  std::ranges::fill(copied_[sequence], 0);
 }
 
 void Copy::read(Chunk& chunk, size_t reader) {
@@ -282,19 +337,30 @@ bool Copy::has_arrived(const Chunk& chunk, bool in_use) try {
 void Copy::write(const Chunk& chunk) {
   std::vector<v1::Tensor*> keys;
   std::vector<v1::Tensor*> values;
+  int64_t spare_heads = 0;
   for (const Pending<v1::ReadCacheResponse>& read : chunk.reads) {
     keys.push_back(read.wait().mutable_k());
     values.push_back(read.wait().mutable_v());
+    spare_heads += keys.back()->shape(1);
   }
+  for (const Session& staged : staged_) spare_heads -= staged.layers()[chunk.layer].kv_heads();
+
   uint32_t first_head = 0;
   for (const Session& staged : staged_) {
-    Step step = outline(cache_of(staged), chunk.sequence.id(), chunk.layer, chunk.tokens);
+    const v1::LayerGroup& shape = staged.layers()[chunk.layer];
+    Step step = outline(staged, chunk.sequence.id(), chunk);
     chunk.add_scales(step);
-    gather(*step.mutable_k(), first_head, keys);
-    gather(*step.mutable_v(), first_head, values);
-    first_head += cache_of(staged).kv_heads();
+    if (spare_heads != 0) {
+      *step.mutable_k() = *keys.front();  // every shard has the whole of a latent layer
+    } else {
+      gather(*step.mutable_k(), first_head, keys);
+      if (step.has_v()) gather(*step.mutable_v(), first_head, values);
+    }
+    first_head += shape.kv_heads();
+    bytes_ += chunk.tokens * token_elements(shape) * size_of(cache_of(staged).dtype());
     writes_.push_back(staged.submit(std::move(step)));
   }
+  note_written(chunk);
 }
 
 }  // namespace attnd::client

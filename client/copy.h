@@ -17,8 +17,8 @@ bool is_superseded(const v1::Lineage& one, const v1::Lineage& other);
 // Where a copy of that name's sequences is made.
 std::string staging_name(const std::string& name);
 
-// Both ends are groups of shards, which divide the K/V heads in order, and not always alike. For one thread at a time.
-// Calls throw a CallError, which names the daemon.
+// Both ends are groups of shards, which divide each layer's K/V heads in order, and not always alike. A latent layer
+// may instead be whole on every shard. For one thread at a time. Calls throw a CallError, which names the daemon.
 class Copy {
  public:
   // Of each layer.
@@ -34,10 +34,14 @@ class Copy {
   // The most tokens in a message, with sources of those limits. It is 0 if not even one fits.
   uint32_t chunk_tokens(const v1::Limits& source_limits) const;
 
+  // Of keys and values that it has written, at the size of the targets' dtype.
+  uint64_t bytes() const { return bytes_; }
+
   // The source has lost its tokens from `position` on, whatever it has there now.
   void rewind(uint64_t sequence, uint32_t layer, uint32_t position);
   // Copies what the listed sequences have and the copy lacks. If they are `in_use`, a layer that has shrunk since it
-  // was listed is left short. Returns the number of tokens that it lacked, of each layer.
+  // was listed, or whose window has moved on, is left short. If not, one that is swapped out is so again afterwards,
+  // and so is its copy if the targets have room. Returns the number of tokens that it lacked, of each layer.
   uint64_t catch_up(const std::vector<Session>& sources, const std::vector<v1::Sequence>& sequences, bool in_use,
                     const Progress& progress = {});
 
@@ -49,10 +53,14 @@ class Copy {
  private:
   struct Chunk;
 
-  uint64_t copy_missing(const std::vector<v1::Sequence>& sequences, uint32_t chunk_tokens, bool in_use,
-                        const Progress& progress);
-  void start_empty(const v1::Sequence& sequence);
+  uint64_t copy_missing(const std::vector<Session>& sources, const std::vector<v1::Sequence>& sequences,
+                        uint32_t chunk_tokens, bool in_use, const Progress& progress);
+  void copy_chunks(std::vector<Chunk>& chunks, bool in_use, const std::function<void(uint32_t tokens)>& count);
+  void start_empty(const Chunk& chunk);
+  void note_written(const Chunk& chunk);
   void drop_invalid();
+  void cut_to_copied(uint64_t sequence, const std::vector<std::vector<uint32_t>>& held);
+  uint64_t copied_tokens() const;
   void read(Chunk& chunk, size_t reader);
   static bool has_arrived(const Chunk& chunk, bool in_use);
   void write(const Chunk& chunk);
@@ -63,6 +71,7 @@ class Copy {
   std::vector<std::vector<Session>> readers_;  // several of each source
   uint64_t chunk_bytes_;
   std::map<uint64_t, std::vector<uint32_t>> copied_;  // by sequence and layer: the tokens that both ends have
+  uint64_t bytes_ = 0;
   size_t readers_in_use_;
   std::deque<Pending<Reply>> writes_;
 };

@@ -39,7 +39,7 @@ attnd_component(runtime
 
 if(ATTND_GRPC)
   attnd_component(client
-    HEADERS client/client.h client/errors.h client/tensor.h common/reason.h
+    HEADERS client/client.h client/errors.h client/layers.h client/tensor.h common/reason.h
     LINKS attnd_channel attnd_lane attnd_lane_link attnd_proto
     NEEDS Threads OpenSSL Protobuf gRPC)
   install(FILES ${PROJECT_BINARY_DIR}/include/attnd_proto/attnd/proto/attention.pb.h

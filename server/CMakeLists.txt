@@ -33,6 +33,7 @@ add_library(attnd_server STATIC
   lane/lane.cc lane/lanes.cc
   net/access.cc net/capacity.cc net/connections.cc net/flow_window.cc net/socket_reads.cc net/upload_limit.cc
   rpc/call.cc rpc/call_threads.cc rpc/grpc_server.cc rpc/service.cc rpc/standard.cc rpc/step_stream.cc
+  rpc/transfers.cc
   telemetry/logging.cc telemetry/metrics.cc telemetry/metrics_server.cc)
 target_link_libraries(attnd_server
   PUBLIC attnd_flags attnd_lane attnd_proto prometheus-cpp::core

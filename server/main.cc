@@ -66,6 +66,16 @@ void log_description(const Description& engine) {
                engine.version, engine.backend, engine.device, cache.layers, cache.kv_heads, cache.head_dim,
                cache.packed ? "packed " : "", name_of(cache.dtype), cache.pages, cache.page_size,
                static_cast<double>(cache.bytes) / 0x1p20);
+  for (const GroupInfo& group : engine.groups) {
+    const auto [kv_heads, head_dim, v_dim, window, chunk, latent] = group.shape;
+    if (engine.groups.size() == 1 && group.shape == LayerConfig{kv_heads, head_dim, head_dim}) break;
+    spdlog::info("layers {}: K/V heads {}, head dim {}, {} {}{}{}", fmt::join(group.layers, ", "), kv_heads, head_dim,
+                 latent ? "latent, with values of" : "values of", v_dim,
+                 window != 0 ? fmt::format(", a window of {}", window) : "",
+                 chunk != 0 ? fmt::format(", chunks of {}", chunk) : "");
+  }
+  if (cache.host_bytes > 0)
+    spdlog::info("the host tier has {:.1f} MiB", static_cast<double>(cache.host_bytes) / 0x1p20);
 }
 
 void serve(Flags flags) {
@@ -97,7 +107,8 @@ void serve(Flags flags) {
   Calls calls(capacity, access, uploads, metrics);
   Admission admission(engine, metrics, capacity.queued_bytes.value, [&] { calls.cancel_unread(); });
   Health health(access);
-  Service service(admission, calls, health);
+  Transfers transfers(admission, flags.load.peer_timeout);
+  Service service(admission, calls, transfers, health);
   GrpcServer server(listener, access, service, flags, capacity, uploads, metrics);
   std::optional<Lanes> lanes;
   if (lane_listener) lanes.emplace(*lane_listener, admission, flags.lanes);
@@ -111,7 +122,7 @@ void serve(Flags flags) {
   const std::chrono::milliseconds grace = exit_code == EXIT_SUCCESS ? flags.drain_timeout : kFailureGrace;
   exit_within(grace + kStopAllowance);
   sd_notify(/*unset_environment=*/0, "STOPPING=1");
-  engine.drain();
+  admission.drain();
   health.stop_serving();
   server.stop_listening();
   spdlog::info("draining: calls in progress have {} ms to finish", grace.count());

@@ -90,6 +90,9 @@ struct MoveOptions {
   uint32_t chunk_mib = 4;
 };
 
+// As the daemon's --layer takes it.
+std::string text_of(const v1::LayerGroup& shape);
+
 Report status(const Daemon& daemon);
 Report smoke(const Daemon& daemon);
 Report run(const Daemon& daemon, const RunOptions& options);

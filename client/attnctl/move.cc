@@ -24,9 +24,26 @@ std::optional<v1::Name> find_name(const client::Client& client, const std::strin
   return found == names.end() ? std::nullopt : std::optional(*found);
 }
 
-std::string shape_of(const v1::Cache& cache) {
-  return fmt::format("{} layers of {} K/V heads of {} in {}", cache.layers(), cache.kv_heads(), cache.head_dim(),
-                     client::name_of(cache.dtype()));
+void check_shapes(const v1::DescribeResponse& from, const v1::DescribeResponse& to) {
+  const auto shape_of = [](const v1::Cache& cache) {
+    return fmt::format("{} layers of {} K/V heads of {} in {}", cache.layers(), cache.kv_heads(), cache.head_dim(),
+                       client::name_of(cache.dtype()));
+  };
+  if (shape_of(from.cache()) != shape_of(to.cache())) {
+    throw BadUsage(fmt::format("the cache has {}, but --to has {}", shape_of(from.cache()), shape_of(to.cache())));
+  }
+  const client::Layers ours(from);
+  const client::Layers theirs(to);
+  for (uint32_t layer = 0; layer < ours.size(); ++layer) {
+    if (text_of(ours[layer]) != text_of(theirs[layer])) {
+      throw BadUsage(
+          fmt::format("layer {} has {}, but on --to {}", layer, text_of(ours[layer]), text_of(theirs[layer])));
+    }
+    if (client::frees_pages(ours[layer]) && to.cache().page_size() > from.cache().page_size()) {
+      throw BadUsage(fmt::format("layer {} has a window, so --to needs pages of at most {} tokens, but has {}", layer,
+                                 from.cache().page_size(), to.cache().page_size()));
+    }
+  }
 }
 
 // What else the shards of a group must have in common.
@@ -38,9 +55,7 @@ std::string layout_of(const v1::DescribeResponse& daemon) {
 void check_fits(const v1::Name& name, const v1::DescribeResponse& from, const client::Client& target) {
   const v1::DescribeResponse to = target.describe();
   if (from.instance() == to.instance()) throw BadUsage("--to is the daemon that has the name already");
-  if (shape_of(from.cache()) != shape_of(to.cache())) {
-    throw BadUsage(fmt::format("the cache has {}, but --to has {}", shape_of(from.cache()), shape_of(to.cache())));
-  }
+  check_shapes(from, to);
   if (name.tag() == 0) return;
   if (layout_of(from) != layout_of(to)) {
     throw BadUsage(fmt::format("the name is a shard, and needs {}, but --to has {}", layout_of(from), layout_of(to)));
@@ -51,25 +66,36 @@ void check_fits(const v1::Name& name, const v1::DescribeResponse& from, const cl
   }
 }
 
+// With several groups this is a least bound, and a copy that does not fit is refused when it gets there.
 void check_room(const std::vector<v1::Sequence>& sequences, const client::Client& target) {
   const v1::DescribeResponse to = target.describe();
-  uint64_t pages = 0;
-  uint64_t for_empty = 0;  // an empty sequence takes a page for a moment
+  const uint64_t page_size = to.cache().page_size();
   for (const v1::Sequence& sequence : sequences) {
     if (sequence.lengths().empty()) {
       throw BadUsage(fmt::format("sequence {} is in the scheduler's pages, which cannot be moved", sequence.id()));
     }
-    const uint64_t length = std::ranges::max(sequence.lengths());
-    if (length > to.limits().context()) {
+    if (const uint32_t length = std::ranges::max(sequence.lengths()); length > to.limits().context()) {
       throw BadUsage(
           fmt::format("sequence {} has {} tokens, but --to allows {}", sequence.id(), length, to.limits().context()));
     }
-    pages += (length + to.cache().page_size() - 1) / to.cache().page_size();
-    if (length == 0) for_empty = 1;
   }
-  pages = std::max(pages, for_empty);
-  if (pages > to.cache().free_pages()) {
-    throw BadUsage(fmt::format("the name needs {} pages, but --to has {} free", pages, to.cache().free_pages()));
+  uint64_t entries = 0;
+  const client::Layers layers(to);
+  for (const v1::LayerGroup& group : layers.groups()) {
+    uint64_t pages = 0;
+    uint64_t passing = 0;  // a sequence that is swapped out, or empty, takes pages for a moment
+    for (const v1::Sequence& sequence : sequences) {
+      const uint64_t end = (std::ranges::max(sequence.lengths()) + page_size - 1) / page_size;
+      const uint64_t first = sequence.firsts().empty() ? 0 : sequence.firsts(static_cast<int>(group.layers(0)));
+      const uint64_t held = end - first / page_size;
+      entries += end;
+      if (!sequence.swapped() || to.host_cache_bytes() == 0) pages += held;
+      passing = std::max({passing, held, uint64_t{1}});
+    }
+    if (std::max(pages, passing) > group.free_pages()) {
+      throw BadUsage(
+          fmt::format("the name needs {} pages, but --to has {} free", std::max(pages, passing), group.free_pages()));
+    }
   }
   const std::map<std::string, double> in_use = target.metrics();
   const auto check_slots = [&](const char* what, const char* metric, uint64_t more, uint64_t limit) {
@@ -77,7 +103,7 @@ void check_room(const std::vector<v1::Sequence>& sequences, const client::Client
     if (all > limit) throw BadUsage(fmt::format("--to would have {} {}, but allows {}", all, what, limit));
   };
   check_slots("sequences", "attnd_sequences", sequences.size(), to.limits().sequences());
-  check_slots("table entries", "attnd_table_entries", pages, to.limits().table_entries());
+  check_slots("table entries", "attnd_table_entries", entries, to.limits().table_entries());
 }
 
 class Move {
@@ -168,12 +194,11 @@ class Move {
       line.show(fmt::format("[{:<{}}] {}%", std::string(kBarWidth * copied / all, '#'), kBarWidth, 100 * copied / all),
                 /*is_last=*/copied == all);
     };
-    const v1::Cache& cache = source.daemon().cache();
     {
       const client::Interruptible by_signals(throw_if_interrupted);
-      bytes_ = copy.catch_up({source}, sequences, /*in_use=*/false, show) * 2 * cache.kv_heads() * cache.head_dim() *
-               client::size_of(cache.dtype());
+      copy.catch_up({source}, sequences, /*in_use=*/false, show);
     }
+    bytes_ = copy.bytes();
     sequences_ = sequences.size();
     throw_if_interrupted();
     source.release({});  // refused if the scheduler has taken its name back

@@ -1,7 +1,17 @@
+#include <fmt/format.h>
+
 #include "attnd/client/attnctl/commands.h"
 #include "attnd/client/client.h"
 
 namespace attnd::attnctl {
+
+std::string text_of(const v1::LayerGroup& shape) {
+  std::string text = fmt::format("kv_heads={},head_dim={}", shape.kv_heads(), shape.head_dim());
+  if (shape.v_dim() != shape.head_dim() || shape.latent()) text += fmt::format(",v_dim={}", shape.v_dim());
+  if (shape.window() != 0) text += fmt::format(",window={}", shape.window());
+  if (shape.chunk() != 0) text += fmt::format(",chunk={}", shape.chunk());
+  return shape.latent() ? text + ",latent" : text;
+}
 
 Report status(const Daemon& daemon) {
   const v1::DescribeResponse description = daemon.connect().describe();

@@ -15,10 +15,12 @@ namespace {
 
 using Stub = grpc::TemplatedGenericStub<Message, grpc::ByteBuffer>;
 
+constexpr const char* kService = "/attnd.v1.AttentionService/";
+
 // A method's request is named after it.
 std::string method_of(const Message& request) {
   const std::string type(request.GetDescriptor()->name());
-  return "/attnd.v1.AttentionService/" + type.substr(0, type.rfind("Request"));
+  return kService + type.substr(0, type.rfind("Request"));
 }
 
 }  // namespace
@@ -69,7 +71,7 @@ struct Rpc::State {
   static inline std::mutex cancelled_mutex;
 
   // Each of these is true until an operation completes, and its address is that operation's tag.
-  bool writing = false;  // a stream's start, a step or the half-close
+  bool writing = false;  // a stream's start, a request or the half-close
   bool reading = false;  // the last read
   bool running = true;   // the status
 
@@ -93,10 +95,10 @@ Rpc::Rpc(Connection& connection, const Message& request) {
   s.unary->Finish(&s.incoming, &s.status, &s.running);
 }
 
-Rpc::Rpc(Connection& connection) {
+Rpc::Rpc(Connection& connection, const char* method) {
   const channel::ForkLock no_fork;
   State& s = *(state_ = std::make_unique<State>(connection));
-  s.stream = Stub(s.channel).PrepareCall(&s.context, "/attnd.v1.AttentionService/StreamAppendAttend", &s.events);
+  s.stream = Stub(s.channel).PrepareCall(&s.context, kService + std::string(method), &s.events);
   s.writing = s.reading = true;
   s.stream->StartCall(&s.writing);
   s.stream->Read(&s.incoming, &s.reading);
@@ -135,10 +137,10 @@ bool Rpc::is_stream() const { return state_->stream != nullptr; }
 
 bool Rpc::can_write() const { return state_->reading && !state_->writing; }
 
-void Rpc::write(const Step* step) {
+void Rpc::write(const Message* request) {
   const channel::ForkLock no_fork;
   state_->writing = true;
-  step != nullptr ? state_->stream->Write(*step, &state_->writing) : state_->stream->WritesDone(&state_->writing);
+  request != nullptr ? state_->stream->Write(*request, &state_->writing) : state_->stream->WritesDone(&state_->writing);
 }
 
 bool Rpc::read(Message& reply) {

@@ -21,8 +21,8 @@ class Rpc {
 
   // A unary call, of the method that takes this request.
   Rpc(Connection& connection, const Message& request);
-  // A stream of steps.
-  explicit Rpc(Connection& connection);
+  // A call of that method, which streams one way or both.
+  explicit Rpc(Connection& connection, const char* method = "StreamAppendAttend");
   Rpc(const Rpc&) = delete;
   Rpc& operator=(const Rpc&) = delete;
   ~Rpc();
@@ -33,8 +33,8 @@ class Rpc {
 
   bool is_stream() const;
   bool can_write() const;
-  // With no step, it ends the stream.
-  void write(const Step* step);
+  // With no request, it ends the stream.
+  void write(const Message* request);
   // False if there is no reply to take.
   bool read(Message& reply);
 

@@ -17,6 +17,7 @@ struct Footprint {
   std::vector<uint64_t> sequences;  // sorted
 
   bool overlaps(const Footprint& other) const;
+  bool shares_a_sequence(const Footprint& other) const;
 };
 
 struct Call {
@@ -30,8 +31,12 @@ struct Call {
   }
 
   // Whether running this step would leave the daemon unable to repeat the earlier one's results.
-  bool spoils(const Call& earlier, bool may_use_scheduler_pages) const;
-  bool differs_if_repeated() const { return kind == Kind::kFork || (kind == Kind::kStep && changes); }
+  bool spoils(const Call& earlier, const Layers& layers, bool may_use_scheduler_pages) const;
+  // Whether it is an append to a layer that has a window or chunks.
+  bool frees_pages(const Layers& layers) const;
+  bool differs_if_repeated() const {
+    return kind == Kind::kFork || kind == Kind::kAdopt || kind == Kind::kKeepPaths || (kind == Kind::kStep && changes);
+  }
   // Whether the two ask for the same, whatever their numbers.
   bool is_same_as(Call& other);
 
@@ -39,7 +44,7 @@ struct Call {
   std::unique_ptr<Message> reply;
   void (*set_number)(Message&, uint64_t) = nullptr;  // null if the request takes none
   Step* step = nullptr;                              // the request, if it is one
-  enum class Kind : uint8_t { kOther, kStep, kFork, kRelease, kClose } kind = Kind::kOther;
+  enum class Kind : uint8_t { kOther, kStep, kFork, kAdopt, kKeepPaths, kRelease, kClose } kind = Kind::kOther;
   Footprint footprint;
   bool changes = false;           // its footprint
   std::vector<uint64_t> at_end;   // the sequences of the rows that have no position
@@ -59,6 +64,8 @@ struct Call {
  private:
   void describe(Step& from);
   void describe(const v1::ForkRequest& fork);
+  void describe(const v1::AdoptRequest& adopt);
+  void describe(const v1::KeepPathsRequest& keep);
   void describe(const v1::ReleaseRequest& release);
   void describe(const v1::TruncateRequest& truncate);
   void describe(const v1::CloseRequest& /*close*/) { kind = Kind::kClose; }

@@ -27,6 +27,7 @@ CallQueue::CallQueue(std::shared_ptr<Connection> connection, uint64_t handle, co
                      std::shared_ptr<LaneChannel> lane)
     : connection_(std::move(connection)),
       handle_(handle),
+      layers_(daemon),
       has_scheduler_pages_(daemon.cache().scheduler_pages() > 0),
       timeout_(connection_->timeout()),
       reconnect_timeout_(connection_->reconnect_timeout()),
@@ -189,12 +190,13 @@ void CallQueue::send_calls() {
   }
 }
 
-// Any of those may have to be repeated.
+// Any of those may have to be repeated, and its results computed again from the cache. So a call that is not a step
+// follows none: it may drop their tokens, or swap them out.
 bool CallQueue::may_follow_those_in_flight(const Call& call) const {
   if (call.step == nullptr) return false;
-  if (call.at_end.size() == call.footprint.sequences.size()) return true;
+  if (call.at_end.size() == call.footprint.sequences.size() && !call.frees_pages(layers_)) return true;
   return std::none_of(calls_.begin(), calls_.begin() + static_cast<ptrdiff_t>(transport_.in_flight()),
-                      [&](const CallPtr& earlier) { return call.spoils(*earlier, has_scheduler_pages_); });
+                      [&](const CallPtr& earlier) { return call.spoils(*earlier, layers_, has_scheduler_pages_); });
 }
 
 // Makes the call into the repeat of one that was given up, if it is the same.
@@ -277,8 +279,10 @@ void CallQueue::on_refusal(const Refused& refused) {
     give_up_at_.reset();
   } else if (is_busy && (recovery_ || call->was_accepted == true || call->is_owed)) {
     on_loss(refused);  // that is not the call's own answer
+  } else if (call->was_accepted == true && call->kind == Call::Kind::kAdopt) {
+    call->was_accepted.reset();  // the daemon has forgotten it: sent anew, it is refused if it started the sequence
   } else if (call->was_accepted == true && call->step == nullptr) {
-    on_acceptance();  // the daemon has forgotten a fork, whose reply is empty
+    on_acceptance();  // the daemon has forgotten a call whose reply has at most the number of free pages
   } else if (call->was_accepted == true) {
     call->guarded = call->footprint.sequences;
     given_up_.push_back(call);

@@ -63,6 +63,7 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
 
   const std::shared_ptr<Connection> connection_;
   const uint64_t handle_;
+  const Layers layers_;
   const bool has_scheduler_pages_;
 
   mutable std::mutex mutex_;
@@ -84,8 +85,8 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   Clock::time_point retry_at_;
   std::chrono::milliseconds pause_{};
   bool may_have_closed_ = false;
-  // Steps and forks whose callers got OutcomeUnknown, and which have taken effect or may have. A caller's repeat of one
-  // takes over its number.
+  // Calls that differ if repeated, whose callers got OutcomeUnknown, and which have taken effect or may have. A
+  // caller's repeat of one takes over its number.
   std::list<CallPtr> given_up_;
 
   std::condition_variable answered_;

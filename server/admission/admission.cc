@@ -86,9 +86,16 @@ SubmittedStep Admission::submit(Arrival& arrival, const CacheRead& read) {
 void Admission::take_turn(Arrival& arrival, std::span<const SequenceId> sequences, uint64_t times,
                           const std::function<void()>& change) {
   if (sequences.empty()) return change();  // so a lease is renewed at once
-  const std::vector<uint32_t> lengths = engine_.lengths(arrival.handle, 0, sequences);
+  run_in_turn(arrival, time_for_tables(lengths_of(arrival, sequences), times, description_), change);
+}
+
+void Admission::await_turn(Arrival& arrival, std::span<const uint32_t> lengths, uint64_t times) {
+  run_in_turn(arrival, time_for_tables(lengths, times, description_), [] {});
+}
+
+void Admission::run_in_turn(Arrival& arrival, std::chrono::nanoseconds time, const std::function<void()>& change) {
   const auto on_wait = [&] { accepted(tend(arrival)); };
-  fair_queue_.take(arrival.handle, time_for_tables(lengths, times, description_), std::cref(on_wait), [&] {
+  fair_queue_.take(arrival.handle, time, std::cref(on_wait), [&] {
     change();
     return std::optional<uint64_t>();
   });
@@ -112,6 +119,8 @@ SubmittedStep Admission::submit_work(Arrival& arrival, const Cost& cost, uint64_
   }
   MemoryBudget::Share share = make_room(arrival, cost.bytes);
 
+  // The check is what waits for copies between the tiers, while others can still have their turns.
+  if (description_.cache.host_bytes > 0) check_once();
   if (arrival.bytes >= kSlowBytes && arrival.caller.is_gone()) throw Abandoned();
   const auto on_wait = [&] {
     check_once();
@@ -127,6 +136,15 @@ const Outputs& Admission::finish(SubmittedStep& step) const {
   const Outputs& outputs = step.pending.wait();
   metrics_.observe(step.arrived, step.pending.times());
   return outputs;
+}
+
+void Admission::drain() {
+  is_draining_ = true;
+  engine_.drain();
+}
+
+void Admission::require_serving() const {
+  if (is_draining_) throw Refused(refuse(Reason::kDraining, "the daemon is shutting down, and takes no new work"));
 }
 
 void Admission::require_fits(const char* what, uint64_t bytes) const {

@@ -2,6 +2,7 @@
 // All of these throw Refused or Abandoned.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 
@@ -64,6 +65,12 @@ class Admission {
   // Calls `change`, which copies or frees the sequences' page tables that many times, when it is its turn.
   void take_turn(Arrival& arrival, std::span<const SequenceId> sequences, uint64_t times,
                  const std::function<void()>& change);
+  // The same for a call that may wait for pages to be copied, and so must not keep its turn while it runs.
+  void await_turn(Arrival& arrival, std::span<const uint32_t> lengths, uint64_t times = 1);
+  // In layer 0.
+  std::vector<uint32_t> lengths_of(const Arrival& arrival, std::span<const SequenceId> sequences) const {
+    return engine_.lengths(arrival.handle, 0, sequences);
+  }
   // Waits for a step's results, and records its times. Throws EngineError.
   const Outputs& finish(SubmittedStep& step) const;
 
@@ -72,10 +79,15 @@ class Admission {
   }
   void require_fits(const char* what, uint64_t bytes) const;
 
+  // Drains the engine. The second is for calls that the engine would still take.
+  void drain();
+  void require_serving() const;
+
  private:
   void make_room_to_parse(Arrival& arrival, const Prescanned& prescanned);
   void wait_for_room(Arrival& arrival, uint64_t bytes, uint64_t waiting_bytes);
   Result<uint32_t> tend(Arrival& arrival);
+  void run_in_turn(Arrival& arrival, std::chrono::nanoseconds time, const std::function<void()>& change);
   SubmittedStep submit_work(Arrival& arrival, const Cost& cost, uint64_t reply_bytes, const auto& work, auto call,
                             auto start);
 
@@ -85,6 +97,7 @@ class Admission {
   Metrics& metrics_;
   MemoryBudget budget_;
   FairQueue fair_queue_;
+  std::atomic<bool> is_draining_ = false;
 };
 
 }  // namespace attnd::server

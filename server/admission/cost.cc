@@ -70,16 +70,22 @@ Cost cost_of(const Step& step, const Description& engine) {
   }
   if (step.q || step.k) amounts.add(outputs_of(step, cache), !step.destinations);
 
-  const double window = step.options.window == 0 ? UINT32_MAX : step.options.window;
+  const LayerConfig layer = cache.layer(std::min(step.layer, cache.layers - 1));
+  const double stored_dims = layer.head_dim + (layer.latent ? 0 : layer.v_dim);
+  double window = UINT32_MAX;
+  for (const uint32_t limit : {step.options.window, layer.window, layer.chunk}) {
+    if (limit != 0) window = std::min<double>(window, limit);
+  }
   for (const Row& row : step.rows) {
     if (row.tokens == 0) continue;
     const double tokens = row.tokens;
     const double earlier = step.q ? std::min<double>(row.position, window) : 0;
-    amounts.items += cache.kv_heads;
+    amounts.items += layer.kv_heads;
     amounts.pages += (earlier + tokens) / cache.page_size + 2;
     if (!step.q) continue;
-    amounts.cache_bytes += (earlier + tokens) * 2 * cache.kv_heads * cache.head_dim * size_of(cache.dtype);
-    amounts.flops += 4 * tokens * std::min(earlier + tokens / 2, window) * step.q->shape[1] * cache.head_dim;
+    amounts.cache_bytes += (earlier + tokens) * layer.kv_heads * stored_dims * size_of(cache.dtype);
+    amounts.flops +=
+        2 * tokens * std::min(earlier + tokens / 2, window) * step.q->shape[1] * (layer.head_dim + layer.v_dim);
   }
   return amounts.cost(engine);
 }
@@ -94,7 +100,8 @@ std::chrono::nanoseconds time_for_tables(std::span<const uint32_t> lengths, uint
   double time = 0;
   for (const double length : lengths)
     time += kNanosecondsForTable + kNanosecondsForEntry * length / engine.cache.page_size;
-  return std::chrono::nanoseconds(static_cast<int64_t>(std::min(time * static_cast<double>(times), kMostNanoseconds)));
+  time *= static_cast<double>(times) * static_cast<double>(std::max<size_t>(engine.groups.size(), 1));
+  return std::chrono::nanoseconds(static_cast<int64_t>(std::min(time, kMostNanoseconds)));
 }
 
 }  // namespace attnd::server

@@ -17,7 +17,7 @@ struct Cost {
 Cost cost_of(const Step& step, const Description& engine);
 Cost cost_of(const CacheRead& read, const Description& engine);
 
-// For which a fork or a release holds up other calls, if it handles that many tables of each of these lengths.
+// For which a fork or the like holds up other calls, if it handles that many sequences of each of these lengths.
 std::chrono::nanoseconds time_for_tables(std::span<const uint32_t> lengths, uint64_t times, const Description& engine);
 
 }  // namespace attnd::server

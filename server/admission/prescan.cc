@@ -49,8 +49,8 @@ void require_at_most(const char* what, uint64_t count, uint64_t most, const char
                        limit_name, limit));
 }
 
-// No message of a request contains itself, or a repeated message other than rows. Its only lists of 64 bits are of ids,
-// and the only field 1 that is a fixed64 is the handle.
+// No message of a request contains itself, or a repeated message other than rows and paths, which count as rows. Its
+// only lists of 64 bits are of ids, and the only field 1 that is a fixed64 is the handle.
 class Prescan {
  public:
   Prescan(pb::io::CodedInputStream& bytes, const Limits& limits) : bytes_(bytes), limits_(limits) {}
@@ -128,7 +128,7 @@ class Prescan {
       return require_at_most("ids", ids_ += more, limits_.sequences + kSpareValues, "sequences", limits_.sequences);
     }
     require_at_most("pages and other values", values_ += more,
-                    limits_.table_entries + rows_ * kFieldsInRow + kSpareValues, "table_entries",
+                    limits_.table_entries + limits_.tokens + rows_ * kFieldsInRow + kSpareValues, "table_entries",
                     limits_.table_entries);
   }
 

@@ -35,6 +35,8 @@ Row to_row(const v1::Row& from) {
   if (from.has_page_table()) row.page_table = {from.page_table().keep(), span_of(from.page_table().pages())};
   if (from.has_rope_position()) row.rope_position = from.rope_position();
   row.at_end = from.at_end();
+  row.parents = span_of(from.parents());
+  row.skips = from.skips();
   return row;
 }
 
@@ -59,6 +61,21 @@ v1::Lineage to_message(const Lineage& lineage) {
   message.set_id(lineage.id);
   message.set_changes(lineage.changes);
   if (lineage.copied_at) message.set_copied_at(*lineage.copied_at);
+  return message;
+}
+
+v1::LayerGroup to_message(const GroupInfo& group) {
+  v1::LayerGroup message;
+  message.mutable_layers()->Assign(group.layers.begin(), group.layers.end());
+  message.set_kv_heads(group.shape.kv_heads);
+  message.set_head_dim(group.shape.head_dim);
+  message.set_v_dim(group.shape.v_dim);
+  message.set_window(group.shape.window);
+  message.set_chunk(group.shape.chunk);
+  message.set_latent(group.shape.latent);
+  message.set_page_bytes(group.page_bytes);
+  message.set_used_pages(group.used_pages);
+  message.set_free_pages(group.free_pages);
   return message;
 }
 
@@ -176,6 +193,20 @@ Truncation to_truncation(const v1::TruncateRequest& request) {
   return {request.layer(), span_of(request.sequences()), span_of(request.lengths())};
 }
 
+std::vector<KeptPath> to_paths(const v1::KeepPathsRequest& request) {
+  std::vector<KeptPath> paths;
+  paths.reserve(request.paths_size());
+  for (const v1::KeptPath& path : request.paths())
+    paths.push_back({path.sequence(), path.position(), span_of(path.tokens())});
+  return paths;
+}
+
+std::span<const PageKey> to_keys(const std::string& keys) {
+  if (keys.size() % sizeof(PageKey) != 0)
+    throw Refused(malformed("keys has {} bytes, but must have {} for each page", keys.size(), sizeof(PageKey)));
+  return {reinterpret_cast<const PageKey*>(keys.data()), keys.size() / sizeof(PageKey)};
+}
+
 uint64_t request_bytes(const v1::AppendAttendRequest& outline, const Step& step) {
   constexpr uint64_t kHandleAndLengths = 64;
   const uint64_t sent = outline.q().data().size() + outline.k().data().size() + outline.v().data().size();
@@ -196,6 +227,8 @@ v1::DescribeResponse to_reply(const Description& description) {
   reply.set_batch_invariant(description.batch_invariant);
   reply.set_packed(description.cache.packed);
   reply.set_cache_bytes(description.cache.bytes);
+  reply.set_host_cache_bytes(description.cache.host_bytes);
+  for (const GroupInfo& group : description.groups) *reply.add_groups() = to_message(group);
 
   v1::Cache& cache = *reply.mutable_cache();
   cache.set_layers(description.cache.layers);
@@ -225,6 +258,9 @@ v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences) {
     sequence.set_id(info.id);
     sequence.mutable_lengths()->Assign(info.lengths.begin(), info.lengths.end());
     sequence.set_pages(info.pages);
+    sequence.mutable_firsts()->Assign(info.firsts.begin(), info.firsts.end());
+    sequence.set_swapped(info.swapped);
+    sequence.set_idle_milliseconds(info.idle.count());
     *sequence.mutable_lineage() = to_message(info.lineage);
     for (const CacheScales& scales : info.scales) {
       v1::CacheScales& layer = *sequence.add_scales();
@@ -246,6 +282,7 @@ v1::ListNamesResponse to_reply(const std::vector<NameInfo>& names) {
     name.set_pages(info.pages);
     name.set_tag(info.tag);
     name.set_detached(info.detached);
+    name.set_idle_milliseconds(info.idle.count());
     *name.mutable_lineage() = to_message(info.lineage);
   }
   return reply;
@@ -255,6 +292,21 @@ v1::RecoverResponse to_reply(const std::vector<Verdict>& verdicts) {
   v1::RecoverResponse reply;
   for (const auto& [call, accepted] : verdicts) accepted ? reply.add_accepted(call) : reply.add_refused(call);
   return reply;
+}
+
+v1::Contents to_reply(const Contents& contents) {
+  v1::Contents reply;
+  reply.set_names(contents.names);
+  reply.set_sequences(contents.sequences);
+  reply.set_published_pages(contents.published_pages);
+  reply.set_bytes(contents.bytes);
+  return reply;
+}
+
+grpc::ByteBuffer serialize_saved_bytes(std::span<const std::byte> bytes) {
+  const std::array slices = {grpc::Slice(field_prefix(v1::SaveResponse::kDataFieldNumber, bytes.size())),
+                             grpc::Slice(bytes.data(), bytes.size())};
+  return {slices.data(), slices.size()};
 }
 
 grpc::ByteBuffer serialize_step_reply(const Outputs& outputs, const Owner& owner) {

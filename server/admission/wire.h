@@ -37,6 +37,9 @@ Step to_step(const v1::AppendAttendRequest& request, std::vector<Row>& rows,
 CacheRead to_cache_read(const v1::ReadCacheRequest& request);
 Lineage to_lineage(const v1::Lineage& lineage);
 Truncation to_truncation(const v1::TruncateRequest& request);
+// These two point into their arguments. The second refuses bytes that are not whole keys.
+std::vector<KeptPath> to_paths(const v1::KeepPathsRequest& request);
+std::span<const PageKey> to_keys(const std::string& keys);
 // At least the size on the wire of a well-formed step, once `outline` has its handle, its number and its tensors' data.
 uint64_t request_bytes(const v1::AppendAttendRequest& outline, const Step& step);
 
@@ -48,6 +51,9 @@ v1::DescribeResponse to_reply(const Description& description);
 v1::ListSequencesResponse to_reply(const std::vector<SequenceInfo>& sequences);
 v1::ListNamesResponse to_reply(const std::vector<NameInfo>& names);
 v1::RecoverResponse to_reply(const std::vector<Verdict>& verdicts);
+v1::Contents to_reply(const Contents& contents);
+// A SaveResponse, with a copy of the bytes.
+grpc::ByteBuffer serialize_saved_bytes(std::span<const std::byte> bytes);
 
 // An AppendAttendResponse and a ReadCacheResponse, whose tensors stay in the engine's memory.
 grpc::ByteBuffer serialize_step_reply(const Outputs& outputs, const Owner& owner);

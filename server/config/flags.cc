@@ -42,6 +42,7 @@ const Quantity kSize = {"SIZE",
 const Quantity kTime = {"TIME", "a time such as 50ms or 2s", {{"us", 1e3}, {"ms", 1e6}, {"s", 1e9}, {"m", 60e9}}};
 
 constexpr uint64_t kDayNanoseconds = nanoseconds(std::chrono::hours(24)).count();
+constexpr uint32_t kLongestPattern = 4096;
 constexpr uint64_t kLargestExact = uint64_t{1} << 53;  // of the whole numbers that a double holds
 
 // In bytes or nanoseconds, where it has a unit. Zero needs none.
@@ -74,6 +75,11 @@ class Group {
   template <typename T>
   CLI::Option* word(const std::string& flag, const std::string& type, T& to, const std::string& help) {
     return text(flag, type, help, [&to](const std::string& value) { to = value; });
+  }
+
+  CLI::Option* list(const std::string& flag, const std::string& type, std::vector<std::string>& to,
+                    const std::string& help) {
+    return app_.add_option(flag, to, help)->type_name(type)->group(name_)->take_all()->allow_extra_args(false);
   }
 
   CLI::Option* toggle(const std::string& flag, bool& to, const std::string& help) {
@@ -176,11 +182,56 @@ void add_backend_flags(Group group, EngineConfig& engine) {
   group.time("--stall-timeout", engine.stall_timeout, "Exit if the backend is this late with an answer (default 10s)");
 }
 
-void add_cache_flags(Group group, CacheConfig& cache, std::optional<std::string>& model, ModelShape& shape) {
-  group.word("--model", "FILE", model, "A Hugging Face config.json; sets those of the next three that are not given");
+// Adds the layers of one --layer. What it does not give is as in `layer`.
+void add_layers(std::vector<LayerConfig>& layers, const std::string& text, LayerConfig layer) {
+  uint32_t count = 1;
+  const std::map<std::string, uint32_t*> numbers = {{"kv_heads", &layer.kv_heads}, {"head_dim", &layer.head_dim},
+                                                    {"v_dim", &layer.v_dim},       {"window", &layer.window},
+                                                    {"chunk", &layer.chunk},       {"count", &count}};
+  for (const std::string& part : CLI::detail::split(text, ',')) {
+    const size_t equals = part.find('=');
+    const std::string key = part.substr(0, equals);
+    if (part == "latent") {
+      layer.latent = true;
+    } else if (equals != std::string::npos && numbers.contains(key)) {
+      *numbers.at(key) =
+          parse("--layer's " + key, part.substr(equals + 1), kCount, key == "window" || key == "chunk" ? 0 : 1,
+                key == "count" ? kLongestPattern : UINT32_MAX);
+    } else {
+      throw std::runtime_error(fmt::format(
+          "--layer has {}, but takes only kv_heads=N, head_dim=N, v_dim=N, window=N, chunk=N, latent and count=N",
+          quote(part)));
+    }
+  }
+  layers.insert(layers.end(), count, layer);
+}
+
+// The pattern repeats up to `count`.
+std::vector<LayerConfig> layers_of(const std::vector<std::string>& pattern, std::optional<uint32_t> count,
+                                   const CacheConfig& cache) {
+  std::vector<LayerConfig> layers;
+  for (const std::string& text : pattern) add_layers(layers, text, {cache.kv_heads, cache.head_dim});
+  const size_t period = layers.size();
+  if (count && (*count < period || *count > kLongestPattern)) {
+    throw std::runtime_error(fmt::format("--layers is {}, but must be from the {} that --layer gives to {}", *count,
+                                         period, kLongestPattern));
+  }
+  while (layers.size() < count.value_or(0)) layers.push_back(layers[layers.size() - period]);
+  return layers;
+}
+
+void add_cache_flags(Group group, CacheConfig& cache, std::optional<std::string>& model, ModelShape& shape,
+                     std::vector<std::string>& pattern) {
+  CLI::Option* model_flag = group.word("--model", "FILE", model,
+                                       "A Hugging Face config.json; sets those of the next three that are not given");
   group.number("--layers", shape.layers, fmt::format("Layers (default {})", cache.layers));
   group.number("--kv-heads", shape.kv_heads, fmt::format("K/V heads (default {})", cache.kv_heads));
-  group.number("--head-dim", shape.head_dim, fmt::format("A multiple of 4 up to 256 (default {})", cache.head_dim));
+  group.number("--head-dim", shape.head_dim, fmt::format("A multiple of 4 up to 512 (default {})", cache.head_dim));
+  group
+      .list("--layer", "SHAPE", pattern,
+            "For layers that differ, one for each run of them; the runs repeat up to --layers. "
+            "Any of kv_heads=N,head_dim=N,v_dim=N,window=N,chunk=N,latent,count=N")
+      ->excludes(model_flag);
   group.choice("--kv-dtype", cache.dtype, {{"bf16", DType::kBF16}, {"f16", DType::kF16}, {"fp8", DType::kFP8}},
                "How keys and values are stored (default bf16)");
   group.choice("--pack", cache.packed, {{"on", true}, {"off", false}},
@@ -191,6 +242,8 @@ void add_cache_flags(Group group, CacheConfig& cache, std::optional<std::string>
       .number("--cache-size", cache.bytes, "Or in bytes (default: 90% of the GPU's free memory; 1GiB on the CPU)", 1,
               kLargestExact, kSize)
       ->excludes(pages);
+  group.number("--host-cache-size", cache.host_bytes,
+               "Host memory for evicted prefixes and swapped sequences (default 0)", 0, kLargestExact, kSize);
   group.number("--scheduler-pages", cache.scheduler_pages, "Pages that schedulers allocate themselves (default 0)", 0);
 }
 
@@ -219,6 +272,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
   CacheConfig& cache = flags.engine.cache;
   std::optional<std::string> model;
   ModelShape shape;
+  std::vector<std::string> pattern;
 
   CLI::App app("Holds a paged K/V cache, and serves attention over it through gRPC.", "attnd");
   app.set_version_flag("--version", std::string("attnd ") + version());
@@ -226,7 +280,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
   add_daemon_flags({app, "Daemon"}, flags);
   add_access_flags({app, "Access"}, flags.access);
   add_backend_flags({app, "Backend"}, flags.engine);
-  add_cache_flags({app, "Cache"}, cache, model, shape);
+  add_cache_flags({app, "Cache"}, cache, model, shape, pattern);
   add_limit_flags({app, "Limits"}, flags.engine.limits);
   add_load_flags({app, "Load"}, flags.load);
   add_test_flags({app, ""}, flags.engine.test_hooks);  // a group without a name is hidden
@@ -243,6 +297,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
   cache.layers = shape.layers.value_or(cache.layers);
   cache.kv_heads = shape.kv_heads.value_or(cache.kv_heads);
   cache.head_dim = shape.head_dim.value_or(cache.head_dim);
+  if (!pattern.empty()) cache.by_layer = layers_of(pattern, shape.layers, cache);
   return flags;
 } catch (const std::runtime_error& error) {
   throw BadFlag(error.what());

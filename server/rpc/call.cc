@@ -18,6 +18,13 @@ bool Call::read(grpc::ByteBuffer& request) {
   return has_come;
 }
 
+grpc::ByteBuffer Call::read_first() {
+  grpc::ByteBuffer request;
+  if (read(request)) return request;
+  if (is_gone()) throw Abandoned();
+  throw Refused(malformed("the call has no request, but must have one"));
+}
+
 bool Call::write(const grpc::ByteBuffer& reply) {
   start_timing(reply);
   const bool written = stream_->Write(reply);

@@ -28,6 +28,8 @@ class Call final : public Caller {
  public:
   // False once the client has finished or gone.
   bool read(grpc::ByteBuffer& request);
+  // Throws Abandoned or Refused if there is none.
+  grpc::ByteBuffer read_first();
   // Returns when the client has room for all of it. False if it has gone.
   bool write(const grpc::ByteBuffer& reply);
   // Returns at once. The reply goes with the status.

@@ -20,7 +20,7 @@ std::string path_of(const char* method) { return std::string("/attnd.v1.Attentio
 
 }  // namespace
 
-Service::Service(Admission& admission, Calls& calls, const Health& health)
+Service::Service(Admission& admission, Calls& calls, Transfers& transfers, const Health& health)
     : admission_(admission), engine_(admission.engine()), calls_(calls) {
   add_unary("Describe", &Service::describe);
   add_unary("Open", &Service::open);
@@ -36,11 +36,18 @@ Service::Service(Admission& admission, Calls& calls, const Health& health)
   add_unary("ReadCache", &Service::read_cache);
   add_unary("ListSequences", &Service::list_sequences);
   add_unary("Truncate", &Service::truncate);
+  add_unary("KeepPaths", &Service::keep_paths);
+  add_unary("Publish", &Service::publish);
+  add_unary("Adopt", &Service::adopt);
+  add_unary("SwapOut", &Service::swap_out);
   add_unary("Reserve", &Service::reserve);
   add_unary("Rename", &Service::rename);
   add_unary("Import", &Service::import);
   add_unary("ListNames", &Service::list_names);
   add_unary("ReadMetrics", &Service::read_metrics);
+  add_unary("DropPrefixes", &Service::drop_prefixes);
+  add(path_of("Save"), std::bind_front(&Transfers::save, &transfers));
+  add(path_of("Restore"), std::bind_front(&Transfers::restore, &transfers));
 
   add("/grpc.health.v1.Health/Check", std::bind_front(&Health::check, &health), Calls::Kind::kProbe);
   add("/grpc.health.v1.Health/Watch", std::bind_front(&Health::watch, &health), Calls::Kind::kProbe);
@@ -56,9 +63,8 @@ void Service::add(std::string path, Calls::Serve serve, Calls::Kind kind) {
 
 void Service::add_unary(const char* method, std::function<ByteBuffer(Call&, ByteBuffer&)> handler) {
   add(path_of(method), [handler = std::move(handler)](Call& call) {
-    if (ByteBuffer request; call.read(request)) return call.write_last(handler(call, request));
-    if (call.is_gone()) throw Abandoned();
-    throw Refused(malformed("the call has no request, but must have one"));
+    ByteBuffer request = call.read_first();
+    call.write_last(handler(call, request));
   });
 }
 
@@ -110,8 +116,13 @@ ByteBuffer Service::recover(Arrival& /*arrival*/, const v1::RecoverRequest& requ
 ByteBuffer Service::fork(Arrival& arrival, const v1::ForkRequest& request) {
   const auto length = request.has_length() ? std::optional(request.length()) : std::nullopt;
   const SequenceId source = request.source();
-  admission_.take_turn(arrival, {&source, 1}, request.targets_size(),
-                       [&] { accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length)); });
+  const auto fork = [&] { accepted(engine_.fork(call_of(request), source, span_of(request.targets()), length)); };
+  if (admission_.description().cache.host_bytes == 0) {
+    admission_.take_turn(arrival, {&source, 1}, request.targets_size(), fork);
+  } else {
+    admission_.await_turn(arrival, admission_.lengths_of(arrival, {&source, 1}), request.targets_size());
+    fork();
+  }
   return serialize(v1::ForkResponse());
 }
 
@@ -132,7 +143,7 @@ ByteBuffer Service::read_cache(Arrival& arrival, const v1::ReadCacheRequest& req
 ByteBuffer Service::list_sequences(Arrival& arrival, const v1::ListSequencesRequest& request) {
   if (request.handle() != 0 && !request.name().empty()) throw Refused(malformed("name is set, but so is handle"));
   const CacheConfig& cache = admission_.description().cache;
-  const uint64_t bytes_each = 3 * (160 + cache.layers * uint64_t{cache.dtype == DType::kFP8 ? 32U : 4U});
+  const uint64_t bytes_each = 3 * (200 + cache.layers * uint64_t{cache.dtype == DType::kFP8 ? 36U : 8U});
   const std::span<const SequenceId> only = span_of(request.sequences());
   const uint64_t count = std::min(engine_.statistics().sequences, only.empty() ? UINT64_MAX : only.size());
   const auto share = std::make_shared<MemoryBudget::Share>(admission_.make_room(arrival, count * bytes_each));
@@ -147,6 +158,54 @@ ByteBuffer Service::list_sequences(Arrival& arrival, const v1::ListSequencesRequ
 ByteBuffer Service::truncate(Arrival& /*arrival*/, const v1::TruncateRequest& request) {
   v1::TruncateResponse reply;
   reply.set_free_pages(accepted(engine_.truncate(call_of(request), to_truncation(request))));
+  return serialize(reply);
+}
+
+ByteBuffer Service::keep_paths(Arrival& arrival, const v1::KeepPathsRequest& request) {
+  const std::vector<KeptPath> paths = to_paths(request);
+  std::vector<uint32_t> tokens(paths.size());
+  std::ranges::transform(paths, tokens.begin(), [](const KeptPath& path) { return path.tokens.size(); });
+  admission_.await_turn(arrival, tokens);
+  v1::KeepPathsResponse reply;
+  reply.set_free_pages(accepted(engine_.keep_paths(call_of(request), paths)));
+  return serialize(reply);
+}
+
+std::span<const PageKey> Service::admit_keys(Arrival& arrival, const std::string& bytes) {
+  const std::span<const PageKey> keys = to_keys(bytes);
+  const Description& engine = admission_.description();
+  const uint32_t tokens = std::min<uint64_t>(keys.size() * engine.cache.page_size, engine.limits.context);
+  admission_.await_turn(arrival, {&tokens, 1});
+  return keys;
+}
+
+ByteBuffer Service::publish(Arrival& arrival, const v1::PublishRequest& request) {
+  const std::span<const PageKey> keys = admit_keys(arrival, request.keys());
+  v1::PublishResponse reply;
+  reply.set_tokens(accepted(engine_.publish(call_of(request), request.sequence(), keys)));
+  return serialize(reply);
+}
+
+ByteBuffer Service::adopt(Arrival& arrival, const v1::AdoptRequest& request) {
+  const std::span<const PageKey> keys = admit_keys(arrival, request.keys());
+  v1::AdoptResponse reply;
+  reply.set_tokens(accepted(engine_.adopt(call_of(request), request.sequence(), keys)));
+  return serialize(reply);
+}
+
+ByteBuffer Service::swap_out(Arrival& arrival, const v1::SwapOutRequest& request) {
+  const std::span<const SequenceId> sequences = span_of(request.sequences());
+  admission_.await_turn(arrival, admission_.lengths_of(arrival, sequences));
+  v1::SwapOutResponse reply;
+  reply.set_free_pages(accepted(engine_.swap_out(call_of(request), sequences)));
+  return serialize(reply);
+}
+
+ByteBuffer Service::drop_prefixes(Arrival& /*arrival*/, const v1::DropPrefixesRequest& /*request*/) {
+  admission_.require_serving();
+  v1::DropPrefixesResponse reply;
+  reply.set_pages(engine_.drop_prefixes());
+  spdlog::info("dropped the prefix cache for a client: {} pages", reply.pages());
   return serialize(reply);
 }
 

@@ -11,6 +11,7 @@
 #include "attnd/server/admission/admission.h"
 #include "attnd/server/rpc/call.h"
 #include "attnd/server/rpc/standard.h"
+#include "attnd/server/rpc/transfers.h"
 
 namespace attnd::server {
 
@@ -18,7 +19,7 @@ namespace attnd::server {
 // parse gets the contract's refusal, and a reply's tensors are not first copied into a message.
 class Service : public grpc::Service {
  public:
-  Service(Admission& admission, Calls& calls, const Health& health);
+  Service(Admission& admission, Calls& calls, Transfers& transfers, const Health& health);
 
  private:
   void add(std::string path, Calls::Serve serve, Calls::Kind kind = Calls::Kind::kOrdinary);
@@ -37,11 +38,19 @@ class Service : public grpc::Service {
   grpc::ByteBuffer read_cache(Arrival& arrival, const v1::ReadCacheRequest& request);
   grpc::ByteBuffer list_sequences(Arrival& arrival, const v1::ListSequencesRequest& request);
   grpc::ByteBuffer truncate(Arrival& arrival, const v1::TruncateRequest& request);
+  grpc::ByteBuffer keep_paths(Arrival& arrival, const v1::KeepPathsRequest& request);
+  grpc::ByteBuffer publish(Arrival& arrival, const v1::PublishRequest& request);
+  grpc::ByteBuffer adopt(Arrival& arrival, const v1::AdoptRequest& request);
+  grpc::ByteBuffer swap_out(Arrival& arrival, const v1::SwapOutRequest& request);
+  grpc::ByteBuffer drop_prefixes(Arrival& arrival, const v1::DropPrefixesRequest& request);
   grpc::ByteBuffer reserve(Arrival& arrival, const v1::ReserveRequest& request);
   grpc::ByteBuffer rename(Arrival& arrival, const v1::RenameRequest& request);
   grpc::ByteBuffer import(Arrival& arrival, const v1::ImportRequest& request);
   grpc::ByteBuffer list_names(Arrival& arrival, const v1::ListNamesRequest& request);
   grpc::ByteBuffer read_metrics(Arrival& arrival, const v1::ReadMetricsRequest& request);
+
+  // Waits for the turn of a call that looks up the keys.
+  std::span<const PageKey> admit_keys(Arrival& arrival, const std::string& bytes);
 
   Admission& admission_;
   Engine& engine_;

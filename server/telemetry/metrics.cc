@@ -21,7 +21,8 @@ constexpr struct {
     {"unread-reply", spdlog::level::warn, "cancelled a call whose client does not read, since memory is short"},
     {"connection-over-limit", spdlog::level::debug, "closed a connection past --max-connections"},
     {"stuck-connection", spdlog::level::warn, "closed a connection that took no bytes for --peer-timeout"},
-    {"upload-over-limit", spdlog::level::warn, "cancelled an upload past --max-arriving-bytes"}};
+    {"upload-over-limit", spdlog::level::warn, "cancelled an upload past --max-arriving-bytes"},
+    {"slow-transfer", spdlog::level::warn, "cancelled a save or a restore whose client did not keep up"}};
 
 prometheus::Histogram& add_histogram(prometheus::Registry& registry, const char* name, const char* help,
                                      const std::vector<double>& bounds) {
@@ -102,7 +103,22 @@ std::vector<prometheus::MetricFamily> Metrics::Collect() const {
   gauge("attnd_sequences", "Sequences of all names.", now.sequences);
   gauge("attnd_table_entries", "Entries in all page tables.", now.table_entries);
 
+  const StorageStatistics& storage = now.storage;
+  counter("attnd_prefix_sought_tokens_total", "Tokens that Adopt had keys for.", storage.sought_tokens);
+  counter("attnd_prefix_adopted_tokens_total", "Those of them that it found.", storage.adopted_tokens);
+  counter("attnd_prefix_spilled_pages_total", "Published pages evicted to the host tier.", storage.spilled_pages);
+  counter("attnd_prefix_dropped_pages_total", "Published pages evicted altogether.", storage.dropped_pages);
+  counter("attnd_swap_out_bytes_total", "Bytes copied to the host tier.", storage.bytes_to_host);
+  counter("attnd_swap_in_bytes_total", "Bytes copied back from it.", storage.bytes_from_host);
+  gauge("attnd_prefix_pages", "Published pages, in either tier.", storage.published_pages);
+
   const Description description = engine_.describe();
+  gauge("attnd_pool_bytes", "The size of the pool.", description.cache.bytes);
+  gauge("attnd_pool_used_bytes", "Of the pool, what sequences hold.", storage.used_bytes);
+  gauge("attnd_pool_cached_bytes", "Of the pool, what only the prefix cache holds.", storage.cached_bytes);
+  gauge("attnd_host_bytes", "The size of the host tier.", description.cache.host_bytes);
+  gauge("attnd_host_used_bytes", "Of the host tier, what sequences hold.", storage.host_used_bytes);
+  gauge("attnd_host_cached_bytes", "Of the host tier, what only the prefix cache holds.", storage.host_cached_bytes);
   const uint32_t pages = description.cache.pages - description.cache.scheduler_pages;
   gauge("attnd_pages", "Pages that the daemon allocates.", pages);
   gauge("attnd_pages_in_use", "Those of them that a sequence holds.", pages - description.free_pages);

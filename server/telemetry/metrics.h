@@ -18,7 +18,14 @@
 namespace attnd::server {
 
 // The ways in which the daemon gives up on a client without a refusal.
-enum class Drop : uint8_t { kAbandonedCall, kUnreadReply, kConnectionOverLimit, kStuckConnection, kUploadOverLimit };
+enum class Drop : uint8_t {
+  kAbandonedCall,
+  kUnreadReply,
+  kConnectionOverLimit,
+  kStuckConnection,
+  kUploadOverLimit,
+  kSlowTransfer
+};
 
 class Metrics : public prometheus::Collectable {
  public:

@@ -44,6 +44,8 @@ class Engine(_Calls):
 class Sequence:
     id: int
     lengths: list[int]
+    firsts: list[int]
+    swapped: bool
     pages: int
     copied_at: int
     def is_superseded_by(self, other: Sequence, /) -> bool: ...

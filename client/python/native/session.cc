@@ -58,6 +58,7 @@ client::Step to_request(const Step& step, bool with_data = true) {
     v1::Row& to =
         client::add_row(request, row.sequence, row.at_end ? std::nullopt : std::optional(row.position), row.tokens);
     to.set_rewind(row.rewind);
+    to.mutable_parents()->Assign(row.parents.begin(), row.parents.end());
     if (row.rope_position) to.set_rope_position(*row.rope_position);
     if (!row.page_table) continue;
     to.mutable_page_table()->set_keep(row.page_table->keep);
@@ -114,6 +115,12 @@ class EarlyOutputs {
   nb::object outputs_;
 };
 
+// Of the step's results, if it is well formed. A `v_dim` of 0 stands for that of q.
+Outputs shapes_of(Step step, uint32_t v_dim) {
+  step.layer = 0;
+  return outputs_of(step, {.head_dim = v_dim != 0 || !step.q ? v_dim : step.q->shape[2]});
+}
+
 // Returns its `attnd.Outputs`. A small step is sent under the GIL, which is then given up only once.
 nb::object run_step(const Session& session, nb::handle from) {
   constexpr uint64_t kSmallBytes = 64 << 10;
@@ -124,34 +131,64 @@ nb::object run_step(const Session& session, nb::handle from) {
   const auto is_small = [](const auto& tensor) {
     return !tensor || (bytes_of(tensor) > 0 && bytes_of(tensor) <= kSmallBytes);
   };
-  if (!is_on_host || !is_small(step.q) || !is_small(step.k) || !is_small(step.v)) {
+  if (!is_on_host || (!step.q && !step.k) || !is_small(step.q) || !is_small(step.k) || !is_small(step.v)) {
     return from.attr("outputs")(to_tuple(without_gil([&] { return session.step(to_request(step)); })));
   }
   std::optional<EarlyOutputs> outputs;
   std::optional<WithoutGil> released;
   const client::Reply reply = session.step(to_request(step), [&] {
-    outputs.emplace(from,
-                    outputs_of(step, {.layers = step.layer + 1, .head_dim = (step.q ? step.q : step.k)->shape[2]}));
+    outputs.emplace(from, shapes_of(step, nb::cast<uint32_t>(from.attr("v_dim"))));
     released.emplace();
   });
   released.reset();
   return outputs->filled_from(reply);
 }
 
+std::vector<uint32_t> list_of(const google::protobuf::RepeatedField<uint32_t>& values) {
+  return {values.begin(), values.end()};
+}
+
 nb::tuple to_tuple(const v1::DescribeResponse& daemon) {
   const v1::Cache& cache = daemon.cache();
   const v1::Limits& limits = daemon.limits();
+  nb::list groups;
+  for (const v1::LayerGroup& group : daemon.groups()) {
+    groups.append(nb::make_tuple(nb::make_tuple(group.kv_heads(), group.head_dim(), group.v_dim(), group.window(),
+                                                group.chunk(), group.latent()),
+                                 list_of(group.layers()), group.page_bytes(), group.used_pages(), group.free_pages()));
+  }
   return nb::make_tuple(
       daemon.version(), daemon.backend(), daemon.device(),
       nb::make_tuple(cache.layers(), cache.kv_heads(), cache.head_dim(), client::name_of(cache.dtype()),
                      cache.page_size(), cache.pages(), cache.scheduler_pages(), cache.free_pages()),
       nb::make_tuple(limits.rows(), limits.tokens(), limits.q_heads(), limits.context(), limits.sequences(),
                      limits.message_bytes()),
-      daemon.batch_invariant(), nb::list(), daemon.host_cache_bytes());
+      daemon.batch_invariant(), groups, daemon.host_cache_bytes());
 }
 
-std::vector<uint32_t> lengths_of(const v1::Sequence& sequence) {
-  return {sequence.lengths().begin(), sequence.lengths().end()};
+uint32_t keep_paths(const Session& session,
+                    const std::vector<std::tuple<uint64_t, uint32_t, std::vector<uint32_t>>>& from) {
+  std::vector<v1::KeptPath> paths;
+  for (const auto& [sequence, position, tokens] : from) {
+    v1::KeptPath& path = paths.emplace_back();
+    path.set_sequence(sequence);
+    path.set_position(position);
+    path.mutable_tokens()->Assign(tokens.begin(), tokens.end());
+  }
+  return session.keep_paths(paths);
+}
+
+template <auto Method>
+uint32_t with_keys(const Session& session, uint64_t sequence, const nb::bytes& keys) {
+  const std::string_view bytes(keys.c_str(), keys.size());
+  return without_gil([&] { return (session.*Method)(sequence, bytes); });
+}
+
+template <auto Method>
+nb::tuple with_file(const Session& session, const nb::bytes& name) {
+  const std::filesystem::path path = name.c_str();
+  const v1::Contents contents = without_gil([&] { return (session.*Method)(path); });
+  return nb::make_tuple(contents.names(), contents.sequences(), contents.published_pages(), contents.bytes());
 }
 
 nb::tuple read(const Session& session, nb::handle from) {
@@ -186,7 +223,9 @@ void end(const Session& session, bool in_haste, auto leave) {
 void define_client(nb::module_& module) {
   nb::class_<v1::Sequence>(module, "Sequence")
       .def_prop_ro("id", &v1::Sequence::id)
-      .def_prop_ro("lengths", lengths_of)
+      .def_prop_ro("lengths", [](const v1::Sequence& one) { return list_of(one.lengths()); })
+      .def_prop_ro("firsts", [](const v1::Sequence& one) { return list_of(one.firsts()); })
+      .def_prop_ro("swapped", &v1::Sequence::swapped)
       .def_prop_ro("pages", &v1::Sequence::pages)
       .def_prop_ro("copied_at", [](const v1::Sequence& one) { return one.lineage().copied_at(); })
       .def("is_superseded_by", [](const v1::Sequence& one, const v1::Sequence& other) {
@@ -308,13 +347,21 @@ void define_session(nb::module_& module) {
       .def("fork", &Session::fork, Unlocked(), "source"_a, "targets"_a, "length"_a.none())
       .def("truncate", &Session::truncate, Unlocked())
       .def("release", &Session::release, Unlocked())
+      .def("keep_paths", keep_paths, Unlocked())
+      .def("publish", with_keys<&Session::publish>)
+      .def("adopt", with_keys<&Session::adopt>)
+      .def("swap_out", &Session::swap_out, Unlocked())
+      .def("drop_prefixes", &Session::drop_prefixes, Unlocked())
+      .def("save", with_file<&Session::save>)
+      .def("restore", with_file<&Session::restore>)
       .def("discard", &Session::discard, Unlocked())
       .def("sequences", &Session::list, Unlocked())
       .def("list_sequences",
            [](const Session& session) {
              nb::list list;
              for (const v1::Sequence& each : without_gil([&] { return session.list(); })) {
-               list.append(nb::make_tuple(each.id(), lengths_of(each), each.pages()));
+               list.append(nb::make_tuple(each.id(), list_of(each.lengths()), each.pages(), list_of(each.firsts()),
+                                          each.swapped()));
              }
              return list;
            })
