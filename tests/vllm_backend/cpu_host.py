@@ -29,7 +29,13 @@ class CpuHost(Platform):
             device_capability=cls.capability, **attn_selector_config._asdict()
         ):
             raise ValueError(reasons)
-        return f"{backend.__module__}.{backend.__name__}"
+        return ".".join(backend.full_cls_name())
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, selector_config):
+        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+
+        return CPUSDPAMLAPrefillBackend
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
@@ -69,12 +75,29 @@ def write_slots(key, value, keys, values, slots, *_):
     keys[where], values[where] = key[tokens], value[tokens]
 
 
+def write_latents(latents, rotary, cache, slots, **_):
+    tokens = (slots >= 0).nonzero().flatten()
+    cache[slots[tokens] // cache.shape[1], slots[tokens] % cache.shape[1]] = torch.cat([latents, rotary], 1)[tokens]
+
+
+def gather_latents(src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
+    _cpu_ops.gather_mla_context_cache_cpu(
+        src_cache=src_cache, dst=dst, block_table=block_table, starts=seq_starts, cu_seq_lens=cu_seq_lens
+    )
+
+
 # These need the platform, and the first replaces CUDA's streams, events and pinned memory.
 import vllm.v1.worker.cpu.shm  # noqa: E402
+from vllm import _cpu_ops  # noqa: E402
+from vllm.model_executor.layers.attention import mla_attention  # noqa: E402
+from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch  # noqa: E402
 from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
 
 allow_loop_bounds()
 vllm._custom_ops.reshape_and_cache_flash = write_slots
+vllm._custom_ops.concat_and_cache_mla = write_latents
+vllm._custom_ops.gather_and_maybe_dequant_cache = gather_latents
+mla_attention.merge_attn_states = _merge_attn_states_torch  # the interpreter takes seconds over Triton's
 
 
 class Worker(gpu_worker.Worker):

@@ -4,13 +4,23 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import vllm
 from served import seeded
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import attnd_vllm_plugin
 from attnd import UnsupportedModel
+
+LATENT = {"head_size": 576, "use_mla": True}
+
+
+def reasons_against(**layer):
+    config = AttentionSelectorConfig(**{"dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": None} | layer)
+    hopper = DeviceCapability(9, 0)
+    return attnd_vllm_plugin.Backend.validate_configuration(device_capability=hopper, **config._asdict())
 
 
 def test_alibi(serve):
@@ -24,9 +34,32 @@ def test_other_gpus_and_encoders():
     assert not any(map(backend.supports_attn_type, ["encoder", "encoder_only", "encoder_decoder"]))
 
 
-def test_values_of_another_size_than_the_keys():
-    with pytest.raises(UnsupportedModel, match="keys of 192 with values of 128"):
-        attnd_vllm_plugin.Backend.supports_head_size_v(192, 128)
+def test_values_that_are_wider_than_the_keys():
+    with pytest.raises(UnsupportedModel, match="keys of 128 with values of 192"):
+        attnd_vllm_plugin.Backend.supports_head_size_v(128, 192)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        ({"head_size": 576}, "multiples of 8 up to 512"),
+        ({"head_size": 512, "kv_cache_dtype": "fp8"}, "FP8 cache cannot hold keys of 512"),
+        (LATENT | {"kv_cache_dtype": "fp8"}, "latent keys in bf16 or f16"),
+        (LATENT | {"use_sparse": True}, "sparse"),
+        (LATENT | {"has_sliding_window": True}, "sliding window"),
+        (LATENT | {"use_batch_invariant": True}, "batch invariance"),
+        (LATENT | {"use_pcp": True}, "PCP"),
+        (LATENT | {"use_dcp": True}, "DCP"),
+    ],
+)
+def test_layers(layer, cause):
+    assert cause in "; ".join(reasons_against(**layer))
+
+
+def test_each_layer_gets_the_backend_of_its_own_kind():
+    for layer, name in (LATENT, "LatentBackend"), ({"head_size": 512}, "PlainBackend"):
+        assert reasons_against(**layer) == []
+        assert attnd_vllm_plugin.Backend.full_cls_name()[1] == name
 
 
 def test_another_vllm(monkeypatch):

@@ -1,77 +1,58 @@
-"""attnd as vLLM's attention backend `CUSTOM`. `attnd_vllm_plugin` registers it."""
+"""The backend for layers that store keys and values."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm import _custom_ops, envs
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
-from vllm.logger import init_logger
 from vllm.v1.attention.backend import (
-    AttentionBackend,
     AttentionCGSupport,
     AttentionImpl,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
     max_decode_query_len,
 )
-from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash_diffkv
 
 from attnd._errors import UnsupportedModel
-from attnd._native import __version__
 from attnd._packed import token_bytes
 from attnd.ops import Attention
+from attnd.vllm._common import LOG, CommonBackend, Kind, Step, announce, check_causal
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.attention import Attention as Layer
-    from vllm.platforms.interface import DeviceCapability
     from vllm.v1.kv_cache_interface import AttentionSpec
 
-_LOG = init_logger("vllm.attnd")  # vLLM prints only the loggers under its own
 _FP8 = ("fp8", "fp8_e4m3")
 
 
 def _may_pack(config: VllmConfig) -> bool:
-    """Connectors cut pages by head, a speculator's model writes plain slots, and recurrent states size the pages."""
-    speculator = config.speculative_config
+    """Connectors cut pages by head, and a speculator's model and fast prefill write plain slots.
+
+    vLLM also gives all layers' pages one size. Recurrent states set that size, and heads that differ would be padded.
+    """
+    if not config.additional_config.get("attnd_pack", False):
+        return False
+    speculator, layers = config.speculative_config, config.model_config.model_arch_config
     has_draft_layers = speculator is not None and not speculator.method.startswith(("ngram", "suffix"))
+    writes_slots = has_draft_layers or config.cache_config.kv_sharing_fast_prefill
     has_connector = config.kv_transfer_config is not None or config.cache_config.kv_offloading_size is not None
-    is_wanted = config.additional_config.get("attnd_pack", False)
-    return is_wanted and not (has_draft_layers or has_connector or config.model_config.is_hybrid)
+    heads_differ = len({layers[i].head_size for i in range(layers.total_num_hidden_layers)}) > 1
+    return not (writes_slots or has_connector or heads_differ or config.model_config.is_hybrid)
 
 
-class Kind(NamedTuple):
-    """Of a group's layers, those of one kind share a plan."""
-
-    window: int | None
-    is_draft: bool
-
-    @classmethod
-    def of(cls, layer: Layer) -> Kind:
-        return cls(layer.sliding_window, layer.is_draft_layer)
-
-
-@dataclass
-class Step:
-    """A step is planned by the first layer that runs it, so that a CUDA graph of the model has the plan too."""
-
-    batch: CommonAttentionMetadata
-    attentions: dict[Kind, Attention]
-    first_layers: dict[Kind, Layer] = field(default_factory=dict)
-
-    def planned_for(self, layer: Layer) -> Attention:
-        kind, batch = Kind.of(layer), self.batch
-        # A speculator changes the batch in place between its drafts, each of which may have layers of its own.
-        if kind.is_draft or self.first_layers.setdefault(kind, layer) is layer:
-            rows = batch.num_reqs
-            self.attentions[kind].plan(
-                batch.block_table_tensor[:rows], batch.seq_lens[:rows], batch.query_start_loc[: rows + 1]
-            )
-        return self.attentions[kind]
+def _objection(head_size: int, head_size_v: int, kv_cache_dtype: str | None) -> str | None:
+    sizes = f"keys of {head_size} with values of {head_size_v}"
+    if head_size % 8 != 0 or head_size_v % 8 != 0 or not head_size_v <= head_size <= 512:
+        return f"attnd cannot serve {sizes}: both must be multiples of 8 up to 512, and values no wider than keys"
+    if kv_cache_dtype in _FP8 and (head_size % 16 != 0 or head_size_v % 16 != 0 or head_size > 256):
+        return f"attnd's FP8 cache cannot hold {sizes}: both must be multiples of 16 up to 256"
+    return None
 
 
 class Builder(AttentionMetadataBuilder[Step]):
@@ -82,17 +63,19 @@ class Builder(AttentionMetadataBuilder[Step]):
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        Backend.supports_head_size_v(kv_cache_spec.head_size, kv_cache_spec.head_size_v)
         rows = vllm_config.scheduler_config.max_num_seqs
         tokens = vllm_config.scheduler_config.max_num_batched_tokens + rows * max_decode_query_len(vllm_config)
         if chunk := vllm_config.model_config.attention_chunk_size:  # vLLM makes a row of each chunk that a request has
             rows = 2 * rows + tokens // chunk
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        if objection := _objection(kv_cache_spec.head_size, kv_cache_spec.head_size_v, layers[0].kv_cache_dtype):
+            raise UnsupportedModel(objection)  # vLLM's own check sees no values, and some models skip it
         self._attentions = {
             kind: Attention(
                 q_heads=layers[0].num_heads,
                 kv_heads=kv_cache_spec.num_kv_heads,
                 head_dim=kv_cache_spec.head_size,
+                v_dim=kv_cache_spec.head_size_v,
                 page_size=kv_cache_spec.block_size,
                 device=device,
                 max_rows=rows,
@@ -106,9 +89,8 @@ class Builder(AttentionMetadataBuilder[Step]):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Step:
-        if common_attn_metadata.causal is not True:
-            raise UnsupportedModel("attnd's attention is causal, but this model or its speculator attends both ways")
-        return Step(common_attn_metadata, self._attentions)
+        check_causal(common_attn_metadata)
+        return Step(common_attn_metadata, common_attn_metadata.num_reqs, self._attentions)
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         """A step holds nothing but the speculator's own tensors."""
@@ -137,8 +119,8 @@ class Impl(AttentionImpl[Step]):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
-        Backend.last_model_may_pack = _may_pack(get_current_vllm_config())
-        _LOG.info_once("Using attnd %s for attention.", __version__)
+        PlainBackend.last_model_may_pack = _may_pack(get_current_vllm_config())
+        announce()
 
     def forward(
         self,
@@ -165,7 +147,7 @@ class Impl(AttentionImpl[Step]):
             query,
             key,
             value,
-            self._pages(kv_cache) if self._is_packed(kv_cache) else self._sides(kv_cache),
+            self._pages(kv_cache) if self._is_packed(layer, kv_cache) else self._sides(kv_cache),
             output,
             scale=self.scale,
             softcap=self.logits_soft_cap,
@@ -176,17 +158,20 @@ class Impl(AttentionImpl[Step]):
     def do_kv_cache_update(
         self, layer: Layer, key: Tensor | None, value: Tensor | None, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        """Some speculators call this themselves."""
-        if self._is_packed(kv_cache):
+        """Some speculators call this themselves, and so does Gemma 4's fast prefill."""
+        if self._is_packed(layer, kv_cache):
             raise UnsupportedModel(
                 "this model writes the cache itself, which attnd has packed: set attnd_pack to false"
             )
-        _custom_ops.reshape_and_cache_flash(
-            key, value, *self._sides(kv_cache), slot_mapping, self.kv_cache_dtype, layer._k_scale, layer._v_scale
-        )
+        slots = slot_mapping, self.kv_cache_dtype, layer._k_scale, layer._v_scale
+        if layer.head_size_v == self.head_size:
+            _custom_ops.reshape_and_cache_flash(key, value, *self._sides(kv_cache), *slots)
+        else:
+            triton_reshape_and_cache_flash_diffkv(key, value, kv_cache.transpose(1, 2), *slots)
 
-    def _is_packed(self, kv_cache: Tensor) -> bool:
-        return kv_cache.shape[3] > 2 * self.head_size
+    @staticmethod
+    def _is_packed(layer: Layer, kv_cache: Tensor) -> bool:
+        return bool(kv_cache.shape[3] > layer.head_size + layer.head_size_v)
 
     @staticmethod
     def _pages(kv_cache: Tensor) -> Tensor:
@@ -197,17 +182,13 @@ class Impl(AttentionImpl[Step]):
 
     def _sides(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         typed = kv_cache.view(torch.float8_e4m3fn) if self.kv_cache_dtype in _FP8 else kv_cache
-        keys, values = typed.transpose(1, 2).chunk(2, 3)
+        keys, values = typed.transpose(1, 2).tensor_split([self.head_size], 3)
         return keys, values
 
 
-class Backend(AttentionBackend):
+class PlainBackend(CommonBackend):
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8]
     last_model_may_pack = False  # vLLM asks for the specs after it has made the model, and then shows no config
-
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"
 
     @staticmethod
     def get_impl_cls() -> type[Impl]:
@@ -217,36 +198,19 @@ class Backend(AttentionBackend):
     def get_builder_cls() -> type[Builder]:
         return Builder
 
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: AttentionSpec | None = None) -> list[int]:
-        return [16, 32, 64, 128, 256]  # vLLM splits any multiple of one into pages of that
-
-    @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """Those in which a page's bytes lie together, as a packed one's must."""
-        return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, KVCacheLayout.BLNHC, KVCacheLayout.BLHNC
-
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         config = get_current_vllm_config_or_none()
         may_pack = cls.last_model_may_pack if config is None else _may_pack(config)
-        packs = may_pack and spec.dtype == torch.bfloat16 and spec.head_size in (64, 128, 256)
-        _LOG.info_once("attnd's cache is %s.", "packed" if packs else "not packed")
+        packs = may_pack and spec.dtype == torch.bfloat16 and spec.head_size == spec.head_size_v in (64, 128, 256)
+        LOG.info_once("attnd's cache is %s.", "packed" if packs else "not packed")
         return replace(spec, state_content_bytes=2 * token_bytes(spec.head_size)) if packs else spec
 
     @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return list(range(8, 257, 8))
-
-    @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        if head_size_v != head_size:  # after a plain no, a model would take another backend
-            raise UnsupportedModel(f"attnd cannot serve keys of {head_size} with values of {head_size_v}")
+        if objection := _objection(head_size, head_size_v, None):  # after a plain no, a model takes another backend
+            raise UnsupportedModel(objection)
         return True
-
-    @classmethod
-    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
-        return tuple(capability) == (9, 0)
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -268,6 +232,4 @@ class Backend(AttentionBackend):
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any
     ) -> str | None:
-        if kv_cache_dtype in _FP8 and head_size % 16 != 0:
-            return f"attnd's FP8 cache needs a head size that is a multiple of 16, not {head_size}"
-        return None
+        return _objection(head_size, head_size, kv_cache_dtype)
