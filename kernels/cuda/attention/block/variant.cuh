@@ -70,7 +70,8 @@ struct Variant {
 
   static constexpr uint32_t kThreads = (1 + kConsumers + kConverts) * kWarpgroupThreads;
   // A caller's strides take more of the loader's registers.
-  static constexpr uint32_t kProducerRegisters = kOnViews && !kConverts && kColumns < 256 ? 56 : 40;
+  static constexpr uint32_t kProducerRegisters =
+      (kOnViews && !kConverts && kColumns < 256) || kKeyDim == abi::kUnequalKeyDim ? 56 : 40;
   static constexpr uint32_t kRestorerRegisters = kKeyDim == 256 ? 40 : 56;
   static constexpr uint32_t kWidenerRegisters = kPacked ? kRestorerRegisters : !kWidens ? 0 : kKeyDim == 256 ? 24 : 40;
   static constexpr uint32_t kConsumerRegisters =

@@ -234,14 +234,13 @@ class Softmax {
   template <uint32_t kHalves>
   ATTND_DEVICE void mask(Scores& scores, uint32_t start) const {
     const Share<V> share(task_, consumer_);
-#pragma unroll
-    for (uint32_t half = 0; half < kHalves; ++half) {
-      const uint32_t seen = mask_.columns_seen(share.query_at(accumulator_row(half)), start);
-#pragma unroll
-      for (uint32_t column = 0; column < kScores / 2; ++column) {
-        if ((seen >> column & 1) == 0) scores[column / 2 * 4 + 2 * half + column % 2] = -INFINITY;
-      }
-    }
+    uint32_t seen[2] = {};
+#pragma unroll 1
+    for (uint32_t half = kHalves; half-- > 0;)  // a loop, for the registers' sake
+      seen[1] = std::exchange(seen[0], mask_.columns_seen(share.query_at(accumulator_row(half)), start));
+    for_each_score<kHalves>([&](uint32_t i) {
+      if ((seen[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) == 0) scores[i] = -INFINITY;
+    });
   }
 
   static ATTND_DEVICE float row_max(const Scores& scores, uint32_t half) {
