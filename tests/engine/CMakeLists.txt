@@ -10,7 +10,7 @@ add_executable(attnd-tests
   attention/layout_test.cc attention/numbers_test.cc attention/options_test.cc attention/reference_test.cc
   attention/sharing_test.cc attention/transformer_test.cc
   cache/limits_test.cc cache/packing_test.cc cache/pages_test.cc cache/refusals_test.cc cache/repeats_test.cc
-  cache/undoing_test.cc
+  cache/storage_test.cc cache/undoing_test.cc
   queue/late_test.cc queue/lifecycle_test.cc queue/look_ahead_test.cc queue/ring_test.cc queue/tensors_test.cc
   queue/traffic_test.cc)
 target_link_libraries(attnd-tests PRIVATE attnd_test_harness)

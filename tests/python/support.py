@@ -102,15 +102,25 @@ def as_float64(tensor):
     return tensor.astype(np.float64) if isinstance(tensor, np.ndarray) else tensor.double().cpu().numpy()
 
 
-def attend(q, k, v, scale=None, window=0, softcap=0, sinks=None):
+def mask_of(old, new, window=0, chunk=0, parents=None):
+    """Which of all the tokens each new one sees."""
+    seen, positions = np.tri(new, old + new, old, dtype=bool), np.arange(old + new)
+    for token, parent in enumerate(parents or []):
+        seen[token, old:] = seen[parent, old:] if parent >= 0 else False
+        seen[token, old + token] = True
+        positions[old + token] = seen[token].sum() - 1
+    own = positions[old:, None]
+    return seen & (own - positions < (window or np.inf)) & (own // (chunk or np.inf) == positions // (chunk or np.inf))
+
+
+def attend(q, k, v, scale=None, window=0, softcap=0, sinks=None, chunk=0, parents=None):
     """out and lse for the last len(q) of the tokens."""
     q, k, v = map(as_float64, (q, k, v))
     k, v = (np.repeat(tensor, q.shape[1] // k.shape[1], axis=1) for tensor in (k, v))
     scores = np.einsum("thd,shd->ths", q, k) * (scale or q.shape[2] ** -0.5)
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
-    back = np.arange(len(k) - len(q), len(k))[:, None, None] - np.arange(len(k))
-    weights = np.exp(scores) * ((back >= 0) & (back < (window or len(k))))
+    weights = np.exp(scores) * mask_of(len(k) - len(q), len(q), window, chunk, parents)[:, None]
     total = weights.sum(axis=2) + (0 if sinks is None else np.exp(sinks))
     return np.einsum("ths,shd->thd", weights, v) / total[..., None], np.log(total)
 
