@@ -12,21 +12,21 @@
 namespace attnd::testing {
 namespace {
 
-constexpr uint32_t kPageSize = 8;
+constexpr uint32_t kSmallPage = 8;
 constexpr uint32_t kIds = 5;
 
 // Each is a hash of all tokens so far. There are only two kinds of token, and one is rare, so prefixes often recur.
-using Tokens = std::vector<uint64_t>;
+using History = std::vector<uint64_t>;
 
-uint64_t next_token(const Tokens& before, uint32_t kind) {
+uint64_t next_token(const History& before, uint32_t kind) {
   return reference::Random((before.empty() ? 0 : before.back()) * 2 + kind).bits();
 }
 
 float value_of(uint64_t token, uint32_t layer) { return static_cast<float>((token + layer) % 199); }
 
-std::vector<PageKey> keys_of(const Tokens& tokens) {
-  std::vector<PageKey> keys(tokens.size() / kPageSize);
-  for (size_t i = 0; i < keys.size(); ++i) std::memcpy(keys[i].data(), &tokens[(i + 1) * kPageSize - 1], sizeof(uint64_t));
+std::vector<PageKey> keys_of(const History& tokens) {
+  std::vector<PageKey> keys(tokens.size() / kSmallPage);
+  for (size_t i = 0; i < keys.size(); ++i) std::memcpy(keys[i].data(), &tokens[(i + 1) * kSmallPage - 1], sizeof(uint64_t));
   return keys;
 }
 
@@ -93,13 +93,13 @@ class Client {
     accepts(call, result);
   }
 
-  Tokens extended(Tokens tokens, uint32_t count) {
+  History extended(History tokens, uint32_t count) {
     while (count-- > 0) tokens.push_back(next_token(tokens, random_.between(0, 30) == 0));
     return tokens;
   }
 
   // Equal scores make each output the mean of the values that its token sees.
-  bool step(SequenceId id, uint32_t layer, const Tokens& tokens, uint32_t position) {
+  bool step(SequenceId id, uint32_t layer, const History& tokens, uint32_t position) {
     const LayerConfig shape = cache_.layer(layer);
     const auto count = static_cast<uint32_t>(tokens.size() - position);
     const auto tensor = [&](std::vector<float>& values, uint32_t dim, float factor) {
@@ -124,8 +124,8 @@ class Client {
 
   // A rewind that one window refuses may have been accepted by the layers before, so its sequence is given up.
   void append(SequenceId id, uint32_t position) {
-    const Tokens before = held_.contains(id) ? held_[id] : Tokens();
-    const Tokens tokens = extended({before.begin(), before.begin() + position}, random_.between(1, 40));
+    const History before = held_.contains(id) ? held_[id] : History();
+    const History tokens = extended({before.begin(), before.begin() + position}, random_.between(1, 40));
     for (uint32_t layer = 0; layer < cache_.layers; ++layer) {
       if (step(id, layer, tokens, position)) continue;
       if (layer == 0) return;
@@ -145,7 +145,7 @@ class Client {
   }
 
   void adopt(SequenceId id) {
-    Tokens tokens = extended({}, random_.between(0, 150));
+    History tokens = extended({}, random_.between(0, 150));
     Result<uint32_t> found = engine_.adopt(handle_, id, keys_of(tokens));
     if (!accepts("seek", found) || found.value() == 0) return;
     ++counts["adopt"];
@@ -156,7 +156,7 @@ class Client {
 
   // The tokens that move no longer match their hashes, so the sequence is checked and given up.
   void keep_path(SequenceId id) {
-    Tokens& tokens = held_[id];
+    History& tokens = held_[id];
     const uint32_t position = tokens.size() - std::min<size_t>(tokens.size(), 11);
     std::vector<uint32_t> path;
     for (uint32_t i = 0; position + i < tokens.size(); i += random_.between(1, 3)) path.push_back(i);
@@ -191,7 +191,7 @@ class Client {
   CacheConfig cache_;
   Handle handle_;
   reference::Random random_;
-  std::map<SequenceId, Tokens> held_;
+  std::map<SequenceId, History> held_;
 };
 
 TEST_CASE("No token is mixed up and no page lost under windows, prefixes, swaps and saves", "[storage]") {
@@ -202,7 +202,7 @@ TEST_CASE("No token is mixed up and no page lost under windows, prefixes, swaps 
   const size_t model = GENERATE(0, 1, 2);
   const uint64_t host_bytes = GENERATE(0, 1 << 20);
   CAPTURE(model, host_bytes);
-  EngineConfig config = config_of({.page_size = kPageSize, .pages = 60});
+  EngineConfig config = config_of({.page_size = kSmallPage, .pages = 60});
   config.cache.by_layer = models[model];
   config.cache.packed &= model < 2;
   config.cache.host_bytes = host_bytes >> (model == 0 ? 2 : 0);
