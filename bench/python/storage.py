@@ -59,7 +59,9 @@ def swapping() -> None:
     k = normal(1, TOKENS, KV_HEADS, HEAD_DIM)
     on_gpu = torch.empty(BYTES, dtype=torch.uint8, device="cuda")
     on_host = torch.empty(BYTES, dtype=torch.uint8, pin_memory=True)
-    plain = [min(seconds(lambda a=a, b=b: a.copy_(b)) for _ in range(3)) for a, b in ((on_host, on_gpu), (on_gpu, on_host))]  # type: ignore[misc]
+    plain = [
+        min(seconds(lambda a=a, b=b: a.copy_(b)) for _ in range(3)) for a, b in ((on_host, on_gpu), (on_gpu, on_host))
+    ]  # type: ignore[misc]
     print("| 4 GiB | Out, GB/s | Of a plain copy | In, GB/s | Of a plain copy |\n|---|---:|---:|---:|---:|")
     print(f"| A plain pinned copy | {BYTES / plain[0] / 1e9:.1f} | | {BYTES / plain[1] / 1e9:.1f} | |")
     for name, sequences in ("Pages in order", 1), ("Scattered pages", 2):
@@ -148,7 +150,9 @@ def saving(folder: Path) -> None:
         with path.with_name("copy").open("rb") as file:
             os.fsync(file.fileno())
 
-    print("| 4 GiB | A plain copy, GB/s | Save, GB/s | Of that | Restore, GB/s | Of that |\n|---|---:|---:|---:|---:|---:|")
+    print(
+        "| 4 GiB | A plain copy, GB/s | Save, GB/s | Of that | Restore, GB/s | Of that |\n|---|---:|---:|---:|---:|---:|"
+    )
     for pack in False, True:
         with tempfile.TemporaryDirectory(dir=folder) as own, make_engine(pages=PAGES, pack=pack) as cache:
             path = Path(own) / "cache"
@@ -214,7 +218,9 @@ def neighbours(bin_dir: Path) -> None:
                 swapped = (swapped_bytes(cache) - before) / (time.perf_counter() - start)
                 figures.append(np.percentile(times, [50, 99]))
             cells = " | ".join(f"{median:.0f}; {tail:.0f}" for median, tail in figures)
-            print(f"| {count} x 4,096 | {cells} | {figures[1][1] / figures[0][1]:.2f} | {swapped / 1e9:.0f} |", flush=True)
+            print(
+                f"| {count} x 4,096 | {cells} | {figures[1][1] / figures[0][1]:.2f} | {swapped / 1e9:.0f} |", flush=True
+            )
 
 
 def swapped_bytes(cache: attnd.Client) -> float:

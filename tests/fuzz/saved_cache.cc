@@ -40,7 +40,8 @@ class Cache {
   // An edit is a record, a place in it, a byte to put there, and what else to do to the record.
   Bytes edited(std::span<const uint8_t> edits) {
     std::vector<std::pair<save::Kind, Bytes>> records;
-    for (size_t i = 0; i < good_.size(); ++i) records.emplace_back(good_.kind(i), Bytes(good_.payload(i).begin(), good_.payload(i).end()));
+    for (size_t i = 0; i < good_.size(); ++i)
+      records.emplace_back(good_.kind(i), Bytes(good_.payload(i).begin(), good_.payload(i).end()));
     for (; edits.size() >= 4 && !records.empty(); edits = edits.subspan(4)) {
       const auto record = records.begin() + static_cast<ptrdiff_t>(edits[0] % records.size());
       if (edits[1] < record->second.size()) record->second[edits[1]] = std::byte{edits[2]};
@@ -79,15 +80,20 @@ class Cache {
     }
     engine.drop_prefixes();
     const Statistics after = engine.statistics();
-    require(after.storage.used_bytes + after.storage.host_used_bytes + after.table_entries == 0, "every page comes back");
+    require(after.storage.used_bytes + after.storage.host_used_bytes + after.table_entries == 0,
+            "every page comes back");
     if (is_accepted && config_.cache.scheduler_pages > 0) engine_.reset();  // they can be restored only once
   }
 
  private:
   static EngineConfig config_of(bool has_groups) {
     return {.backend = BackendChoice::kCpu,
-            .cache = {.dtype = DType::kFP8, .page_size = 2, .pages = 12, .scheduler_pages = has_groups ? 0U : 2U,
-                      .by_layer = {{1, 4, 0, has_groups ? 2U : 0U}, {1, 4}}, .host_bytes = 4096},
+            .cache = {.dtype = DType::kFP8,
+                      .page_size = 2,
+                      .pages = 12,
+                      .scheduler_pages = has_groups ? 0U : 2U,
+                      .by_layer = {{1, 4, 0, has_groups ? 2U : 0U}, {1, 4}},
+                      .host_bytes = 4096},
             .limits = {.context = 64, .sequences = 8, .table_entries = 200},
             .cpu_threads = 1};
   }

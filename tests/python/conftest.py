@@ -2,9 +2,16 @@ import contextlib
 import itertools
 
 import pytest
-from support import BACKEND, SHAPE, Daemon
+from support import BACKEND, Daemon, with_shape
 
 import attnd
+
+
+def half_of(settings, shard):
+    if "kv_heads" in settings:
+        return settings | {"kv_heads": (settings["kv_heads"] + shard) // 2}
+    layers = (each if each.latent else each._replace(kv_heads=each.kv_heads // 2) for each in settings["layers"])
+    return settings | {"layers": tuple(layers)}
 
 
 @pytest.fixture(scope="session")
@@ -30,10 +37,9 @@ def make_cache(request, shared_daemon):
 
         def make(**settings):
             if request.param == "engine":
-                return stack.enter_context(attnd.Engine(backend=BACKEND, **SHAPE | settings))
+                return stack.enter_context(attnd.Engine(backend=BACKEND, **with_shape(settings)))
             if request.param == "shards":
-                heads = (SHAPE | settings)["kv_heads"]
-                shards = [shared_daemon(i, **settings | {"kv_heads": (heads + i) // 2}) for i in (0, 1)]
+                shards = [shared_daemon(i, **half_of(with_shape(settings), i)) for i in (0, 1)]
                 return stack.enter_context(attnd.connect([each.address for each in shards], name=next(names)))
             daemon = shared_daemon(**settings)
             lane = daemon.lane if request.param == "lane" else None

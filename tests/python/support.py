@@ -22,14 +22,27 @@ FREE_PAGES = 240
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def with_shape(settings):
+    """The usual settings under these. With a tuple of `layers`, there are no others, and no scheduler's pages."""
+    return ({"pages": SHAPE["pages"]} if isinstance(settings.get("layers"), tuple) else SHAPE) | settings
+
+
+def flags_for(name, value):
+    if name == "layers" and isinstance(value, tuple):
+        fields = ([(key, size) for key, size in layer._asdict().items() if size] for layer in value)
+        return ["--layer=" + ",".join(key if size is True else f"{key}={size}" for key, size in own) for own in fields]
+    value = {True: "on", False: "off"}.get(value, value) if name == "pack" else value
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")]
+
+
 class Daemon:
     def __init__(self, listen=None, **settings):
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # TMPDIR may be too long for a socket's path
         self.address = listen or f"unix:{self._folder.name}/socket"
         self.lane = f"{self._folder.name}/lane"
         look_ahead = os.environ.get("ATTND_TEST_LOOK_AHEAD", "on")
-        flags = (SHAPE | {"lane": self.lane, "lane_size": "1MiB", "look_ahead": look_ahead} | settings).items()
-        self._flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags]
+        flags = with_shape({"lane": self.lane, "lane_size": "1MiB", "look_ahead": look_ahead} | settings)
+        self._flags = [flag for each in flags.items() for flag in flags_for(*each)]
         self.start()
 
     def start(self):

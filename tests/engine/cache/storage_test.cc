@@ -26,7 +26,8 @@ float value_of(uint64_t token, uint32_t layer) { return static_cast<float>((toke
 
 std::vector<PageKey> keys_of(const History& tokens) {
   std::vector<PageKey> keys(tokens.size() / kSmallPage);
-  for (size_t i = 0; i < keys.size(); ++i) std::memcpy(keys[i].data(), &tokens[(i + 1) * kSmallPage - 1], sizeof(uint64_t));
+  for (size_t i = 0; i < keys.size(); ++i)
+    std::memcpy(keys[i].data(), &tokens[(i + 1) * kSmallPage - 1], sizeof(uint64_t));
   return keys;
 }
 
@@ -42,7 +43,10 @@ void require(bool holds, const std::string& what) {
 class Client {
  public:
   Client(Engine& engine, uint64_t seed)
-      : engine_(engine), cache_(engine.describe().cache), handle_(engine.open(std::to_string(seed)).value().handle), random_(seed) {}
+      : engine_(engine),
+        cache_(engine.describe().cache),
+        handle_(engine.open(std::to_string(seed)).value().handle),
+        random_(seed) {}
 
   void call() {
     const SequenceId id = random_.between(0, kIds - 1);
@@ -118,7 +122,8 @@ class Client {
     const uint32_t seen = shape.chunk != 0 ? last % shape.chunk + 1 : std::min(shape.window - 1, last) + 1;
     float sum = 0;
     for (const uint64_t token : std::span(tokens).last(seen)) sum += value_of(token, layer);
-    require(std::abs(floats_of(pending.value().wait().out).back() - sum / static_cast<float>(seen)) < 0.05, "a step sees its own tokens");
+    require(std::abs(floats_of(pending.value().wait().out).back() - sum / static_cast<float>(seen)) < 0.05,
+            "a step sees its own tokens");
     return true;
   }
 
@@ -141,7 +146,8 @@ class Client {
     if (held_.empty()) return;
     const auto& [source, tokens] = *std::next(held_.begin(), random_.between(0, held_.size() - 1));
     const uint32_t length = tokens.size() - random_.between(0, std::min<uint32_t>(tokens.size(), 20));
-    if (accepts("fork", engine_.fork(handle_, source, {&id, 1}, length))) held_[id] = {tokens.begin(), tokens.begin() + length};
+    if (accepts("fork", engine_.fork(handle_, source, {&id, 1}, length)))
+      held_[id] = {tokens.begin(), tokens.begin() + length};
   }
 
   void adopt(SequenceId id) {
@@ -174,14 +180,16 @@ class Client {
     for (uint32_t layer = 0; layer < cache_.layers; ++layer) {
       const uint32_t first = info.firsts.empty() ? 0 : info.firsts[layer];
       require(info.lengths[layer] == held_[id].size(), "a sequence has its length");
-      Result<Pending> read = engine.read_cache(handle, {.sequence = id, .layer = layer, .position = first, .to_end = true});
+      Result<Pending> read =
+          engine.read_cache(handle, {.sequence = id, .layer = layer, .position = first, .to_end = true});
       if (!accepts("read", read)) return;
       const Outputs& outputs = read.value().wait();
       for (const auto& side : {outputs.k_rd, outputs.v_rd.has_value() ? outputs.v_rd : outputs.k_rd}) {
         const std::span<const float> values = floats_of(side);
         const size_t width = size_t{side->shape[1]} * side->shape[2];
         bool are_same = true;
-        for (size_t i = 0; i < values.size(); ++i) are_same &= values[i] == value_of(held_[id][first + i / width], layer);
+        for (size_t i = 0; i < values.size(); ++i)
+          are_same &= values[i] == value_of(held_[id][first + i / width], layer);
         require(are_same, "a sequence has its own tokens");
       }
     }

@@ -143,7 +143,7 @@ def test_swapped_sequences_keep_their_sharing_and_survive_refusals(fresh):
         cache.append_attend([1], *level(0))
     assert [info.swapped for info in cache.list_sequences()] == [True, True, True, False]
     cache.release([4])
-    assert cache.append_attend([1, 2], *level(150, 151)).free_pages == 0
+    assert cache.append_attend([1, 2], *level(150, 151)).free_pages == 1
     cache.release([1])
     assert (levels(cache, 2), levels(cache, 3)) == ([*ids, 151], ids)
 

@@ -92,7 +92,9 @@ def test_fp8_scales_and_the_schedulers_pages_are_kept(tmp_path):
                 cache.read(sequence, tokens=1, cache_scales=(1, 1))
 
 
-@pytest.mark.parametrize(("pages", "host_pages", "swapped"), [(7, 7, [False, True]), (7, 0, [False] * 2), (6, 7, [True] * 2)])
+@pytest.mark.parametrize(
+    ("pages", "host_pages", "swapped"), [(7, 7, [False, True]), (7, 0, [False] * 2), (6, 7, [True] * 2)]
+)
 def test_sequences_go_to_whichever_tier_has_room(tmp_path, pages, host_pages, swapped):
     with engine(host_cache_size=1 << 20) as cache:
         fill(cache, 1, 100)

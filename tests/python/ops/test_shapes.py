@@ -74,10 +74,11 @@ def test_chunks(chunk):
 def test_trees_beside_other_rows(seed):
     draw = random.Random(seed)
     rows = [(1100, draw.randint(2, 8)), (1030, 5, 0, 1024), (0, 9), (120, draw.choice([30, 256])), (7, 300), (50, 1)]
-    parents = [any_tree(draw, new) if new <= 256 else [*range(-1, new - 1)] for _, new in rows]
+    parents = [any_tree(draw, new) if new <= 256 else [*range(-1, new - 1)] for _, new, *_ in rows]
     mask = draw.choice([{}, {"window": 3}, {"window": 100}, {"chunk": 128}, {"batch_invariant": True}])
     shape = draw.choice([{}, {}, {"head_dim": 256}, SHAPES["192 and 128"], SHAPES["latent"] | {"heads": (4, 1)}])
-    Step(rows[: draw.choice([3, 6])], parents=parents, seed=seed, **shape).verify(**mask)
+    count = draw.choice([3, 6])
+    Step(rows[:count], parents=parents[:count], seed=seed, **shape).verify(**mask)
 
 
 @pytest.mark.parametrize(("tokens", "wrong"), [(3, [-1, 1, 0]), (3, [-2, 0, 1]), (3, [-1]), (257, [-1] * 257)])
