@@ -91,12 +91,16 @@ void Batch::read_header(const Source& source) {
   first_seed_ = header.seed;
 }
 
-void Batch::read_record(const Source& source) {
+void Batch::read_record(const Source& source, uint64_t most_bytes) {
   read(source, sizeof(Frame));
   const std::span<const std::byte> raw = bytes().last(sizeof(Frame));
   const auto frame = value_at<Frame>(raw);
   if (frame.check != static_cast<uint32_t>(checksum(size(), raw.first(offsetof(Frame, check)))))
     damaged("a record's length fails its checksum");
+  if (frame.length > most_bytes) {
+    throw Stop{refuse(Reason::kOverLimit, "the file is too large: a record has {} bytes, but the limits allow {}",
+                      frame.length, most_bytes)};
+  }
   records_.push_back({frame.kind, used_, frame.length});
   read(source, frame.length);
   read(source, sizeof(uint64_t));

@@ -93,7 +93,7 @@ class Batch {
 
   // To read. A record must be intact before its payload is trusted, which any thread may ask.
   void read_header(const Source& source);
-  void read_record(const Source& source);
+  void read_record(const Source& source, uint64_t most_bytes);
   bool is_intact(size_t record);
 
  private:

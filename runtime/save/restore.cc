@@ -69,14 +69,14 @@ class Restorer {
   Contents run(const Source& source, std::optional<Handle> into) {
     Batch batches[2];
     batches[1].read_header(source);
-    batches[1].read_record(source);
+    batches[1].read_record(source, most_record_bytes());
     take_in(batches[1]);  // the shape, which may be refused at once
     batches[0].follow(batches[1]);
     std::future<void> last;
     for (size_t turn = 0;; turn ^= 1) {
       Batch& batch = batches[turn];
       const auto is_over = [&] { return batch.size() > 0 && batch.kind(batch.size() - 1) == Kind::kEnd; };
-      while (!is_over() && !batch.is_full()) batch.read_record(source);
+      while (!is_over() && !batch.is_full()) batch.read_record(source, most_record_bytes());
       if (last.valid()) last.get();
       batches[turn ^ 1].follow(batch);
       last = std::async(std::launch::async, [this, &batch] { take_in(batch); });
@@ -96,6 +96,23 @@ class Restorer {
     const std::byte* plain;
     PagePlace to;
   };
+
+  // A page, or a sequence's tables, with room to spare for the fields of the most layers that any cache has.
+  uint64_t most_record_bytes() const {
+    const uint64_t entries = divide_up(engine_.config.limits.context, cache_.page_size);
+    return groups_.slab_bytes() + groups_.size() * entries * sizeof(PageId) + (1 << 20);
+  }
+
+  // What is not a page stays in memory until the end, so a file may have only so much of it.
+  void count_kept(uint64_t bytes) {
+    constexpr uint64_t kBytesEach = 256;
+    const Limits& limits = engine_.config.limits;
+    const uint64_t records = uint64_t{limits.sequences} + limits.names;
+    const uint64_t most = limits.table_entries * sizeof(PageId) + records * (2 * kBytesEach + 24 * cache_.layers);
+    if ((kept_bytes_ += bytes + kBytesEach) <= most + Batch::kBytes) return;
+    throw Stop{
+        refuse(Reason::kOverLimit, "the file is too large: it has more names and sequences than the limits allow")};
+  }
 
   void take_in(Batch& batch) {
     contents_.bytes += batch.bytes().size();
@@ -117,6 +134,7 @@ class Restorer {
     const Kind place = kind == Kind::kEncoding ? Kind::kPage : kind == Kind::kSequence ? Kind::kName : kind;
     require((kind == Kind::kShape) != has_shape_ && place >= last_place_, "its records are out of order");
     last_place_ = place;
+    if (kind == Kind::kEncoding || place == Kind::kName) count_kept(fields.left());
     switch (kind) {
       case Kind::kShape: return take_shape(fields);
       case Kind::kEncoding: return encodings_.push_back(take_encoding(fields, cache_.layers));
@@ -456,6 +474,7 @@ class Restorer {
   std::vector<std::vector<PageScales::Page>> scheduler_scales_;  // by page, and then by layer
   std::vector<Name> names_;
   uint64_t entries_ = 0;
+  uint64_t kept_bytes_ = 0;
 
   // The pages that are yet to be written.
   Staging staging_;
