@@ -29,7 +29,7 @@ add_library(attnd_server STATIC
   admission/admission.cc admission/cost.cc admission/fair_queue.cc admission/memory_budget.cc admission/prescan.cc
   admission/wire.cc
   base/status.cc
-  host/heap_trim.cc host/host_limits.cc host/listener.cc
+  host/cache_file.cc host/heap_trim.cc host/host_limits.cc host/listener.cc
   lane/lane.cc lane/lanes.cc
   net/access.cc net/capacity.cc net/connections.cc net/flow_window.cc net/socket_reads.cc net/upload_limit.cc
   rpc/call.cc rpc/call_threads.cc rpc/grpc_server.cc rpc/service.cc rpc/standard.cc rpc/step_stream.cc

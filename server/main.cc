@@ -7,11 +7,13 @@
 #include <cctype>
 #include <csignal>
 #include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "attnd/proto/channel/start.h"
 #include "attnd/server/base/quote.h"
 #include "attnd/server/config/flags.h"
+#include "attnd/server/host/cache_file.h"
 #include "attnd/server/host/heap_trim.h"
 #include "attnd/server/host/host_limits.h"
 #include "attnd/server/lane/lanes.h"
@@ -42,6 +44,7 @@ sigset_t block_stop_signals() {
   sigaddset(&signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);  // a closed log is no reason to lose the cache
+  std::signal(SIGXFSZ, SIG_IGN);  // a save that is too large then fails as on a full disk
   return signals;
 }
 
@@ -58,6 +61,33 @@ void exit_within(std::chrono::milliseconds limit) {
     spdlog::warn("the backend is still busy: leaving without it");
     std::_Exit(exit_code);
   }).detach();
+}
+
+// For a save or a restore that is making progress. systemd's timeouts then start again, with time for the last sync.
+void ask_for_time() {
+  static std::chrono::steady_clock::time_point next;
+  if (const auto now = std::chrono::steady_clock::now(); now >= next) {
+    next = now + 1s;
+    sd_notify(/*unset_environment=*/0, "EXTEND_TIMEOUT_USEC=300000000");
+  }
+}
+
+// False if the daemon was told to stop meanwhile.
+bool restore(CacheFile& file, Engine& engine, const sigset_t& stop_signals) {
+  struct Stopped {};
+  const auto progress = [&] {
+    if (const timespec at_once{}; sigtimedwait(&stop_signals, nullptr, &at_once) > 0) throw Stopped();
+    ask_for_time();
+  };
+  try {
+    file.restore(engine, progress);
+    return true;
+  } catch (const UnusableFile& error) {
+    throw BadFlag(error.what());
+  } catch (const Stopped&) {
+    spdlog::info("stopping before the cache was restored, which leaves its file as it is");
+    return false;
+  }
 }
 
 void log_description(const Description& engine) {
@@ -88,6 +118,8 @@ void serve(Flags flags) {
   if (flags.lanes.path) lane_listener.emplace("unix:" + *flags.lanes.path, flags.access.socket_mode);
   std::optional<Listener> metrics_listener;
   if (flags.metrics_listen) metrics_listener.emplace(*flags.metrics_listen);
+  std::optional<CacheFile> cache_file;
+  if (flags.cache_file) cache_file.emplace(*flags.cache_file);
 
   flags.engine.on_failure = stop_for_failure;
   flags.engine.on_expiry = [](const std::string& name, size_t sequences) {
@@ -101,6 +133,7 @@ void serve(Flags flags) {
   if (!flags.model_layers.empty()) {
     spdlog::info("the layers, from 0, stand for the model's layers {}", fmt::join(flags.model_layers, ", "));
   }
+  if (cache_file && !restore(*cache_file, engine, stop_signals)) return;
   const std::jthread heap_trim = start_trimming_heap();
   Metrics metrics(engine);
   UploadLimit uploads(capacity.arriving_bytes.value);
@@ -109,6 +142,7 @@ void serve(Flags flags) {
   Health health(access);
   Transfers transfers(admission, flags.load.peer_timeout);
   Service service(admission, calls, transfers, health);
+  if (cache_file) cache_file->retire();
   GrpcServer server(listener, access, service, flags, capacity, uploads, metrics);
   std::optional<Lanes> lanes;
   if (lane_listener) lanes.emplace(*lane_listener, admission, flags.lanes);
@@ -120,13 +154,24 @@ void serve(Flags flags) {
   int signal = 0;
   sigwait(&stop_signals, &signal);
   const std::chrono::milliseconds grace = exit_code == EXIT_SUCCESS ? flags.drain_timeout : kFailureGrace;
-  exit_within(grace + kStopAllowance);
+  const bool saves = cache_file && exit_code == EXIT_SUCCESS;
+  if (!saves) exit_within(grace + kStopAllowance);
   sd_notify(/*unset_environment=*/0, "STOPPING=1");
   admission.drain();
   health.stop_serving();
   server.stop_listening();
   spdlog::info("draining: calls in progress have {} ms to finish", grace.count());
-  server.finish_calls(grace);
+  if (!saves) return server.finish_calls(grace);
+
+  // No call changes the cache any more, so the save need not wait for them to end.
+  const std::future<void> calls_end = std::async(std::launch::async, [&] { server.finish_calls(grace); });
+  try {
+    cache_file->save(engine, ask_for_time);
+  } catch (const std::exception& error) {
+    spdlog::error("{}", error.what());
+    exit_code = kExitFailure;
+  }
+  exit_within(grace + kStopAllowance);
 }
 
 // The cause may quote a flag or a file, and must stay one line.

@@ -43,7 +43,7 @@ PARTS = {
     "server rpc": Part("server/rpc/", ("server admission", "server net")),
     "server lane": Part("server/lane/", ("server admission",)),
     "server main": Part("server/", ("server lane", "server rpc")),
-    "client's types": Part(r"client/(client|errors|tensor|waiting)\.h", ("proto",)),
+    "client's types": Part(r"client/(client|errors|layers|tensor|waiting)\.h", ("proto",)),
     "client channel": Part("client/(channel|lane)/", ("client's types",)),
     "client session": Part("client/session/", ("client channel",)),
     "client": Part("client/", ("client session",)),

@@ -128,8 +128,8 @@ class Prescan {
       return require_at_most("ids", ids_ += more, limits_.sequences + kSpareValues, "sequences", limits_.sequences);
     }
     require_at_most("pages and other values", values_ += more,
-                    limits_.table_entries + limits_.tokens + rows_ * kFieldsInRow + kSpareValues, "table_entries",
-                    limits_.table_entries);
+                    limits_.table_entries + rows_ * kFieldsInRow + std::max<uint64_t>(kSpareValues, limits_.tokens),
+                    "table_entries", limits_.table_entries);
   }
 
   pb::io::CodedInputStream& bytes_;

@@ -130,6 +130,8 @@ void add_daemon_flags(Group group, Flags& flags) {
   group.limit("--max-lanes", flags.lanes.most, "Lanes open at once", 1024);
   group.number("--lane-size", flags.lanes.bytes, "Each lane's memory, from 64KiB to 1GiB (default 32MiB)", 1U << 16,
                1U << 30, kSize);
+  group.word("--cache-file", "PATH", flags.cache_file,
+             "Restore the cache from it at the start, and save it at a clean stop");
   group.time("--drain-timeout", flags.drain_timeout, "How long calls may go on after SIGTERM (default 5s)");
   group.choice("--log-level", flags.log.level,
                {{"debug", level::debug}, {"info", level::info}, {"warn", level::warn}, {"error", level::err}},
@@ -291,6 +293,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
     return std::nullopt;
   }
 
+  if (flags.cache_file == "") throw BadFlag("--cache-file is empty, but must name a file");
   if (flags.metrics_listen.value_or("").starts_with("unix:")) throw BadFlag("--metrics-listen must be HOST:PORT");
   if (model) shape = read_model_shape(*model, shape);
   flags.model_layers = shape.model_layers;

@@ -46,6 +46,7 @@ struct LogFlags {
 struct Flags {
   std::string listen = "127.0.0.1:50051";
   std::optional<std::string> metrics_listen;
+  std::optional<std::string> cache_file;
   LaneFlags lanes;
   AccessFlags access;
   LoadFlags load;

@@ -15,6 +15,9 @@ using Clock = std::chrono::steady_clock;
 constexpr uint64_t kMostPieceBytes = 1 << 20;
 constexpr uint64_t kPiecePrefixBytes = 16;
 
+// The call has its status already.
+struct TooSlow {};
+
 void log_done(const char* verb, const Contents& contents) {
   spdlog::info("{} {} names, {} sequences and {} published pages for a client, in {} bytes", verb, contents.names,
                contents.sequences, contents.published_pages, contents.bytes);
@@ -41,8 +44,9 @@ class Transfers::Transfer {
 
   void write(const grpc::ByteBuffer& reply) {
     deadline_ = Clock::now() + allowance_;
-    if (!call_.write(reply)) throw Abandoned();
+    const bool is_written = call_.write(reply);
     count(reply.Length());
+    if (!is_written) throw Abandoned();
   }
 
   // False at the stream's end.
@@ -50,7 +54,7 @@ class Transfers::Transfer {
     deadline_ = Clock::now() + allowance_;
     const bool has_come = call_.read(request);
     count(request.Length());
-    if (!has_come && (is_cancelled_ || call_.is_gone())) throw Abandoned();
+    if (!has_come && call_.is_gone()) throw Abandoned();
     return has_come;
   }
 
@@ -58,6 +62,7 @@ class Transfers::Transfer {
   // Only the time that is spent waiting for the client counts against it.
   void count(uint64_t bytes) {
     const Clock::duration left = deadline_.exchange(Clock::time_point::max()) - Clock::now();
+    if (is_cancelled_) throw TooSlow();
     const std::chrono::microseconds earned(bytes * 1'000'000 / kLeastBytesASecond);
     allowance_ = std::min<Clock::duration>(left + earned, all_.patience_);
   }
@@ -65,7 +70,6 @@ class Transfers::Transfer {
   void cancel_if_late() {
     if (Clock::now() <= deadline_.load() || is_cancelled_.exchange(true)) return;
     call_.cancel(grpc::DEADLINE_EXCEEDED, "the client fell --peer-timeout behind a rate of 1 MiB a second");
-    all_.admission_.metrics().count(Drop::kSlowTransfer);
   }
 
   Transfers& all_;
@@ -76,7 +80,7 @@ class Transfers::Transfer {
   std::jthread watcher_;
 };
 
-void Transfers::save(Call& call) {
+void Transfers::save(Call& call) try {
   v1::SaveRequest request;
   {
     grpc::ByteBuffer bytes = call.read_first();
@@ -95,9 +99,11 @@ void Transfers::save(Call& call) {
   v1::SaveResponse last;
   *last.mutable_contents() = to_reply(contents);
   call.write_last(serialize(last));
+} catch (const TooSlow&) {
+  admission_.metrics().count(Drop::kSlowTransfer);
 }
 
-void Transfers::restore(Call& call) {
+void Transfers::restore(Call& call) try {
   std::optional<Arrival> arrival;
   v1::RestoreRequest request;
   std::span<const std::byte> unread;
@@ -128,6 +134,8 @@ void Transfers::restore(Call& call) {
   v1::RestoreResponse reply;
   *reply.mutable_contents() = to_reply(contents);
   call.write_last(serialize(reply));
+} catch (const TooSlow&) {
+  admission_.metrics().count(Drop::kSlowTransfer);
 }
 
 }  // namespace attnd::server
