@@ -18,8 +18,8 @@ add_library(attnd_safetensors STATIC safetensors.cc)
 target_link_libraries(attnd_safetensors PUBLIC attnd_client PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 
 add_executable(attnctl
-  attnctl/load.cc attnctl/main.cc attnctl/move.cc attnctl/run.cc attnctl/temporary_session.cc attnctl/smoke.cc attnctl/status.cc
-  attnctl/top.cc)
+  attnctl/load.cc attnctl/main.cc attnctl/manage.cc attnctl/move.cc attnctl/run.cc attnctl/smoke.cc attnctl/status.cc
+  attnctl/temporary_session.cc attnctl/top.cc)
 target_link_libraries(attnctl PRIVATE
   attnd_channel attnd_safetensors CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 set_property(SOURCE attnctl/main.cc PROPERTY COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")

@@ -1,4 +1,4 @@
-// attnctl's commands. Each returns a report, or throws one of the errors below, a CallError or a FileError.
+// attnctl's commands. Each returns a report, or throws one of the errors below, a CallError or a file's error.
 #pragma once
 
 #include <chrono>
@@ -93,13 +93,22 @@ struct MoveOptions {
 // As the daemon's --layer takes it.
 std::string text_of(const v1::LayerGroup& shape);
 
+// The second throws BadUsage if there is none.
+std::optional<v1::Name> find_name(const client::Client& client, const std::string& name);
+v1::Name require_name(const client::Client& client, const std::string& name);
+
 Report status(const Daemon& daemon);
 Report smoke(const Daemon& daemon);
 Report run(const Daemon& daemon, const RunOptions& options);
 Report load(const Daemon& daemon, const LoadOptions& options);
 Report move(const Daemon& daemon, const MoveOptions& options);
-// A report for each name.
+Report save(const Daemon& daemon, const std::string& file);
+Report restore(const Daemon& daemon, const std::string& file);
+Report close(const Daemon& daemon, const std::string& name);
+Report drop_prefixes(const Daemon& daemon);
+// A report for each.
 std::vector<Report> names(const Daemon& daemon);
+std::vector<Report> sequences(const Daemon& daemon, const std::string& name);
 // This one makes a report after each interval.
 void top(const Daemon& daemon, const TopOptions& options, const std::function<void(const Report&)>& show);
 

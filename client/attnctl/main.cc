@@ -35,6 +35,8 @@ struct Arguments {
   double timeout = 60;
   bool json = false;
   client::Credentials credentials;
+  std::string name;
+  std::string file;
   RunOptions run;
   LoadOptions load;
   TopOptions top;
@@ -154,14 +156,15 @@ void print_line(const Report& report, bool as_json, uint32_t line) {
 }
 
 // A name is a client's text, so it is shown as a JSON string, in ASCII.
-void print_names(std::vector<Report> names, bool as_json) {
+void print_table(const char* title, std::vector<Report> rows, bool as_json) {
   Json list = Json::array();
-  for (uint32_t line = 0; Report & name : names) {
-    list.push_back(json_of(name));
-    name.back().value = list.back()["name"].dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-    if (!as_json) print_line(name, false, line++);
+  for (uint32_t line = 0; Report & row : rows) {
+    list.push_back(json_of(row));
+    if (row.back().key == "name")
+      row.back().value = list.back()["name"].dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+    if (!as_json) print_line(row, false, line++);
   }
-  if (as_json) print_json({{"names", list}});
+  if (as_json) print_json({{title, list}});
 }
 
 int fail(const Arguments& arguments, int code, std::string cause) {
@@ -182,12 +185,25 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
   app.add_option("--timeout", arguments.timeout, "Seconds to wait for each answer")->check(between(0.001, 86400));
   app.add_flag("--json", arguments.json, "Print the result as JSON");
   add_credential_flags(app, arguments.credentials);
-  app.add_subcommand("status", "Show the backend, the cache, its free pages and the limits");
+  app.add_subcommand("status", "Show the backend, the cache, its layers, its tiers and the limits");
   app.add_subcommand("smoke", "Extend, decode and fork a short sequence, and check every result");
   add_run_flags(*app.add_subcommand("run", "Attend over q, k and v from a file, and save the results"), arguments.run);
   add_load_flags(*app.add_subcommand("load", "Measure decoding from several clients"), arguments.load);
   add_top_flags(*app.add_subcommand("top", "Watch the daemon's traffic, a line a second"), arguments.top);
-  app.add_subcommand("names", "List the open names, with their sequences and pages");
+  app.add_subcommand("names", "List the open names, with their sequences, pages and idle time");
+  app.add_subcommand("sequences", "List a name's sequences, with their tokens, pages and idle time")
+      ->add_option("name", arguments.name, "The name to list")
+      ->required();
+  app.add_subcommand("close", "Forget a name, and release its sequences")
+      ->add_option("name", arguments.name, "The name to close")
+      ->required();
+  app.add_subcommand("drop-prefixes", "Forget every published prefix");
+  app.add_subcommand("save", "Save every name, sequence and prefix to a file")
+      ->add_option("file", arguments.file, "On this host; an older one stays until this is whole")
+      ->required();
+  app.add_subcommand("restore", "Add the names, sequences and prefixes of a saved file")
+      ->add_option("file", arguments.file, "On this host")
+      ->required();
   add_move_flags(*app.add_subcommand("move", "Move a name's sequences to another daemon"), arguments.move);
   try {
     app.parse(argc, argv);
@@ -209,15 +225,25 @@ std::optional<Report> parse_and_run(int argc, const char* const* argv, Arguments
     return std::nullopt;
   }
   if (app.got_subcommand("names")) {
-    print_names(names(daemon), arguments.json);
+    print_table("names", names(daemon), arguments.json);
     return std::nullopt;
   }
+  if (app.got_subcommand("sequences")) {
+    print_table("sequences", sequences(daemon, arguments.name), arguments.json);
+    return std::nullopt;
+  }
+  if (app.got_subcommand("close")) return close(daemon, arguments.name);
+  if (app.got_subcommand("drop-prefixes")) return drop_prefixes(daemon);
   catch_interrupts();
+  if (app.got_subcommand("save")) return save(daemon, arguments.file);
+  if (app.got_subcommand("restore")) return restore(daemon, arguments.file);
   if (app.got_subcommand("move")) return move(daemon, arguments.move);
   if (app.got_subcommand("smoke")) return smoke(daemon);
   if (app.got_subcommand("run")) return run(daemon, arguments.run);
   if (app.got_subcommand("load")) return load(daemon, arguments.load);
-  throw BadUsage("give a command: status, top, names, move, smoke, run or load (see --help)");
+  throw BadUsage(
+      "give a command: status, top, names, sequences, close, drop-prefixes, save, restore, move, smoke, run or load "
+      "(see --help)");
 }
 
 int execute(int argc, const char* const* argv) {

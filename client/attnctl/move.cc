@@ -18,12 +18,6 @@ constexpr size_t kBarWidth = 30;
 constexpr std::chrono::milliseconds kReconnectTimeout = 3s;
 constexpr auto kHandBackTimeout = 2s;
 
-std::optional<v1::Name> find_name(const client::Client& client, const std::string& name) {
-  const std::vector<v1::Name> names = client.names();
-  const auto found = std::ranges::find(names, name, [](const v1::Name& each) { return each.name(); });
-  return found == names.end() ? std::nullopt : std::optional(*found);
-}
-
 void check_shapes(const v1::DescribeResponse& from, const v1::DescribeResponse& to) {
   const auto shape_of = [](const v1::Cache& cache) {
     return fmt::format("{} layers of {} K/V heads of {} in {}", cache.layers(), cache.kv_heads(), cache.head_dim(),

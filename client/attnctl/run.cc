@@ -16,6 +16,7 @@ using client::Safetensors;
 // What the file must meet to be cut into steps. The daemon checks the rest.
 void check_input(const std::string& path, const Safetensors& input) {
   for (const char* name : {"q", "k", "v"}) {
+    if (!input.tensors.contains(name) && *name == 'v') continue;  // a latent layer has none
     if (!input.tensors.contains(name)) throw FileError(path, fmt::format("it has no tensor named {}", name));
     const auto& shape = input.tensors.at(name).shape();
     if (shape.size() != 3 || std::ranges::count(shape, 0U) > 0) {
@@ -23,7 +24,9 @@ void check_input(const std::string& path, const Safetensors& input) {
                                         name, fmt::join(shape, ", ")));
     }
   }
-  const auto tokens = [&](const char* name) { return input.tensors.at(name).shape(0); };
+  const auto tokens = [&](const char* name) {
+    return input.tensors.at(input.tensors.contains(name) ? name : "k").shape(0);
+  };
   if (tokens("k") != tokens("v") || tokens("q") > tokens("k")) {
     throw FileError(path, fmt::format("q, k and v have {}, {} and {} tokens, but k and v must have as many as each "
                                       "other, and no fewer than q",
@@ -63,6 +66,9 @@ Report run(const Daemon& daemon, const RunOptions& options) {
   const uint32_t first_query = tokens - q.shape(0);  // the tokens before it are only appended
 
   const TemporarySession temporary(daemon);
+  const bool has_v = input.tensors.contains("v");
+  if (!has_v && options.layer < temporary.layers().size() && !temporary.layers()[options.layer].latent())
+    throw FileError(options.input, "it has no tensor named v");
   const uint32_t chunk = temporary.tokens_a_step(options.chunk, q.shape(1));
   Safetensors results;
   uint64_t steps = 0;
@@ -73,7 +79,7 @@ Report run(const Daemon& daemon, const RunOptions& options) {
     client::Step step = temporary.new_step(options.layer, options.k_scale, options.v_scale);
     client::add_row(step, 0, position, count);
     *step.mutable_k() = client::slice(input.tensors.at("k"), position, count);
-    *step.mutable_v() = client::slice(input.tensors.at("v"), position, count);
+    if (has_v) *step.mutable_v() = client::slice(input.tensors.at("v"), position, count);
     if (attends) {
       *step.mutable_q() = client::slice(q, position - first_query, count);
       *step.mutable_options() = attention_options(options, input);
@@ -81,7 +87,7 @@ Report run(const Daemon& daemon, const RunOptions& options) {
     }
     const client::Reply reply = temporary.session().step(step);
     append(results, "k_rd", reply.k_rd());
-    append(results, "v_rd", reply.v_rd());
+    if (has_v) append(results, "v_rd", reply.v_rd());
     if (attends) {
       append(results, "out", reply.out());
       append(results, "lse", reply.lse());

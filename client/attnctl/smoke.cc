@@ -18,24 +18,31 @@ constexpr double kTolerance = 1e-2;  // relative error, for each token alone
 // One layer of one sequence, as the daemon should hold it.
 struct History {
   std::vector<float> k;  // [tokens, kv_heads, head_dim]
-  std::vector<float> v;
+  std::vector<float> v;  // [tokens, kv_heads, v_dim], or empty in a latent layer
 };
 
 // The newest token's output, for its queries `q` [q_heads, head_dim].
-std::vector<double> attend(std::span<const float> q, const History& history, size_t kv_heads, size_t dim) {
-  const size_t group = q.size() / dim / kv_heads;
-  std::vector<double> out(q.size());
-  for (size_t head = 0; head < q.size() / dim; ++head) {
+std::vector<double> attend(std::span<const float> q, const History& history, const v1::LayerGroup& shape) {
+  const size_t dim = shape.head_dim();
+  const size_t v_dim = shape.v_dim();
+  const size_t q_heads = q.size() / dim;
+  const size_t tokens = history.k.size() / dim / shape.kv_heads();
+  size_t first = shape.chunk() != 0 ? (tokens - 1) / shape.chunk() * shape.chunk() : 0;
+  if (shape.window() != 0) first = tokens - std::min<size_t>(tokens, shape.window());
+  std::vector<double> out(q_heads * v_dim);
+  for (size_t head = 0; head < q_heads; ++head) {
     const auto query = q.subspan(head * dim, dim);
     double total = 0;
-    for (size_t at = head / group * dim; at < history.k.size(); at += kv_heads * dim) {
+    for (size_t token = first; token < tokens; ++token) {
+      const size_t at = token * shape.kv_heads() + head / (q_heads / shape.kv_heads());
+      const float* key = &history.k[at * dim];
+      const float* value = shape.latent() ? key : &history.v[at * v_dim];
       // No score exceeds 4 sqrt(dim), so the exponential cannot overflow.
-      const double weight =
-          std::exp(std::inner_product(query.begin(), query.end(), &history.k[at], 0.0) / std::sqrt(dim));
+      const double weight = std::exp(std::inner_product(query.begin(), query.end(), key, 0.0) / std::sqrt(dim));
       total += weight;
-      for (size_t i = 0; i < dim; ++i) out[head * dim + i] += weight * history.v[at + i];
+      for (size_t i = 0; i < v_dim; ++i) out[head * v_dim + i] += weight * value[i];
     }
-    for (size_t i = 0; i < dim; ++i) out[head * dim + i] /= total;
+    for (size_t i = 0; i < v_dim; ++i) out[head * v_dim + i] /= total;
   }
   return out;
 }
@@ -48,9 +55,11 @@ double relative_error(std::span<const float> got, const std::vector<double>& wan
 
 class Smoke {
  public:
-  explicit Smoke(const Daemon& daemon) : temporary_(daemon), layers_{0, temporary_.cache().layers() - 1} {}
+  explicit Smoke(const Daemon& daemon) : temporary_(daemon), layers_{temporary_.cache().layers() - 1} {
+    for (const v1::LayerGroup& group : temporary_.layers().groups()) layers_.insert(group.layers(0));
+  }
 
-  // Adds `tokens` to each of the sequences, in the first layer and in the last.
+  // Adds `tokens` to each of the sequences, in each group's first layer, and in the last of all.
   void advance(const std::vector<uint64_t>& sequences, uint32_t tokens) {
     for (const uint32_t layer : layers_) step(layer, sequences, tokens);
   }
@@ -73,34 +82,36 @@ class Smoke {
  private:
   void step(uint32_t layer, const std::vector<uint64_t>& sequences, uint32_t tokens) {
     throw_if_interrupted();
-    const uint32_t kv_heads = temporary_.cache().kv_heads();
-    const uint32_t q_heads = temporary_.q_heads(2);
-    const uint32_t dim = temporary_.cache().head_dim();
-    const size_t q_size = size_t{q_heads} * dim;
-    const size_t kv_size = size_t{kv_heads} * dim;
+    const v1::LayerGroup& shape = temporary_.layers()[layer];
+    const uint32_t kv_heads = shape.kv_heads();
+    const uint32_t q_heads = temporary_.q_heads(shape, 2);
+    const size_t q_size = size_t{q_heads} * shape.head_dim();
+    const size_t out_size = size_t{q_heads} * shape.v_dim();
+    const size_t k_size = size_t{kv_heads} * shape.head_dim();
+    const size_t v_size = shape.latent() ? 0 : size_t{kv_heads} * shape.v_dim();
     const uint32_t total = sequences.size() * tokens;
     const std::vector<float> q = exact_values(total * q_size, random_);
-    const std::vector<float> k = exact_values(total * kv_size, random_);
-    const std::vector<float> v = exact_values(total * kv_size, random_);
+    const std::vector<float> k = exact_values(total * k_size, random_);
+    const std::vector<float> v = exact_values(total * v_size, random_);
 
     client::Step request = temporary_.new_step(layer);
-    for (const uint64_t id : sequences) client::add_row(request, id, held_[{id, layer}].k.size() / kv_size, tokens);
-    *request.mutable_q() = client::encode(q, {total, q_heads, dim}, v1::DTYPE_F32);
-    *request.mutable_k() = client::encode(k, {total, kv_heads, dim}, v1::DTYPE_F32);
-    *request.mutable_v() = client::encode(v, {total, kv_heads, dim}, v1::DTYPE_F32);
+    for (const uint64_t id : sequences) client::add_row(request, id, held_[{id, layer}].k.size() / k_size, tokens);
+    *request.mutable_q() = client::encode(q, {total, q_heads, shape.head_dim()}, v1::DTYPE_F32);
+    *request.mutable_k() = client::encode(k, {total, kv_heads, shape.head_dim()}, v1::DTYPE_F32);
+    if (!shape.latent()) *request.mutable_v() = client::encode(v, {total, kv_heads, shape.v_dim()}, v1::DTYPE_F32);
     const client::Reply reply = temporary_.session().step(request);
     ++steps_;
 
-    if (reply.out().data().size() != request.q().data().size()) fail("out has the wrong size");
-    if (client::decode(reply.k_rd()) != k || client::decode(reply.v_rd()) != v)
+    if (reply.out().data().size() != total * out_size * sizeof(float)) fail("out has the wrong size");
+    if (client::decode(reply.k_rd()) != k || (!shape.latent() && client::decode(reply.v_rd()) != v))
       fail("k_rd or v_rd is not what was sent");
     const std::vector<float> out = client::decode(reply.out());
     for (size_t token = 0; token < total; ++token) {
       History& history = held_[{sequences[token / tokens], layer}];
-      std::copy_n(&k[token * kv_size], kv_size, std::back_inserter(history.k));
-      std::copy_n(&v[token * kv_size], kv_size, std::back_inserter(history.v));
+      std::copy_n(k.data() + token * k_size, k_size, std::back_inserter(history.k));
+      std::copy_n(v.data() + token * v_size, v_size, std::back_inserter(history.v));
       const double error =
-          relative_error({&out[token * q_size], q_size}, attend({&q[token * q_size], q_size}, history, kv_heads, dim));
+          relative_error({&out[token * out_size], out_size}, attend({&q[token * q_size], q_size}, history, shape));
       if (!(error <= kTolerance)) fail(fmt::format("token {} is off by {:.3g}, above {}", token, error, kTolerance));
       worst_ = std::max(worst_, error);
     }

@@ -57,13 +57,16 @@ client::Step TemporarySession::new_step(uint32_t layer, float k_scale, float v_s
 
 uint32_t TemporarySession::tokens_a_step(uint32_t wanted, uint32_t q_heads) const {
   const v1::Limits& limits = description().limits();
-  const uint64_t token_bytes = (q_heads + uint64_t{2} * cache().kv_heads()) * (cache().head_dim() + 1) * sizeof(float);
+  uint64_t token_bytes = 1;
+  for (const v1::LayerGroup& shape : layers().groups())
+    token_bytes =
+        std::max(token_bytes, (q_heads + uint64_t{2} * shape.kv_heads()) * (shape.head_dim() + 1) * sizeof(float));
   const uint64_t fitting = limits.message_bytes() / 2 / token_bytes;  // the other half is ample for the other fields
   return std::clamp<uint64_t>(fitting, 1, std::min(wanted, limits.tokens()));
 }
 
-uint32_t TemporarySession::q_heads(uint32_t group) const {
-  return cache().kv_heads() * std::min(group, description().limits().q_heads() / cache().kv_heads());
+uint32_t TemporarySession::q_heads(const v1::LayerGroup& shape, uint32_t group) const {
+  return shape.kv_heads() * std::min(group, description().limits().q_heads() / shape.kv_heads());
 }
 
 std::vector<float> exact_values(size_t count, std::mt19937& random) {

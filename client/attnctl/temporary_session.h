@@ -20,14 +20,15 @@ class TemporarySession {
 
   const v1::DescribeResponse& description() const { return session_.daemon(); }
   const v1::Cache& cache() const { return description().cache(); }
+  const client::Layers& layers() const { return session_.layers(); }
   const client::Session& session() const { return session_; }
 
   // An empty step, with scales if the cache needs them.
   client::Step new_step(uint32_t layer, float k_scale = 1, float v_scale = 1) const;
-  // The most tokens, up to `wanted`, whose request and reply are within the limits in any dtype.
+  // The most tokens, up to `wanted`, whose request and reply are within the limits in any dtype and layer.
   uint32_t tokens_a_step(uint32_t wanted, uint32_t q_heads) const;
-  // `group` a K/V head, or as many as the limit allows.
-  uint32_t q_heads(uint32_t group) const;
+  // `group` for each of the layer's K/V heads, or as many as the limit allows.
+  uint32_t q_heads(const v1::LayerGroup& shape, uint32_t group) const;
 
  private:
   client::Session session_;
