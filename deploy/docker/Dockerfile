@@ -16,7 +16,8 @@ RUN apt-get update -qq \
     && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
        ca-certificates libgrpc++1.51 libhwy1 libprometheus-cpp-core1.0 libspdlog1.10 libsystemd0 \
     && apt-get clean && rm -r /var/lib/apt/lists/* \
-    && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin attnd
+    && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin attnd \
+    && install --directory --owner attnd --group attnd --mode 700 /var/lib/attnd
 COPY --from=build /src/build/bin/ /usr/bin/
 COPY --from=build /src/NOTICES /usr/share/doc/attnd/
 COPY LICENSE /usr/share/doc/attnd/

@@ -28,7 +28,7 @@ groups:
         expr: resets(attnd_commands_total[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "attnd on {{ $labels.instance }} has restarted, and lost its cache"
+          summary: "attnd on {{ $labels.instance }} has restarted, and lost its cache unless it had saved it"
 
       - alert: AttndCacheNearlyFull
         expr: attnd_pages_in_use / attnd_pages > 0.95

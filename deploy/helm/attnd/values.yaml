@@ -16,11 +16,21 @@ gpuResource: nvidia.com/gpu
 # The text of a Hugging Face config.json, for --model. Give it with --set-file.
 modelConfig: ""
 # The daemon's flags without their dashes, such as {kv-heads: 4, kv-dtype: fp8, batch-invariant: true}.
-# Not those for addresses, access, lanes, the backend, the model or the drain, which are the chart's to set.
+# Not those for addresses, access, lanes, the backend, the model, the drain or the cache's file, which are the chart's
+# to set. layer is a list, with a string for each --layer. Add host-cache-size to the memory in resources.
 flags: {}
 # --drain-timeout. A pod's grace period is 10 s longer.
 drainSeconds: 5
 port: 50051
+
+# With a size, each pod has a volume for --cache-file, so that its successor starts with its cache.
+cacheFile:
+  # Such as 160Gi. It must hold two saves, each as large as the pool and the host tier together.
+  size: ""
+  # The cluster's default, if empty.
+  storageClassName: ""
+  # For a save or a restore. The grace period and the startup probe allow this much more.
+  seconds: 600
 
 # Who is let in. Set token.secretName, tls.clientCaSecretName or both; or else allowUnauthenticated.
 token:
@@ -43,7 +53,8 @@ metrics:
     enabled: false
     labels: {}
 
-# A new pod has an empty cache. OnDelete replaces a pod only when you delete it; RollingUpdate replaces all in turn.
+# OnDelete replaces a pod only when you delete it; RollingUpdate replaces all in turn.
+# Without cacheFile, a new pod has an empty cache.
 updateStrategy: OnDelete
 disruptionBudget:
   # With 0, draining a node waits until you delete its pod.

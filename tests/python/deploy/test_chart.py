@@ -177,6 +177,9 @@ def test_helm_lint(tmp_path, values):
         (OPEN | {"flags": {"layers": 1.5}}, "layers"),
         (OPEN | {"flags": {"pages": 1, "cache-size": "1GiB"}}, "not both"),
         (OPEN | {"modelConfig": "config.json"}, "--set-file"),
+        (OPEN | {"modelConfig": "{}", "flags": {"layer": ["window=8"]}}, "not both"),
+        (OPEN | {"flags": {"layer": "window=8"}}, "layer"),
+        (OPEN | {"cacheFile": {"size": "1GiB"}}, "size"),
     ],
 )
 def test_a_bad_value_is_named(tmp_path, values, cause):
@@ -221,6 +224,19 @@ def test_values_reach_the_pods(release):
     assert "--drain-timeout=60s" in container["args"]
     assert "--allow-unauthenticated" not in container["args"]
     assert spec["terminationGracePeriodSeconds"] == 70
+
+
+def test_a_cache_file_has_a_volume_and_the_time_to_use_it(release):
+    flags = {"layer": ["window=8,count=2", "head_dim=256"], "host-cache-size": "1GiB"}
+    release.install(TOKEN | {"cacheFile": {"size": "4Gi", "seconds": 100}, "flags": flags})
+    spec = release.pods()[0]["spec"]
+    [container], [claim] = spec["containers"], release.call("GET", "persistentvolumeclaims")["items"]
+    wanted = ["--cache-file=/var/lib/attnd/cache", "--layer=window=8,count=2", "--layer=head_dim=256"]
+    assert [each for each in container["args"] if each in wanted] == wanted
+    assert {"name": "cache", "mountPath": "/var/lib/attnd"} in container["volumeMounts"]
+    assert {"name": "cache", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} in spec["volumes"]
+    assert claim["spec"]["resources"]["requests"] == {"storage": "4Gi"}
+    assert (spec["terminationGracePeriodSeconds"], container["startupProbe"]["failureThreshold"]) == (115, 200)
 
 
 def test_the_cpu_backend_asks_for_no_gpu(release):

@@ -92,6 +92,20 @@ def test_the_daemon_says_when_it_is_ready_and_when_it_stops(systemd):
         assert systemd.recv(100) == b"STOPPING=1"
 
 
+def test_it_asks_for_time_to_save_and_to_restore(systemd, tmp_path):
+    assert setting("StateDirectory") == "attnd"
+    with Daemon(cache_file=tmp_path / "cache") as daemon:
+        daemon.process.terminate()
+        daemon.process.communicate(timeout=60)
+        assert [systemd.recv(100).partition(b"=")[0] for _ in range(3)] == [
+            b"READY",
+            b"STOPPING",
+            b"EXTEND_TIMEOUT_USEC",
+        ]
+        daemon.start()
+        assert systemd.recv(100).startswith(b"EXTEND_TIMEOUT_USEC=")
+
+
 @pytest.mark.parametrize(
     ("flag", "is_restarted"), [("--no-such-flag", False), ("--token-file=absent", False), ("--pages=4000000000", True)]
 )

@@ -19,6 +19,9 @@
 {{- if and (hasKey .Values.flags "pages") (hasKey .Values.flags "cache-size") }}
   {{- fail "set flags.pages or flags.cache-size, not both" }}
 {{- end }}
+{{- if and .Values.modelConfig (.Values.flags).layer }}
+  {{- fail "set modelConfig or flags.layer, not both" }}
+{{- end }}
 {{- if and .Values.modelConfig (not (contains "{" .Values.modelConfig)) }}
   {{- fail "modelConfig must be the text of a config.json, not its path: use --set-file" }}
 {{- end }}

@@ -3,6 +3,9 @@
 - --metrics-listen=[::]:{{ int .Values.metrics.port }}
 - --backend={{ .Values.backend }}
 - --drain-timeout={{ int .Values.drainSeconds }}s
+{{- if (.Values.cacheFile).size }}
+- --cache-file=/var/lib/attnd/cache
+{{- end }}
 {{- if .Values.modelConfig }}
 - --model=/etc/attnd/config.json
 {{- end }}
@@ -19,7 +22,10 @@
 {{- if .Values.allowUnauthenticated }}
 - --allow-unauthenticated
 {{- end }}
-{{- range $flag, $value := .Values.flags }}
+{{- range (.Values.flags).layer }}
+- {{ printf "--layer=%s" . | quote }}
+{{- end }}
+{{- range $flag, $value := omit (.Values.flags | default dict) "layer" }}
   {{- /* YAML reads on and off as booleans, and Helm would print a million as 1e+06. */}}
   {{- if kindIs "bool" $value }}
     {{- $value = ternary "on" "off" $value }}

@@ -1,4 +1,6 @@
 {{- include "attnd.checks" . -}}
+{{- $cacheFile := .Values.cacheFile | default dict -}}
+{{- $fileSeconds := ternary ($cacheFile.seconds | default 600 | int) 0 (not (empty $cacheFile.size)) -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "attnd.metadata" . | nindent 2 }}
@@ -15,8 +17,8 @@ spec:
       labels: {{- merge (include "attnd.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations: {{ include "attnd.annotations" . }}
     spec:
-      # attnd leaves at most 3 s after the drain.
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      # attnd leaves at most 3 s after the drain, unless it is still saving.
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 $fileSeconds }}
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -24,6 +26,10 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        {{- if $cacheFile.size }}
+        # Otherwise each mount would let the group read the saved cache.
+        fsGroupChangePolicy: OnRootMismatch
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       {{- range list "affinity" "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" "topologySpreadConstraints" }}
       {{- if get $.Values . }}
@@ -51,7 +57,7 @@ spec:
             httpGet: {port: metrics, path: /metrics}
             periodSeconds: 2
             timeoutSeconds: 2
-            failureThreshold: 150
+            failureThreshold: {{ add 150 (div (add1 $fileSeconds) 2) }}
           readinessProbe:
             httpGet: {port: metrics, path: /metrics}
             periodSeconds: 10
@@ -63,12 +69,30 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 30
             failureThreshold: 10
-      {{- with include "attnd.files" . | trim }}
+      {{- $files := include "attnd.files" . | trim }}
+      {{- if or $files $cacheFile.size }}
           volumeMounts:
+          {{- if $files }}
             - {name: files, mountPath: /etc/attnd, readOnly: true}
+          {{- end }}
+          {{- if $cacheFile.size }}
+            - {name: cache, mountPath: /var/lib/attnd}
+          {{- end }}
+      {{- end }}
+      {{- with $files }}
       volumes:
         - name: files
           projected:
             defaultMode: 288 # 0440
             sources: {{- nindent 14 . }}
       {{- end }}
+  {{- if $cacheFile.size }}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ quote $cacheFile.size }}}}
+        {{- with $cacheFile.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- end }}
