@@ -11,11 +11,18 @@ struct PatientCaller final : server::Caller {
 };
 
 // Chance would seldom make tensors that match the rows.
-void fill(v1::Tensor& tensor, uint32_t tokens, uint32_t heads, char byte) {
+void fill(v1::Tensor& tensor, uint32_t tokens, uint32_t heads, uint32_t dim, char byte) {
   tensor.set_dtype(v1::DTYPE_BF16);
   tensor.clear_shape();
-  for (const uint32_t extent : {tokens, heads, Target::kHeadDim}) tensor.add_shape(extent);
-  tensor.set_data(std::string(size_t{2} * tokens * heads * Target::kHeadDim, byte));
+  for (const uint32_t extent : {tokens, heads, dim}) tensor.add_shape(extent);
+  tensor.set_data(std::string(size_t{2} * tokens * heads * dim, byte));
+}
+
+// Nor whole keys. Each of the first bytes becomes one.
+std::string stretch(const std::string& keys) {
+  std::string whole;
+  for (const char byte : keys.substr(0, 16)) whole.append(sizeof(PageKey), byte);
+  return whole;
 }
 
 class Session {
@@ -24,13 +31,15 @@ class Session {
   ~Session() { target_.close(handle_); }
 
   void call() {
-    const std::string before = state();
+    before_ = state();
     try {
       server::Arrival arrival(caller_, 0);
       (this->*input_.PickValueInArray({&Session::step, &Session::read, &Session::fork, &Session::release,
-                                       &Session::truncate, &Session::reserve, &Session::rename}))(arrival);
+                                       &Session::truncate, &Session::reserve, &Session::rename, &Session::keep_paths,
+                                       &Session::publish, &Session::adopt, &Session::swap_out, &Session::extend}))(
+          arrival);
     } catch (const server::Refused&) {
-      require(state() == before, "a refusal changes nothing");
+      require(state() == before_, "a refusal changes nothing");
     }
   }
 
@@ -51,10 +60,19 @@ class Session {
     for (const v1::Row& row : request.rows()) tokens += row.tokens();
     const auto choice = input_.ConsumeIntegral<uint8_t>();
     const auto byte = static_cast<char>(choice);
-    if (tokens < 128 && (choice & 1) == 0)
-      fill(*request.mutable_q(), tokens, Target::kKvHeads * (1 + choice / 64), byte);
-    if (tokens < 128 && (choice & 2) == 0) fill(*request.mutable_k(), tokens, Target::kKvHeads, byte);
-    if (tokens < 128 && (choice & 2) == 0) fill(*request.mutable_v(), tokens, Target::kKvHeads, byte);
+    if (tokens >= 128) return request;
+    const CacheConfig& cache = target_.admission.description().cache;
+    const LayerConfig layer = cache.layer(request.layer() % cache.layers);
+    if ((choice & 1) == 0) fill(*request.mutable_q(), tokens, layer.kv_heads * (1 + choice / 64), layer.head_dim, byte);
+    if ((choice & 2) == 0) fill(*request.mutable_k(), tokens, layer.kv_heads, layer.head_dim, byte);
+    if ((choice & 2) == 0 && !layer.latent) fill(*request.mutable_v(), tokens, layer.kv_heads, layer.v_dim, byte);
+    return request;
+  }
+
+  template <typename Request>
+  Request parse_with_keys(server::Arrival& arrival) {
+    auto request = parse<Request>(arrival);
+    if (!input_.ConsumeBool()) request.set_keys(stretch(request.keys()));
     return request;
   }
 
@@ -99,15 +117,58 @@ class Session {
     server::accepted(target_.engine.rename(handle_, parse<v1::RenameRequest>(arrival).name()));
   }
 
+  void keep_paths(server::Arrival& arrival) {
+    const auto request = parse<v1::KeepPathsRequest>(arrival);
+    server::accepted(target_.engine.keep_paths(handle_, server::to_paths(request)));
+  }
+
+  void publish(server::Arrival& arrival) {
+    const auto request = parse_with_keys<v1::PublishRequest>(arrival);
+    server::accepted(target_.engine.publish(handle_, request.sequence(), server::to_keys(request.keys())));
+  }
+
+  void adopt(server::Arrival& arrival) {
+    const auto request = parse_with_keys<v1::AdoptRequest>(arrival);
+    server::accepted(target_.engine.adopt(handle_, request.sequence(), server::to_keys(request.keys())));
+  }
+
+  void swap_out(server::Arrival& arrival) {
+    const auto request = parse<v1::SwapOutRequest>(arrival);
+    server::accepted(target_.engine.swap_out(handle_, server::span_of(request.sequences())));
+  }
+
+  // Only a sequence that every layer has grown can be published, or have a path kept.
+  void extend(server::Arrival& /*arrival*/) {
+    v1::AppendAttendRequest request;
+    v1::Row& row = *request.add_rows();
+    row.set_sequence(input_.ConsumeIntegralInRange(0, 3));
+    row.set_tokens(input_.ConsumeIntegralInRange(1, 20));
+    row.set_at_end(true);
+    const CacheConfig& cache = target_.admission.description().cache;
+    for (uint32_t number = 0; number < cache.layers; ++number, before_ = state()) {
+      const LayerConfig layer = cache.layer(number);
+      request.set_layer(number);
+      request.clear_v();
+      fill(*request.mutable_k(), row.tokens(), layer.kv_heads, layer.head_dim, 1);
+      if (!layer.latent) fill(*request.mutable_v(), row.tokens(), layer.kv_heads, layer.v_dim, 1);
+      std::vector<Row> rows;
+      server::Arrival own(caller_, 0);
+      own.handle = handle_;
+      target_.admission.submit(own, 0, server::to_step(request, rows));
+    }
+  }
+
   std::string state() {
-    return server::to_reply(target_.engine.list_sequences(handle_).value()).SerializeAsString() +
-           std::to_string(target_.engine.describe().free_pages);
+    v1::ListSequencesResponse list = server::to_reply(target_.engine.list_sequences(handle_).value());
+    for (v1::Sequence& sequence : *list.mutable_sequences()) sequence.clear_idle_milliseconds();
+    return list.SerializeAsString() + std::to_string(target_.engine.describe().free_pages);
   }
 
   FuzzedDataProvider& input_;
-  Target& target_ = Target::shared();
+  Target& target_ = input_.ConsumeBool() ? Target::mixed() : Target::shared();
   const Handle handle_ = target_.engine.open("fuzzer").value().handle;
   PatientCaller caller_;
+  std::string before_;  // the state before the latest call
 };
 
 }  // namespace

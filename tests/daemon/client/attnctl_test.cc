@@ -6,10 +6,11 @@
 #include <atomic>
 #include <csignal>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "attnd/client/safetensors.h"
 #include "attnd/proto/attention.grpc.pb.h"
-#include "attnd/tests/daemon/harness/scheduler.h"
+#include "attnd/tests/daemon/harness/chat.h"
 #include "attnd/tests/support/testing.h"
 
 namespace attnd::testing {
@@ -56,6 +57,21 @@ class WrongDaemon : public v1::AttentionService::Service {
   v1::DescribeResponse description_ = client::Client(shared_daemon().address()).describe();
 };
 
+// Sends the start of a saved cache, and then stalls or ends the stream.
+class HaltingDaemon : public v1::AttentionService::Service {
+ public:
+  grpc::Status Save(grpc::ServerContext* context, const v1::SaveRequest*,
+                    grpc::ServerWriter<v1::SaveResponse>* to) override {
+    v1::SaveResponse piece;
+    piece.set_data("the start");
+    to->Write(piece);
+    while (stalls && !context->IsCancelled()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    return {};
+  }
+
+  std::atomic<bool> stalls = true;
+};
+
 TEST_CASE("status prints the daemon's description as text or JSON") {
   const Finished text = Process("attnctl", {"status"}, {"ATTND_ADDRESS=" + shared_daemon().address()}).wait();
   CHECK_THAT(text.out, ContainsSubstring("cache.free_pages       120\n"));
@@ -94,6 +110,80 @@ TEST_CASE("A report that cannot be written is a failure") {
   const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("attnctl");
   const Words words = {"-c", R"(exec "$0" status -a "$1" >/dev/full)", program, shared_daemon().address()};
   check_fails(Process("/bin/sh", words).wait(), 2, "No space left");
+}
+
+TEST_CASE("status, smoke and load know each group of layers") {
+  const Daemon daemon({"--layer=window=8,count=2", "--layer=kv_heads=1,head_dim=48,v_dim=32,latent",
+                       "--layer=kv_heads=3,head_dim=32,v_dim=16,chunk=16", "--layers=6", "--scheduler-pages=0",
+                       "--host-cache-size=1MiB"});
+  const auto report = report_of({"status"}, daemon.address());
+  CHECK(report["groups"][0]["layers"] == "0-1,4-5");
+  CHECK(report["groups"][1]["shape"] == "kv_heads=1,head_dim=48,v_dim=32,latent");
+  CHECK(report["groups"][2]["shape"] == "kv_heads=3,head_dim=32,v_dim=16,chunk=16");
+  CHECK(report["host"]["bytes"] > 0);
+  CHECK(report_of({"smoke"}, daemon.address())["steps"] == 36);
+  CHECK(report_of({"load", "--context=100", "--steps=20", "--depth=3"}, daemon.address())["steps"] == 20);
+}
+
+TEST_CASE("An operator lists, saves, closes, drops and restores") {
+  const TempFolder folder;
+  const std::string path = folder.path("saved");
+  const Daemon daemon(chat_flags(32, "1MiB"));
+  const auto report = [&](const Words& words) { return report_of(words, daemon.address()); };
+  Chat chat(daemon.address(), "chat");
+  for (const uint64_t id : {1, 2}) chat.write(id, extended({}, 40, id));
+  chat.session.publish(1, keys_of(chat.texts[1]));
+  chat.session.swap_out({2});
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  CHECK(report({"names"})["names"][0]["idle_s"] >= 0.02);
+  const auto listed = report({"sequences", "chat"})["sequences"];
+  CHECK(listed[0]["idle_s"] >= 0.02);
+  CHECK((listed[0]["place"] == "pool" && listed[1]["place"] == "host" && listed[1]["tokens"] == 40));
+  CHECK(report({"top", "--count=1", "--interval=0.01"})["host_pct"] > 0);
+
+  CHECK(report({"save", path})["published_pages"] == 4);
+  check_fails(attnctl({"restore", path}, daemon.address()), 4, "sequence-exists");
+  CHECK(report({"close", "chat"})["sequences"] == 2);
+  for (const char* command : {"close", "sequences"})
+    check_fails(attnctl({command, "chat"}, daemon.address()), 2, "no such name");
+  CHECK(report({"drop-prefixes"})["pages"] == 4);
+  check_fails(attnctl({"restore", folder.write("cut", read_file(path).substr(0, 999))}, daemon.address()), 4,
+              "cut short");
+  check_fails(attnctl({"restore", folder.path("absent")}, daemon.address()), 2, "No such file");
+
+  CHECK(report({"restore", path})["sequences"] == 2);
+  chat.session = client::Client(daemon.address()).open("chat");
+  CHECK(chat.adopt(3, chat.texts[1]) == 32);
+  for (const uint64_t id : {1, 2, 3}) chat.check_contents(id);
+}
+
+TEST_CASE("A save that is killed, cut off or out of room leaves the older file whole") {
+  const TempFolder folder;
+  const std::string path = folder.write("saved", "the older one");
+  const std::string partial = path + ".partial";
+  HaltingDaemon halting;
+  const std::string address = "unix:" + folder.path("socket");
+  const auto server = grpc::ServerBuilder()
+                          .AddListeningPort(address, grpc::InsecureServerCredentials())
+                          .RegisterService(&halting)
+                          .BuildAndStart();
+  for (const int signal : {SIGINT, SIGKILL}) {
+    Process saver("attnctl", {"save", path, "--address", address});
+    REQUIRE(eventually([&] { return read_file(partial) == "the start"; }));
+    saver.signal(signal);
+    CHECK(saver.wait().code == (signal == SIGINT ? 130 : -SIGKILL));
+    CHECK(std::filesystem::exists(partial) == (signal == SIGKILL));
+  }
+  halting.stalls = false;
+  check_fails(attnctl({"save", path}, address), 3, "ended without");
+
+  Scheduler s;
+  s.run({row(1, 0, 40)});
+  const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("attnctl");
+  const Words limited = {"-c", R"(ulimit -f 8; exec "$0" save "$1" -a "$2")", program, path, shared_daemon().address()};
+  check_fails(Process("/bin/sh", limited).wait(), 2, "File too large");
+  CHECK(read_file(path) == "the older one");
+  CHECK_FALSE(std::filesystem::exists(partial));
 }
 
 TEST_CASE("smoke passes, and leaves nothing behind") {

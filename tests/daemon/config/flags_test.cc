@@ -50,6 +50,17 @@ TEST_CASE("Each limit on load has its flag") {
   CHECK(load.peer_timeout == 5s);
 }
 
+TEST_CASE("The layers of --layer repeat up to --layers") {
+  const LayerConfig local{.kv_heads = 4, .head_dim = 256, .window = 1024};
+  const LayerConfig latent{.kv_heads = 1, .head_dim = 576, .v_dim = 512, .latent = true};
+  const Words pattern = {"--kv-heads=4", "--layer", "head_dim=256,window=1024,count=2",
+                         "--layer=kv_heads=1,head_dim=576,v_dim=512,latent"};
+  CHECK(parsed(pattern).cache.by_layer == std::vector{local, local, latent});
+  CHECK(parsed(pattern + Words{"--layers=7"}).cache.by_layer ==
+        std::vector{local, local, latent, local, local, latent, local});
+  CHECK_THROWS_WITH(parsed(pattern + Words{"--layers=2"}), ContainsSubstring("the 3 that --layer gives"));
+}
+
 TEST_CASE("A bad value is an error that names its flag") {
   for (const Words& flag : std::vector<Words>{{"--pages", "0"},
                                               {"--pages", "-1"},
@@ -70,6 +81,11 @@ TEST_CASE("A bad value is an error that names its flag") {
                                               {"--max-queued-bytes", "1048575"},
                                               {"--max-message-bytes", "2GiB"},
                                               {"--kv-dtype", "f32"},
+                                              {"--layer", "heads=2"},
+                                              {"--layer", "window"},
+                                              {"--layer", "count=0"},
+                                              {"--layer", "window=8", "--model", "config.json"},
+                                              {"--host-cache-size", "1G"},
                                               {"--backend", "1"}}) {
     CHECK_THROWS_WITH(parsed(flag), ContainsSubstring(flag[0]));
   }

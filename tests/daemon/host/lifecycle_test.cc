@@ -144,7 +144,7 @@ TEST_CASE("A client's timeout ends its wait, and a step that never finishes does
   Daemon daemon({"--test-hang-after", "0", "--stall-timeout", "10m", "--drain-timeout", "0"});
   Scheduler s(daemon);
   Step step = s.make_step({row(1, 0)});
-  s.session = client::Client(daemon.address(), 500ms).open(s.name);
+  s.session = client::Client(daemon.address(), 500ms, {}, /*reconnect_timeout=*/{}).open(s.name);
   client::Stream stream = s.session.stream();
   stream.send(step);
   CHECK_THROWS_WITH(stream.receive(), ContainsSubstring("timeout"));
