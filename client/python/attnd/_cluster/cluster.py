@@ -9,7 +9,7 @@ from functools import partial
 from attnd._cache import Cache
 from attnd._calls import whole
 from attnd._cluster.coordinator import Coordinator
-from attnd._cluster.group import Group, describe
+from attnd._cluster.group import Group
 from attnd._cluster.migration import Migration
 from attnd._cluster.roster import Roster
 from attnd._errors import Malformed
@@ -29,7 +29,7 @@ class Cluster(Cache):
         self._coordinator = Coordinator(roster)
         self._one_move = threading.Lock()
         self.resumed = all(shard.session.resumed for shard in roster.shards)
-        super().__init__(self._coordinator, describe(roster.groups))
+        super().__init__(self._coordinator, roster.describe())
 
     def group_of(self, sequence: int) -> str:
         """Returns the label of the group that has the sequence."""

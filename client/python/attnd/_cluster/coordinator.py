@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from attnd._calls import RawDescription, RawOutputs, RawSequence, Read, Step
-from attnd._cluster.group import describe
+from attnd._calls import RawContents, RawDescription, RawOutputs, RawSequence, Read, Step, make_description
+from attnd._cluster import cutting, prefixes, saving, swapping
 from attnd._cluster.migration import Migration
 from attnd._cluster.roster import Roster
 from attnd._cluster.shard import Shard, on_each, on_live
 from attnd._cluster.steps import Flight, Steps
 from attnd._cluster.worker import Outcome, Worker
-from attnd._errors import AttndError, BadPosition, Malformed, SequenceExists, StaleHandle
+from attnd._errors import AttndError, SequenceExists, StaleHandle
 from attnd._tensors import copy_as_array
-from attnd._types import Outputs
+from attnd._types import KeptPath, Outputs
 
 _T = TypeVar("_T")
 
@@ -94,14 +95,28 @@ class Coordinator:
         self.start(partial(self._steps.reserve, step)).result()
 
     def fork(self, source: int, targets: list[int], length: int | None) -> None:
-        forked: Outcome[None] = Outcome()
-        try:
-            self.start(partial(self._fork, source, targets, length), forked).result()
-        except AttndError:
-            raise
-        except BaseException:  # Ctrl-C
-            self.start(lambda: forked.is_done and not forked.error and self._release(targets))
-            raise
+        self._start_sequences(partial(self._fork, source, targets, length), targets)
+
+    def adopt(self, sequence: int, keys: bytes) -> int:
+        return self._start_sequences(partial(prefixes.adopt, self.roster, sequence, keys), [sequence])
+
+    def publish(self, sequence: int, keys: bytes) -> int:
+        return self.start(partial(prefixes.publish, self.roster, sequence, keys)).result()
+
+    def drop_prefixes(self) -> int:
+        return self.start(partial(prefixes.drop_prefixes, self.roster)).result()
+
+    def swap_out(self, sequences: list[int]) -> int:
+        return self.start(partial(swapping.swap_out, self.roster, sequences)).result()
+
+    def save(self, path: bytes) -> RawContents:
+        return self.start(partial(saving.save, self.roster, path)).result()
+
+    def restore(self, path: bytes) -> RawContents:
+        return self.start(partial(saving.restore, self.roster, path)).result()
+
+    def keep_paths(self, paths: list[KeptPath]) -> int:
+        return self.start(partial(self._keep_paths, paths)).result()
 
     def truncate(self, layer: int, sequences: list[int], lengths: list[int]) -> int:
         return self.start(partial(self._truncate, layer, dict(zip(sequences, lengths, strict=True)))).result()
@@ -134,6 +149,16 @@ class Coordinator:
 
         self.queue(end_all).result()
 
+    def _start_sequences(self, call: Callable[[], _T], sequences: list[int]) -> _T:
+        started: Outcome[_T] = Outcome()
+        try:
+            return self.start(call, started).result()
+        except AttndError:
+            raise
+        except BaseException:  # Ctrl-C
+            self.start(lambda: started.is_done and not started.error and self._release(sequences))
+            raise
+
     def _prepare(self, step: Step) -> tuple[Flight, _Work]:
         self._check_open()
         q, k, v = (dense and copy_as_array(dense) for dense in (step.q, step.k, step.v))
@@ -154,14 +179,16 @@ class Coordinator:
 
     def _read(self, read: Read) -> tuple[Any, Any]:
         home = self.roster.home_of(read.sequence)
-        with self.roster.needing([home]):
-            return home.join_read(read, on_each(home.shards, lambda shard: shard.call(shard.session.read, read)))
+        with self.roster.needing([home]), swapping.bringing_back(self.roster, [read.sequence]):
+            readers = home.shards if read.sequence in self.roster.swapped else home.readers_of(read.layer)
+            replies = on_each(readers, lambda shard: shard.call(shard.session.read, read))
+        return home.join_read(read, replies[: len(home.readers_of(read.layer))])
 
     def _fork(self, source: int, targets: list[int], length: int | None) -> None:
         home = self.roster.home_of(source)
         if taken := [target for target in targets if self.roster.find(target)]:
             raise SequenceExists(f"target {taken[0]} is already a sequence")
-        with self.roster.needing([home]):
+        with self.roster.needing([home]), swapping.bringing_back(self.roster, [source]):
             try:
                 on_each(home.shards, lambda shard: shard.call(shard.session.fork, source, targets, length))
             except AttndError:
@@ -171,26 +198,16 @@ class Coordinator:
         self.roster.forked.update(targets, [source])
 
     def _truncate(self, layer: int, lengths: dict[int, int]) -> int:
-        """What one group would refuse, no other may do, so it is checked here."""
-        if layer >= (layers := self.roster.shards[0].description.cache.layers):
-            raise Malformed(f"layer is {layer}, but must be below {layers}")
-        if tabled := self.roster.in_scheduler_pages.intersection(lengths):
-            raise Malformed(f"sequence {min(tabled)} is in the scheduler's pages, where it has no length")
-        homes = list(dict.fromkeys(map(self.roster.home_of, lengths)))
-        cuts = {
-            shard: {s: n for s, n in lengths.items() if s in home.sequences} for home in homes for shard in home.shards
-        }
-        with self.roster.needing(homes):
-            for shard in (home.shards[0] for home in homes):
-                for each in shard.call(shard.session.sequences, list(cuts[shard])):
-                    if (held := each.lengths[layer]) < lengths[each.id]:
-                        raise BadPosition(
-                            f"sequence {each.id} has {held} tokens in layer {layer}, not {lengths[each.id]}"
-                        )
-            if self.migration and self.migration.sequence in lengths:
-                self.migration.note_cut(layer, lengths[self.migration.sequence])
-            on_each(cuts, lambda shard: shard.truncate(layer, cuts[shard]))
-        return self.roster.free_pages
+        if self.migration and self.migration.sequence in lengths:
+            self.migration.note_cut(layer, lengths[self.migration.sequence])
+        return cutting.truncate(self.roster, layer, lengths)
+
+    def _keep_paths(self, paths: list[KeptPath]) -> int:
+        for path in paths:
+            if self.migration and self.migration.sequence == path.sequence:
+                for layer in range(len(self.roster.layers)):
+                    self.migration.note_cut(layer, path.position)
+        return cutting.keep_paths(self.roster, paths)
 
     def _release(self, sequences: list[int]) -> int:
         if self.migration and self.migration.sequence in sequences:
@@ -206,11 +223,20 @@ class Coordinator:
         with self.roster.needing(homes):
             shards = (shard for home in homes for shard in home.shards)
             listed = on_each(shards, lambda shard: shard.call(shard.session.list_sequences))
-        return sorted({fields[0]: fields for each in listed for fields in each}.values())
+        joined: dict[int, RawSequence] = {}
+        for sequence, lengths, pages, firsts, swapped in itertools.chain(*listed):
+            if other := joined.get(sequence):
+                pages, firsts, swapped = max(pages, other[2]), list(map(max, firsts, other[3])), swapped or other[4]
+            joined[sequence] = sequence, lengths, pages, firsts, swapped
+        return sorted(joined.values())
 
     def _describe(self) -> RawDescription:
+        def refresh(shard: Shard) -> None:
+            shard.release([])  # which a shard that has given the name to another refuses
+            shard.description = make_description(shard.call(shard.session.describe))
+
         groups = self.roster.groups
-        on_live(self.roster.shards, lambda shard: shard.release([]))
+        on_live(self.roster.shards, refresh)
         if all(group.failed_shard for group in groups) and (loss := self.roster.loss(groups)):
             raise loss
-        return dataclasses.astuple(describe(groups))
+        return dataclasses.astuple(self.roster.describe())

@@ -10,6 +10,7 @@ from attnd._calls import Step
 from attnd._cluster.group import Group
 from attnd._cluster.roster import Roster
 from attnd._cluster.shard import FATAL, on_each, on_live
+from attnd._cluster.swapping import put_back
 from attnd._errors import AttndError, Malformed, NoSequence
 
 
@@ -68,7 +69,8 @@ class Migration:
         except AttndError:
             on_live(targets, lambda shard: shard.release(sequences))
             raise
-        self._roster.forget(sequences)
+        self.source.sequences.remove(self.sequence)
+        self._roster.forked.discard(self.sequence)
         self.target.sequences.add(self.sequence)
         on_live(self.source.shards, lambda shard: shard.release(sequences))
 
@@ -76,6 +78,7 @@ class Migration:
         if self._copy:
             self._copy.close()
             on_live(self.target.shards, lambda shard: shard.release([]))
+        put_back(self._roster, [self.sequence])  # reading it has brought it back
 
     @contextlib.contextmanager
     def _blaming(self) -> Iterator[None]:

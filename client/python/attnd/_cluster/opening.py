@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from attnd import _native
 from attnd._calls import make_description
+from attnd._cluster.cutting import MOVING_TOKENS
 from attnd._cluster.group import Group
+from attnd._cluster.layout import divide, first_seen
 from attnd._cluster.roster import Roster
 from attnd._cluster.shard import Shard, on_each
 from attnd._errors import AttndError, Malformed, Mismatch, some_of
-from attnd._types import NameInfo
+from attnd._types import Layer, NameInfo
 
 _MOST_NAME_BYTES = 128
 
@@ -62,15 +64,17 @@ def open_groups(
             held = dict(zip(group.shards, listed[group.label], strict=True))
             on_each(group.shards, partial(_conform, held, own))
             _drop_unfinished_copy(places[group.label])
-            group.sequences.update(own)
-            if len(group.shards) > 1 and not _tag_of(places[group.label]):  # only now, or a stale sequence could get it
-                tag = secrets.randbits(63) + 1
-                for shard in group.shards:
-                    shard.session.rename(shard.name, None, tag)
-        roster.forked.update(kept)
-        roster.in_scheduler_pages.update(sequence for sequence, whole in kept.items() if not whole.lengths)
+            roster.take_over(group, (each for shares in held.values() for each in shares if each.id in own))
+            _give_tag(group, places[group.label])  # only now, or a stale sequence could get it
         on_failure.pop_all()
     return roster
+
+
+def _give_tag(group: Group, places: list[_Place]) -> None:
+    group.tag = _tag_of(places) or secrets.randbelow(MOVING_TOKENS - 1) + 1
+    for shard, place in zip(group.shards, places, strict=True):
+        if len(places) > 1 and not (place.found and place.found.tag == group.tag):
+            shard.session.rename(shard.name, None, group.tag)
 
 
 def _put_back(shard: Shard, found: NameInfo | None) -> None:
@@ -102,9 +106,9 @@ def _conform(held: dict[Shard, list[_native.Sequence]], wanted: dict[int, list[i
         for layer, (length, had) in enumerate(zip(wanted.get(each.id, ()), each.lengths, strict=False)):
             if length < had:
                 cuts.setdefault(layer, {})[each.id] = length
+    shard.release([each.id for each in held[shard] if each.id not in wanted])
     for layer, lengths in cuts.items():
         shard.truncate(layer, lengths)
-    shard.release([each.id for each in held[shard] if each.id not in wanted])
 
 
 def _choose(
@@ -136,33 +140,44 @@ def _choose(
 def _whole_in(
     label: str, group: list[_Place], listed: list[list[_native.Sequence]], drop_partial: bool
 ) -> list[_Whole]:
-    """Each shard has a prefix of one history, so the shortest is in all.
+    """Each shard has a prefix of one history, so the shortest is in all, unless only some have kept a tree's path.
 
     In a group that has kept its shards, a sequence that some of them lack was only being started or released.
     """
+    layers = make_description(group[0].daemon.description).layers
+    was_moving_tokens = len(group) > 1 and group[0].found and group[0].found.tag & MOVING_TOKENS
     by_id = [{each.id: each for each in held} for held in listed]
     whole, broken = [], []
     for sequence in sorted(set().union(*by_id)):
         shares = [held[sequence] for held in by_id if sequence in held]
+        lengths = [min(each) for each in zip(*(share.lengths for share in shares), strict=False)]
         if len(shares) < len(group):
             broken += [] if _tag_of(group) else [sequence]
-        elif len({None if each.lengths else each.pages for each in shares}) > 1:
+        elif len({None if each.lengths else each.pages for each in shares}) > 1 or any(
+            share.lengths != lengths and (was_moving_tokens or not _can_cut(share, lengths, layers)) for share in shares
+        ):
             broken.append(sequence)
         else:
-            whole.append(
-                _Whole(label, shares[0], [min(each) for each in zip(*(s.lengths for s in shares), strict=True)])
-            )
+            whole.append(_Whole(label, shares[0], lengths))
     if broken and not drop_partial:
         raise Mismatch(
             f"sequences {some_of(broken)} are not whole on all of {[each.daemon.address for each in group]}: "
-            "check the addresses or, if a shard has restarted, release them with drop_partial=True"
+            "check the addresses or, if a shard has restarted or a call was cut off, release them with "
+            "drop_partial=True"
         )
     return whole
 
 
+def _can_cut(share: _native.Sequence, lengths: list[int], layers: list[Layer]) -> bool:
+    return all(
+        length == held or first_seen(layer, length) >= first
+        for layer, length, held, first in zip(layers, lengths, share.lengths, share.firsts, strict=False)
+    )
+
+
 def _tag_of(group: list[_Place]) -> int:
     """The tag that all of the shards' names carry, or 0 if they have not been together."""
-    tags = {each.found.tag if each.found else 0 for each in group}
+    tags = {each.found.tag & ~MOVING_TOKENS if each.found else 0 for each in group}
     return tags.pop() if len(tags) == 1 else 0
 
 
@@ -184,7 +199,9 @@ def _find_places(daemons: list[_native.Daemon], name: str) -> list[_Place]:
                     "in the order, and the number, that they had"
                 )
     holders = {
-        found.tag: f"{own!r} at {daemon.address!r}" for daemon, own, found in places if found and found.sequences
+        found.tag & ~MOVING_TOKENS: f"{own!r} at {daemon.address!r}"
+        for daemon, own, found in places
+        if found and found.sequences
     }
     if len(holders) > 1:
         raise Mismatch(
@@ -203,9 +220,21 @@ def _check_fit(groups: list[list[_native.Daemon]]) -> None:
             for field in ("layers", "head_dim", "dtype", "page_size", "batch_invariant"):
                 _require_same(field, groups[0][0], daemon)
             _require_same("scheduler_pages", group[0], daemon)
-    heads = [sum(make_description(daemon.description).cache.kv_heads for daemon in group) for group in groups]
-    if len(set(heads)) > 1:
-        raise Mismatch(f"the groups have {heads} K/V heads in all, but each must have the same number")
+            _require_same_layers(groups[0][0], daemon)
+    divisions = [divide([make_description(daemon.description) for daemon in group]) for group in groups]
+    for layer, of_groups in enumerate(zip(*divisions, strict=True)):
+        if len(set(heads := [each.shape.kv_heads for each in of_groups])) > 1:
+            raise Mismatch(f"the groups have {heads} K/V heads in all in layer {layer}, but each must have as many")
+
+
+def _require_same_layers(first: _native.Daemon, other: _native.Daemon) -> None:
+    shapes = (make_description(each.description).layers for each in (first, other))
+    for layer, pair in enumerate(zip(*shapes, strict=True)):
+        for field, one, another in zip(Layer._fields, *pair, strict=True):
+            if field != "kv_heads" and one != another:
+                raise Mismatch(
+                    f"layer {layer}'s {field} is {one} at {first.address!r}, but {another} at {other.address!r}"
+                )
 
 
 def _require_same(field: str, first: _native.Daemon, other: _native.Daemon) -> None:

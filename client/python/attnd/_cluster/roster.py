@@ -4,28 +4,41 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
+from attnd import _native
 from attnd._calls import Step
 from attnd._cluster.group import Group, Part
+from attnd._cluster.layout import describe
+from attnd._cluster.shard import Shard
 from attnd._errors import AttndError, Malformed, NoSequence, ShardLost, some_of
-from attnd._types import Row
+from attnd._types import Description, Row
 
 
 class Roster:
     def __init__(self, groups: list[Group]) -> None:
         self.groups = groups
         self.shards = [shard for group in groups for shard in group.shards]
+        self.layers = [layer.shape for layer in groups[0].layers]
+        self.page_size = self.shards[0].description.cache.page_size
         self.admitting = groups
         self.in_scheduler_pages: set[int] = set()
         self.forked: set[int] = set()  # those whose next append may copy a shared page
+        self.swapped: set[int] = set()  # on any of their shards
         self.reserved_in: dict[int, Group] = {}  # new sequences that have a reservation
 
     @property
     def free_pages(self) -> int:
         return sum(group.free_pages for group in self.groups)
+
+    def describe(self) -> Description:
+        return describe([group.describe() for group in self.groups])
+
+    def live_admitting(self) -> list[Group]:
+        """If all are lost, one of them, whose loss the call then raises."""
+        return [group for group in self.admitting if not group.failed_shard] or self.admitting[:1]
 
     def group(self, label: str) -> Group:
         for group in self.groups:
@@ -41,8 +54,30 @@ class Roster:
             return home
         raise NoSequence(f"sequence is {sequence}, but this name has no such sequence")
 
+    def homes_of(self, sequences: Iterable[int]) -> list[Group]:
+        """For the calls that have no meaning in the scheduler's pages."""
+        wanted = list(sequences)
+        if tabled := self.in_scheduler_pages.intersection(wanted):
+            raise Malformed(f"sequence {min(tabled)} is in the scheduler's pages, where it has no length")
+        return list(dict.fromkeys(map(self.home_of, wanted)))
+
+    def by_shard(self, sequences: Collection[int]) -> dict[Shard, list[int]]:
+        """Those of them that each shard has, if it has any."""
+        own = {home: [each for each in sequences if each in home.sequences] for home in self.homes_of(sequences)}
+        return {shard: own[home] for home in own for shard in home.shards}
+
+    def take_over(self, home: Group, shares: Iterable[_native.Sequence]) -> None:
+        """Of sequences that this client did not start."""
+        for share in shares:
+            home.sequences.add(share.id)
+            self.forked.add(share.id)
+            if not share.lengths:
+                self.in_scheduler_pages.add(share.id)
+            if share.swapped:
+                self.swapped.add(share.id)
+
     def forget(self, sequences: Iterable[int]) -> None:
-        for known in (self.in_scheduler_pages, self.forked, *(group.sequences for group in self.groups)):
+        for known in (self.in_scheduler_pages, self.forked, self.swapped, *(group.sequences for group in self.groups)):
             known.difference_update(sequences)
 
     def loss(self, groups: Iterable[Group]) -> ShardLost | None:
@@ -72,7 +107,7 @@ class Roster:
     def route(self, step: Step, promised: Counter[Group]) -> tuple[list[Group], list[Part], dict[int, Group]]:
         """The step's groups and parts, and a home for each new sequence. Steps in flight take the `promised` pages."""
         known = {row.sequence: home for row in step.rows if row.tokens and (home := self.find(row.sequence))}
-        live = [group for group in self.admitting if not group.failed_shard] or self.admitting[:1]
+        live = self.live_admitting()
         new = self._place([row for row in step.rows if row.tokens and row.sequence not in known], live, promised)
         placed = known | new
         for_padding = next(iter(placed.values()), live[0])  # a step with no rows still goes to one group
@@ -88,7 +123,7 @@ class Roster:
         return groups, parts, new
 
     def pages_for(self, row: Row) -> int:
-        return -(-row.tokens // self.shards[0].description.cache.page_size)
+        return -(-row.tokens // self.page_size)
 
     def _place(self, rows: list[Row], live: list[Group], promised: Counter[Group]) -> dict[int, Group]:
         """Page ids are one daemon's, so tables all go to the first group."""

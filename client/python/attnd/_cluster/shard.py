@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -62,6 +62,18 @@ class Shard:
         if lengths:
             self.free_pages = self.insist(self.session.truncate, layer, list(lengths), list(lengths.values()))
 
+    def swap_out(self, sequences: list[int]) -> None:
+        self.free_pages = self.call(self.session.swap_out, sequences)
+
+    def bring_back(self, sequences: list[int]) -> None:
+        """From the host tier, by a truncation that drops nothing."""
+        listed = self.call(self.session.sequences, sequences)
+        if lengths := {each.id: each.lengths[0] for each in listed if each.swapped}:
+            self.free_pages = self.call(self.session.truncate, 0, list(lengths), list(lengths.values()))
+
+    def set_tag(self, tag: int) -> None:
+        self.insist(self.session.rename, self.name, None, tag)
+
     def end_reservation(self) -> None:
         self.insist(self.session.reserve, None)
 
@@ -76,6 +88,10 @@ def at_once(calls: Iterable[tuple[Shard, Callable[[], _T]]]) -> list[_T]:
 
 def on_each(shards: Iterable[Shard], call: Callable[[Shard], _T]) -> list[_T]:
     return at_once((shard, partial(call, shard)) for shard in shards)
+
+
+def results_of(shards: Collection[Shard], call: Callable[[Shard], _T]) -> dict[Shard, _T]:
+    return dict(zip(shards, on_each(shards, call), strict=True))
 
 
 def on_live(shards: Iterable[Shard], call: Callable[[Shard], object]) -> None:

@@ -1,7 +1,7 @@
 """A step runs on all of its shards or on none.
 
 An append at the sequences' ends goes to all at once, and is cut off again where it was accepted if any refuses it. A
-step that cannot be undone so is reserved on all first.
+step that cannot be undone so is reserved on all first: one that may copy a page, free one, or bring one back.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from attnd._calls import RawOutputs, Step
 from attnd._cluster.group import Group, Part, check_divisible, join
 from attnd._cluster.roster import Roster
 from attnd._cluster.shard import Shard, at_once, on_live
+from attnd._cluster.swapping import bringing_back
 from attnd._cluster.worker import Outcome
 from attnd._errors import AttndError, BadPosition, NoPages, NoSlots
 
@@ -73,8 +74,10 @@ class Steps:
     def reserve(self, step: Step | None) -> None:
         if step is None:
             return self._end_reservation()
+        check_divisible(step, self._roster.groups[0].layers)
         groups, parts, new = self._roster.route(step, Counter())
-        self._reserve(groups, parts)
+        with bringing_back(self._roster, (row.sequence for row in step.rows if row.tokens)):
+            self._reserve(groups, parts)
         self._roster.reserved_in = new
 
     def _end(self, flight: Flight, judge: Callable[[], RawOutputs]) -> None:
@@ -85,7 +88,7 @@ class Steps:
 
     def _send(self, flight: Flight) -> None:
         step, roster = flight.step, self._roster
-        check_divisible(step, roster.groups[0].kv_heads)
+        check_divisible(step, roster.groups[0].layers)
         while len(self._flights) >= _MOST_IN_FLIGHT or any(self._builds_on(flight, each) for each in self._flights):
             self.finish(self._flights[0])
         for i, row in enumerate(step.rows if self._failed else ()):
@@ -97,9 +100,10 @@ class Steps:
         flight.groups, flight.parts, new = roster.route(step, self._promised_pages())
         if loss := roster.loss(flight.groups):
             raise loss
-        if len(flight.parts) > 1 and not self._can_undo(step):
+        if len(flight.parts) > 1 and not self._can_undo(step, new):
             self.finish()
-            self._reserve(flight.groups, flight.parts)
+            with bringing_back(roster, flight.sequences):
+                self._reserve(flight.groups, flight.parts)
             flight.is_reserved = True
             self._rewind(flight, new)
         for part in flight.parts:
@@ -127,13 +131,16 @@ class Steps:
                     promised[home] += self._roster.pages_for(row)
         return promised
 
-    def _can_undo(self, step: Step) -> bool:
+    def _can_undo(self, step: Step, new: dict[int, Group]) -> bool:
         """Whether a truncation would leave the shards just as they were."""
-        roster = self._roster
+        roster, layer = self._roster, self._roster.layers[step.layer]
+        frees_pages = layer.window or layer.chunk
         return not any(
             row.page_table
             or row.rewind
+            or row.sequence in roster.swapped
             or (step.k and (row.sequence in roster.forked or row.sequence in roster.in_scheduler_pages))
+            or (step.k and frees_pages and row.sequence not in new)
             for row in step.rows
         )
 
@@ -185,6 +192,7 @@ class Steps:
             self._undo(flight, accepted, errors[0])
             raise self._roster.loss(flight.groups) or errors[0]
         self._end_reservation(keep=[part.shard for part in accepted])
+        self._roster.swapped -= flight.sequences
         if flight.step.k:
             self._roster.forked -= flight.sequences
         return join(flight.step, flight.parts, replies, self._roster.free_pages)
