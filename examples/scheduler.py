@@ -18,6 +18,7 @@ class Request:
     tokens: list[int]  # the prompt, and then the answer so far
     final_length: int
     cached: int = 0
+    swaps: int = 0
     preemptions: int = 0
 
 
@@ -31,14 +32,26 @@ def next_chunks(running: list[Request]) -> dict[int, list[int]]:
     return chunks
 
 
+def set_aside(cache: attnd.Cache, request: Request) -> None:
+    """Its next step brings its pages back from host memory. With no room there, it starts over from its tokens."""
+    if request.cached == 0:
+        return
+    try:
+        cache.swap_out([request.id])
+        request.swaps += 1
+    except attnd.NoPages:
+        cache.release([request.id])
+        request.cached, request.preemptions = 0, request.preemptions + 1
+
+
 def serve(cache: attnd.Cache, requests: list[Request]) -> None:
     waiting = deque(requests)
     running: list[Request] = []
     while waiting or running:
-        # Admit a request when its prompt fits. Its answer may not, which is what preemption is for.
+        # Admit a request when its tokens fit, beside a page for each of the others. Its answer may not fit.
         if waiting and all(request.cached >= len(request.tokens) - 1 for request in running):
             pool = cache.describe().cache
-            if not running or len(waiting[0].tokens) < pool.free_pages * pool.page_size:
+            if not running or len(waiting[0].tokens) < (pool.free_pages - len(running)) * pool.page_size:
                 running.append(waiting.popleft())
 
         chunks = next_chunks(running)
@@ -47,11 +60,8 @@ def serve(cache: attnd.Cache, requests: list[Request]) -> None:
         except attnd.NoPages:
             if len(running) == 1:
                 raise
-            # The youngest gives up its pages, and later starts over from its tokens.
-            victim = running.pop()
-            cache.release([victim.id])
-            victim.cached, victim.preemptions = 0, victim.preemptions + 1
-            waiting.appendleft(victim)
+            waiting.appendleft(running.pop())  # the youngest
+            set_aside(cache, waiting[0])
             continue
 
         for request, row in zip(list(running), logits, strict=False):
@@ -71,7 +81,7 @@ def make_requests() -> list[Request]:
 
 if __name__ == "__main__":
     requests = make_requests()
-    with open_cache(__doc__, pages=24) as cache:
+    with open_cache(__doc__, pages=24, host_cache_size=1 << 20) as cache:
         serve(cache, requests)
-    for request in requests:
-        print(f"request {request.id}: {len(request.tokens)} tokens, {request.preemptions} preemptions")
+    for each in requests:
+        print(f"request {each.id}: {len(each.tokens)} tokens, {each.swaps} swaps, {each.preemptions} preemptions")

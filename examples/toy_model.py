@@ -33,7 +33,7 @@ def forward(cache: attnd.Cache, chunks: dict[int, list[int]]) -> npt.NDArray[Any
     return np.asarray(x[np.cumsum([row.tokens for row in rows]) - 1] @ _head)
 
 
-def open_cache(description: str | None, pages: int) -> attnd.Cache:
+def open_cache(description: str | None, pages: int, host_cache_size: int = 0) -> attnd.Cache:
     """The daemon that the command line names, or else an engine of that many pages."""
     parser = argparse.ArgumentParser(description=description)
     shape = f"--layers {LAYERS} --kv-heads {KV_HEADS} --head-dim {HEAD_DIM}"
@@ -41,4 +41,11 @@ def open_cache(description: str | None, pages: int) -> attnd.Cache:
     address: str | None = parser.parse_args().connect
     if address:
         return attnd.connect(address, name=parser.prog, lease=60)
-    return attnd.Engine(layers=LAYERS, kv_heads=KV_HEADS, head_dim=HEAD_DIM, pages=pages, batch_invariant=True)
+    return attnd.Engine(
+        layers=LAYERS,
+        kv_heads=KV_HEADS,
+        head_dim=HEAD_DIM,
+        pages=pages,
+        host_cache_size=host_cache_size,
+        batch_invariant=True,
+    )

@@ -26,7 +26,7 @@ def test_the_scripts_run(shared_daemon, remote):
 
     printed = run(ROOT / "examples/scheduler.py", *connect(24))
     assert len(printed.splitlines()) == 10
-    assert re.search("[1-9] preemptions", printed)
+    assert re.search("0 swaps, [1-9] preemptions" if remote else "[1-9] swaps, 0 preemptions", printed)  # no host tier
     *samples, pages = run(ROOT / "examples/rollouts.py", *connect(128)).splitlines()
     assert len(set(samples)) == 8
     assert pages == "78 pages in use, where copies would take 512"
@@ -36,10 +36,10 @@ def test_the_scheduler_gives_each_request_its_own_greedy_tokens(examples, make_c
     from scheduler import make_requests, serve
     from toy_model import forward
 
-    cache, requests = make_cache(pages=24, scheduler_pages=0), make_requests()
+    cache, requests = make_cache(pages=24, scheduler_pages=0, host_cache_size=1 << 20), make_requests()
     serve(cache, requests)
     assert cache.list_sequences() == []
-    assert sum(request.preemptions for request in requests) > 0
+    assert sum(request.swaps for request in requests) > 0 == sum(request.preemptions for request in requests)
     for request in requests:
         assert len(set(request.tokens[-60:])) > 5
         chunk = request.tokens[:-60]
