@@ -24,15 +24,15 @@ Report summarise(Values before, Values now, double seconds) {
       {"rows", mean("command_rows")},
       {"ahead_pct", 100 * ratio(rise("look_ahead_hits_total"), rise("look_ahead_tiles_total"))},
       {"pages_pct", 100 * ratio(now["attnd_pages_in_use"], now["attnd_pages"])},
+      {"sequences", level("sequences")},
+      {"waiting", level("waiting_steps")},
+      {"refused", static_cast<uint64_t>(rise("refusals_total"))},
       {"cache_pct", 100 * ratio(now["attnd_pool_cached_bytes"], now["attnd_pool_bytes"])},
       {"host_pct", 100 * ratio(now["attnd_host_used_bytes"] + now["attnd_host_cached_bytes"], now["attnd_host_bytes"])},
       {"hit_pct", 100 * ratio(rise("prefix_adopted_tokens_total"), rise("prefix_sought_tokens_total"))},
       {"evicted", static_cast<uint64_t>(rise("prefix_spilled_pages_total") + rise("prefix_dropped_pages_total"))},
       {"out_gb_s", rise("swap_out_bytes_total") / seconds / 1e9},
-      {"in_gb_s", rise("swap_in_bytes_total") / seconds / 1e9},
-      {"sequences", level("sequences")},
-      {"waiting", level("waiting_steps")},
-      {"refused", static_cast<uint64_t>(rise("refusals_total"))}};
+      {"in_gb_s", rise("swap_in_bytes_total") / seconds / 1e9}};
 }
 
 }  // namespace

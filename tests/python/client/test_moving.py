@@ -233,9 +233,11 @@ def test_attnctl_lists_names_as_text(daemons):
     with attnd.connect(daemon.address, name=name, lease=30) as cache:
         fill(cache, 1, 40)
         listed = json.loads(attnctl("names", "-a", daemon.address, "--json").stdout)
+        assert listed["names"][0].pop("idle_s") >= 0
         assert listed == {"names": [{"sequences": 1, "pages": 3, "lease_s": 30, "name": name}]}
         heading, line = attnctl("names", "-a", daemon.address).stdout.splitlines()
-        assert (heading.split()[-1], line.split(maxsplit=3)) == ("name", ["1", "3", "30", json.dumps(name)])
+        *counts, _, shown = line.split(maxsplit=4)
+        assert (heading.split()[-1], counts, shown) == ("name", ["1", "3", "30"], json.dumps(name))
         fill(cache, 2, 2)  # it has not been fenced
 
 
