@@ -17,6 +17,11 @@ import attnd_vllm_plugin
 attnd_vllm_plugin.register()  # the build's package has no entry points
 
 
+def pytest_collection_modifyitems(items):
+    """Batch invariance goes last. vLLM then replaces PyTorch's ops for good, with ones that are slow on the CPU."""
+    items.sort(key=lambda item: "test_batch_invariance" in item.name)
+
+
 @pytest.fixture
 def serve(tmp_path):
     started = []
