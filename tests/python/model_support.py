@@ -35,6 +35,33 @@ FAMILIES = {
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
     "gpt_oss": {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 9,
+    "vocab_size_per_layer_input": 200,
+    "hidden_size_per_layer_input": 16,
+}
+# Their layers are not all alike, or not plain. No MLP chooses among experts, since rounding could tip a near tie.
+LAYERED = {
+    "gemma4_text": SHARING | {"initializer_range": 0.05},
+    "gemma3n_text": SHARING | {"activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 8},
+    "mimo_v2_flash": {
+        "head_dim": 192,
+        "v_head_dim": 128,
+        "sliding_window": 9,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "mlp_layer_types": ["dense"] * 2,
+    },
+    "llama4_text": {
+        "attention_chunk_size": 12,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 64,
+    },
+    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 32, "initializer_range": 0.08},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -46,11 +73,13 @@ def no_grad():
 
 def make_model(family, attention="eager", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | changes)
+    config = transformers.AutoConfig.for_model(family, **SMALL | (FAMILIES | LAYERED).get(family, {}) | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.normal_(2, 1)
+        if family == "gemma4_text" and name.endswith("q_norm.weight"):  # nothing else scales its scores
+            parameter.data.mul_(2 * len(parameter) ** -0.5)
     return model.to(BACKEND)
 
 
@@ -68,6 +97,13 @@ def prefill(model, ids, *mask):
 
 def resume(model, past, ids, *mask):
     return model(ids, *mask, **{PAST: past}).logits
+
+
+def forced_logits(model, input_ids, attention_mask, cuts):
+    past, parts = transformers.DynamicCache(config=model.config), []
+    for start, end in zip([0, *cuts], cuts, strict=False):
+        parts.append(resume(model, past, input_ids[:, start:end], attention_mask[:, :end]))
+    return torch.cat(parts, dim=1)[attention_mask.bool()]
 
 
 def generated_logits(model, tokens=3, **inputs):
@@ -92,11 +128,11 @@ def generated_and_own_logits(model, batch, tokens, **how):
     return logits, model(ids, mask, position_ids=mask.cumsum(1) - mask).logits[:, -tokens - 1 : -1]
 
 
-def assert_same_on_attnd(model, run):
+def assert_same_on_attnd(model, run, **settings):
     """`run()` gives a tensor, or a list of them. It must use attnd once the model is attached."""
     want = run()
     with (
-        attach(model, pages=64) as cache,
+        attach(model, pages=64, **settings) as cache,
         mock.patch.object(cache, "append_attend", wraps=cache.append_attend) as steps,
     ):
         got = run()

@@ -6,13 +6,11 @@ from tiny_models import architectures
 
 SAME = "bart bert cohere2 gemma3 gpt2 gpt_bigcode gpt_neox granitemoe_swa mllama olmo3 opt phi3 smollm3"
 SAME += " granitemoehybrid lfm2_moe nemotron_h qwen3_5_moe_text qwen3_next"
+SAME += " deepseek_v2 gemma3n_text gemma4_text longcat_flash minicpm3 zamba2"
 SAME_ON_TEXT = "idefics3 mistral3 qwen2_audio qwen2_vl qwen3_vl"
 REFUSED = {
     "bloom": "attention code of its own",
-    "falcon_h1": "recurrent state and keys in one cache layer",
-    "gemma3n_text": "share the keys and values",
-    "gemma4_text": "layers differ",
-    "minicpm3": "latent attention",
+    "deepseek_v32": "only full, sliding and chunked attention",
     "minimax": "MiniMaxCache",
     "rwkv": "recurrent",
 }

@@ -32,6 +32,7 @@ HYBRIDS = {
     "lfm2": LAYERS | {"layer_types": ["full_attention", "conv", "full_attention", "conv"]},
     "granitemoehybrid": LAYERS | MAMBA | {"num_local_experts": 0, "shared_intermediate_size": 64},
     "bamba": MAMBA | {"num_hidden_layers": 4, "attn_layer_indices": [1, 2]},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 128},  # a layer of its cache has both keys and a state
     "jamba": {"num_hidden_layers": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
     "nemotron_h": {
         "num_hidden_layers": 5,
@@ -47,7 +48,7 @@ SAMPLES = {"do_sample": True, "num_return_sequences": 8}
 IDS = prompts([12, 12])["input_ids"]
 
 every_family = pytest.mark.parametrize("family", HYBRIDS)
-some_families = pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "nemotron_h"])
+some_families = pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "nemotron_h", "falcon_h1"])
 
 
 def hybrid(family, attention="eager"):
@@ -143,7 +144,7 @@ def test_a_cache_goes_on_across_attach_and_detach(family):
         assert_close(torch.cat([attached, steps(model, past, IDS[:, 9:])], dim=1), want)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "granitemoehybrid"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "granitemoehybrid", "falcon_h1"])
 def test_cropping_is_as_the_library_allows_it(family):
     model = hybrid(family)
 
@@ -188,7 +189,7 @@ def test_a_compiled_model():
         assert_close(steps(compiled, prefill(compiled, IDS[:, :10]), IDS[:, 10:]), want)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "falcon_h1"])
 @pytest.mark.parametrize("cause", ["pages", "weights", "mask"])
 def test_after_a_refused_pass_the_cache_is_refused_until_it_is_reset(family, cause):
     model = hybrid(family)

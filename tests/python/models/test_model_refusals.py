@@ -19,13 +19,12 @@ PACKED = torch.arange(12, device=BACKEND)[None] % 7
     [
         ("bloom", {}, "attention code of its own"),
         ("mamba", {}, "recurrent"),
-        ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 64}, "chunked_attention"),
-        ("deepseek_v3", {"num_key_value_heads": 4}, "latent attention"),
         ("diffllama", {}, "changes its keys or values"),
         ("jetmoe", {}, "changes its keys or values"),
         ("doge", {}, "computes with its mask"),
         ("bert", {}, "not set up as a decoder"),
         ("llama", {"head_dim": 6}, "head dim is 6"),
+        ("llama", {"head_dim": 516}, "head dim is 516"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("gemma", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
@@ -43,7 +42,7 @@ def test_a_model_that_cannot_be_served_says_why_and_keeps_its_attention(family, 
 def test_a_cache_of_another_shape_and_a_wrong_kind_of_model():
     model = make_model("llama")
     with attnd.Engine(backend=BACKEND, layers=1, kv_heads=2, head_dim=64, pages=8) as cache:
-        with pytest.raises(attnd.UnsupportedModel, match="2 layers and 2 K/V heads of 64, but this one has 1"):
+        with pytest.raises(attnd.UnsupportedModel, match="2 layers, but this one has 1"):
             attach(model, cache)
         assert cache.list_sequences() == []
     for wrong, reason in [(model.model, "AutoModelForCausalLM"), ("gpt2", "is a str"), (model.double(), "float64")]:

@@ -8,6 +8,7 @@ import transformers
 from model_support import (
     FAMILIES,
     PAST,
+    forced_logits,
     generated_and_own_logits,
     generated_logits,
     make_model,
@@ -25,13 +26,6 @@ from attnd.transformers import attach, detach
 @pytest.fixture
 def cache(make_cache):
     return make_cache(kv_dtype="f16")
-
-
-def forced_logits(model, input_ids, attention_mask, cuts):
-    past, parts = transformers.DynamicCache(config=model.config), []
-    for start, end in zip([0, *cuts], cuts, strict=False):
-        parts.append(resume(model, past, input_ids[:, start:end], attention_mask[:, :end]))
-    return torch.cat(parts, dim=1)[attention_mask.bool()]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

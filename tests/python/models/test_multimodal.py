@@ -57,6 +57,14 @@ def test_images_under_a_causal_mask():
     assert_same_on_attnd(model, lambda: generated_logits(model, **text_and_images()))
 
 
+def test_a_prefix_is_published_for_text_but_not_for_images():
+    model = make_model("llava")
+    with attach(model, pages=32, page_size=4, reuse_prefixes=True) as cache:
+        for batch, pages in (text_and_images(), 0), (text(), 3):
+            model.generate(**{name: each[:1] for name, each in batch.items()}, max_new_tokens=1)
+            assert cache.drop_prefixes() == pages
+
+
 def test_a_model_that_takes_no_text_without_an_image():
     model = tiny_model("blip-2", "Blip2ForConditionalGeneration").to(BACKEND)
     pixels = torch.randn(1, 3, 224, 224).to(BACKEND)

@@ -9,9 +9,19 @@ from transformers import Cache, DynamicCache, StaticCache
 
 from attnd._errors import UnsupportedModel
 from attnd.transformers._call import undo_pass
-from attnd.transformers._checks import cached_index, check_arguments, check_layer, checked_call, checked_mask
-from attnd.transformers._dynamic import attend_dynamic
-from attnd.transformers._layer import ORDINARY_LAYERS
+from attnd.transformers._checks import (
+    cached_index,
+    check_arguments,
+    check_layer,
+    checked_call,
+    checked_mask,
+    layer_like,
+    reused_index,
+)
+from attnd.transformers._dynamic import attend_again, attend_dynamic
+from attnd.transformers._latent import absorb, expand_output
+from attnd.transformers._layer import ORDINARY_LAYERS, PagedLayer
+from attnd.transformers._mask import Mask
 from attnd.transformers._static import attend_planned, plan_and_attend
 
 
@@ -34,8 +44,18 @@ def _trained(past: Cache, index: int, *inputs: torch.Tensor | None) -> list[torc
     return [tensor for tensor in (*inputs, *held) if tensor is not None and tensor.requires_grad]
 
 
+def _next_layer(past: Cache, mask: Mask) -> int:
+    """The one after the last that has this pass's tokens."""
+    done = (
+        i
+        for i, layer in enumerate(past.layers)
+        if isinstance(layer, PagedLayer) and layer.get_seq_length() == mask.columns
+    )
+    return max(done, default=-1) + 1
+
+
 def attend(
-    module: torch.nn.Module,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -49,25 +69,47 @@ def attend(
     """Takes [batch, heads, columns, head_dim], and returns [batch, columns, heads, head_dim]."""
     call = checked_call(attention_mask)
     backend = call.backend
+    if call.cache is None and isinstance(call.mask, Mask) and call.mask.whole is not None:
+        columns, call.mask = query.shape[2], call.mask.whole  # nothing holds the earlier keys, so all must be appended
+        query = torch.nn.functional.pad(query, (0, 0, key.shape[2] - columns, 0))
+        return attend(module, query, key, value, call, dropout, scaling, softcap, s_aux, **others)[0][
+            :, -columns:
+        ], None
+    is_latent, is_reusing = module in backend.latent, call.cache is not None and not call.cache.updates
     past: Cache
     out: torch.Tensor
     if call.cache is None:  # the pass gets sequences that last for this call
-        past, index = DynamicCache(), min(backend.layers)
+        past, index = DynamicCache(), layer_like(backend, is_latent, checked_mask(call), key, value)
+    elif is_reusing:
+        past, index = call.cache.past, reused_index(call.mask, key, value)
     else:
         past, index = call.cache.past, cached_index(call.cache, key, value)
     trained = torch.is_grad_enabled() and _trained(past, index, query, key, value, s_aux)
     try:
         mask = checked_mask(call)
         check_arguments(module, mask, query, dropout, others)
-        check_layer(backend, index, key)
-        if isinstance(past, StaticCache):
+        check_layer(backend, index, is_latent, mask, key, value)
+        tensors: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None] = query, key, value
+        if is_latent:
+            if torch.is_grad_enabled():
+                trained = [*(trained or ()), *(each for each in module.kv_b_proj.parameters() if each.requires_grad)]
+            absorbed, projection = absorb(module, query, key)
+            tensors = absorbed, torch.cat([key, value], dim=3), None
+            scaling = query.shape[3] ** -0.5 if scaling is None else scaling
+        if is_reusing:
+            out = attend_again(past, index, mask, tensors[0], scaling, softcap, s_aux)
+        elif isinstance(past, StaticCache):
             attend_static = attend_planned if mask.planned_for is past else plan_and_attend
-            out = attend_static(backend.supplies, past, index, mask, query, key, value, scaling, softcap, s_aux)
+            out = attend_static(backend.supplies, past, index, mask, *tensors, scaling, softcap, s_aux)
         else:
-            out = attend_dynamic(backend, past, index, mask, query, key, value, scaling, softcap, s_aux)
+            out = attend_dynamic(backend, past, index, mask, *tensors, scaling, softcap, s_aux)
+            if backend.reuses_layers and call.cache is not None:
+                mask.stored.append((key, value, index))
     except BaseException:
-        undo_pass(past, index, query.shape[2])
+        undo_pass(past, _next_layer(past, call.mask) if is_reusing else index, key.shape[2])
         raise
+    if is_latent:
+        out = expand_output(out, projection)
     if trained:
         out = _NoGradient.apply(out, *trained)  # type: ignore[no-untyped-call]
     return out, None

@@ -30,6 +30,8 @@ class Backend:
     store: Store
     layers: dict[int, int]  # from the index in the model's cache to that in attnd
     supplies: Supplies
+    latent: set[torch.nn.Module]  # the attention modules that are
+    reuses_layers: bool  # some layer attends to the keys and values of another
     sinks: Sinks = field(default_factory=Sinks)
 
 
@@ -45,7 +47,7 @@ def check_cache(past: Cache) -> None:
 
 def undo_pass(past: Cache, failed: int, columns: int) -> None:
     """Takes the new columns back from the layers before the one that failed."""
-    spoil_states(past.layers[:failed])
+    spoil_states(past.layers[: failed + 1])
     if isinstance(past, PooledCache):
         return past.take_back(columns, failed)
     for index, layer in enumerate(past.layers[: failed + 1]):
@@ -143,7 +145,7 @@ class HybridHook(Hook):
                 if first_of(NotATensor, arguments) is None:
                     refuse_foreign_mask(kwargs.get("attention_mask"))
             except UnsupportedModel:
-                spoil_states(past.layers[: min(self._backend.layers)])
+                spoil_states(past.layers[: min(self._backend.layers) + 1])
                 raise
         return super().__call__(module, args, kwargs)
 

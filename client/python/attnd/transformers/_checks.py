@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from attnd._errors import UnsupportedModel
+from attnd._types import Layer
 from attnd.transformers._call import Backend, Call, DeferredCache, refuse_foreign_mask
 from attnd.transformers._mask import PACKED, Mask, UnsupportedMask
+from attnd.transformers._store import widths_of
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Tensors that models pass along, and that have no part in attention.
@@ -53,6 +55,8 @@ def check_arguments(module: Any, mask: Mask, query: torch.Tensor, dropout: float
         raise UnsupportedModel(
             "attnd returns no attention weights: for output_attentions, call attnd.transformers.detach(model)"
         )
+    if others.get("return_shared_kv_states"):
+        raise UnsupportedModel("attnd holds the keys and values, so it cannot return_shared_kv_states to an assistant")
     if others.get("cu_seq_lens_q") is not None or (
         query.shape[2] > 1 and _flash_would_unpack(module, mask, others.get("position_ids"))
     ):
@@ -64,10 +68,33 @@ def check_arguments(module: Any, mask: Mask, query: torch.Tensor, dropout: float
             )
 
 
-def check_layer(backend: Backend, index: int, key: torch.Tensor) -> None:
-    shape, (_, heads, _, dim) = backend.store.shape, key.shape
-    if index not in backend.layers or heads != shape.kv_heads or dim != shape.head_dim:
-        raise UnsupportedModel(f"the model's layer {index} has changed since it was attached to attnd: attach again")
+def _fits(shape: Layer, is_latent: bool, mask: Mask, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """A mask shows no window or chunks until a row has outgrown them."""
+    _, heads, _, width = key.shape
+    if heads != shape.kv_heads or (width, value.shape[3]) != widths_of(shape) or is_latent != shape.latent:
+        return False
+    if shape.chunk:
+        return not mask.window and mask.chunk == (shape.chunk if shape.chunk < mask.columns else 0)
+    return not mask.chunk and (not shape.window or (mask.window or mask.columns) <= shape.window)
+
+
+def layer_like(backend: Backend, is_latent: bool, mask: Mask, key: torch.Tensor, value: torch.Tensor) -> int:
+    """Any layer that suits a pass without a cache, or else one that `check_layer` refuses."""
+    shapes = backend.store.layers
+    suitable = (index for index, place in backend.layers.items() if _fits(shapes[place], is_latent, mask, key, value))
+    return next(suitable, min(backend.layers))
+
+
+def check_layer(
+    backend: Backend, index: int, is_latent: bool, mask: Mask, key: torch.Tensor, value: torch.Tensor
+) -> None:
+    if index not in backend.layers or not _fits(
+        backend.store.layers[backend.layers[index]], is_latent, mask, key, value
+    ):
+        raise UnsupportedModel(
+            f"the model's layer {index} has changed since it was attached to attnd, in its shape, its window or its "
+            "chunks: attach again"
+        )
 
 
 def _is_bidirectional(module: Any, is_causal: bool | None) -> bool:
@@ -85,10 +112,18 @@ def _flash_would_unpack(module: Any, mask: Mask, positions: torch.Tensor | None)
     return len(mask.real) == 1 and bool(mask.real.all() and (positions.diff() != 1).any())
 
 
+def reused_index(mask: Mask | UnsupportedMask, key: torch.Tensor, value: torch.Tensor) -> int:
+    """The layer to which an earlier module of the pass added these very tensors."""
+    for stored_key, stored_value, index in mask.stored if isinstance(mask, Mask) else ():
+        if stored_key is key and stored_value is value:
+            return index
+    raise UnsupportedModel(
+        "a layer attends to keys and values that no layer with its mask has cached in this pass, so attnd lacks them"
+    )
+
+
 def cached_index(cache: DeferredCache, key: torch.Tensor, value: torch.Tensor) -> int:
     """The layer to which the module has just added these very tensors."""
-    if not cache.updates:
-        raise UnsupportedModel("a layer attends to keys and values that it has not cached, but attnd cannot share them")
     cached_key, cached_value, index = cache.updates.pop()
     if cache.updates or cached_key is not key or cached_value is not value:
         raise UnsupportedModel(

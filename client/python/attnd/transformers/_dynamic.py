@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from attnd._errors import UnsupportedModel
+from attnd._errors import BadPosition, UnsupportedModel
 from attnd._types import Row, StepOptions
 from attnd.transformers._call import Backend
-from attnd.transformers._layer import PagedLayer, Place, move_in
+from attnd.transformers._layer import PagedLayer, Place, move_in, prepare_to_free
 from attnd.transformers._mask import Mask, rows_of
 
 
@@ -47,13 +47,12 @@ def _run_steps(
     mask: Mask,
     rows: list[Row],
     query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    key: torch.Tensor | None,
+    value: torch.Tensor | None,
     options: StepOptions,
 ) -> torch.Tensor:
-    if not query.dtype == key.dtype == value.dtype:  # as under autocast
-        key, value = key.to(query), value.to(query)
-    out = mask.unpack(place.store.step(rows, mask.pack(query), mask.pack(key), mask.pack(value), **options), query)
+    k, v = (None if each is None else mask.pack(each.to(query)) for each in (key, value))  # autocast mixes dtypes
+    out = mask.unpack(place.store.step(rows, mask.pack(query), k, v, **options), query)
     # `generate` reads a row's last column even if that is padding.
     for window, padded in mask.trailing.items():
         last = [Row(place.ids[row], mask.positions[row] + mask.tokens[row] - 1) for row in padded]
@@ -69,7 +68,7 @@ def attend_dynamic(
     mask: Mask,
     query: torch.Tensor,
     key: torch.Tensor,
-    value: torch.Tensor,
+    value: torch.Tensor | None,
     scale: float | None,
     softcap: float | None,
     s_aux: torch.Tensor | None,
@@ -78,10 +77,12 @@ def attend_dynamic(
     place, sinks = layer.place, None if s_aux is None else backend.sinks.of(index, s_aux, mask)
     if not mask.cached:  # so `attach` learns it, from its own pass
         backend.supplies.q_heads.setdefault(index, query.shape[1])
+    if backend.store.freeing and place.index == 0 and backend.store.may_free(mask.cached):
+        prepare_to_free(past.layers, backend.store)
     if is_first := (known := mask.steps.get(place.ids)) is None:
         rows = rows_of(place.ids, mask.positions, mask.tokens)
         decodes = query.shape[2] == 1 and len(rows) == len(place.ids)
-        known = mask.steps[place.ids] = rows, place.store.decode_step(rows, query, key) if decodes else None
+        known = mask.steps[place.ids] = rows, place.store.decode_step(rows, place.index, query) if decodes else None
     rows, decode = known
     out = None if decode is None else decode.run(query, key, value, place.index, scale, mask.window, softcap, sinks)
     if out is None:
@@ -91,3 +92,28 @@ def attend_dynamic(
         place.mark_written(mask.tokens)
     layer.hold(mask.real)
     return out
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attend_again(
+    past: Cache,
+    index: int,
+    mask: Mask,
+    query: torch.Tensor,
+    scale: float | None,
+    softcap: float | None,
+    s_aux: torch.Tensor | None,
+) -> torch.Tensor:
+    """For a layer that has no keys and values of its own, and uses those that layer `index` has just cached."""
+    layer = past.layers[index]
+    if not isinstance(layer, PagedLayer):
+        raise UnsupportedModel(f"the cache's layer {index} was read during the pass, so attnd cannot reuse it")
+    place, sinks = layer.place, None if s_aux is None else s_aux.flatten().tolist()
+    rows = [row._replace(rewind=False) for row in rows_of(place.ids, mask.positions, mask.tokens)]
+    options = StepOptions(layer=place.index, scale=scale, window=mask.window, softcap=softcap, sinks=sinks)
+    try:
+        return _run_steps(place, mask, rows, query, None, None, options)
+    except BadPosition as error:
+        raise UnsupportedModel(
+            "the pass took several steps, so a window freed keys that a later layer reuses: set prefill_chunk_size"
+        ) from error

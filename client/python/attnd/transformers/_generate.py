@@ -2,53 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 from transformers import Cache, PreTrainedModel, StaticCache
-from transformers.masking_utils import create_masks_for_generate
 
 from attnd._errors import UnsupportedModel
 from attnd.transformers._call import Backend, check_cache, first_of
 from attnd.transformers._mask import Mask
+from attnd.transformers._override import Override
+from attnd.transformers._prefixes import generate_and_publish, prefill_and_reuse
 from attnd.transformers._prompts import prefill_once
 from attnd.transformers._static import plan_pass
-
-_DEFAULTS = {"create_masks_for_generate": create_masks_for_generate}  # for a class that has none of its own
-
-
-class Override:
-    """An attribute of one model that hides a method. `function` takes the model, that method, and the arguments."""
-
-    def __init__(self, model: PreTrainedModel, name: str, function: Callable[..., Any]) -> None:
-        self._model = weakref.ref(model)  # a cycle would keep a dropped model, and its engine, in memory
-        self._name = name
-        self._function = function
-        self._hidden = vars(model).get(name)
-        self._inherited = inspect.getattr_static(type(model), name, None)
-        vars(model)[name] = self
-
-    def remove(self) -> None:
-        attributes = vars(self._model())
-        if attributes.get(self._name) is self:
-            del attributes[self._name]
-            if self._hidden is not None:
-                attributes[self._name] = self._hidden
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._model()
-        if self._hidden is not None:
-            method = self._hidden
-        else:
-            method = _DEFAULTS[self._name] if self._inherited is None else self._inherited.__get__(model)
-        return self._function(model, method, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is not attached, so it gets its own method."""
-        return getattr, (self._model(), self._name, _DEFAULTS.get(self._name))
 
 
 def _plan_with_masks(
@@ -76,10 +42,11 @@ def _refuse_continuous_batching(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def override_generate(model: PreTrainedModel, backend: Backend, views: dict[int, Any]) -> list[Override]:
+def override_generate(model: PreTrainedModel, backend: Backend, views: dict[int, Any], reuse: bool) -> list[Override]:
     """`views` are the decoder's configs, by the ids of their originals."""
     return [
-        Override(model, "_prefill", prefill_once),
+        Override(model, "_prefill", partial(prefill_and_reuse, backend) if reuse else prefill_once),
+        *([Override(model, "generate", partial(generate_and_publish, backend))] if reuse else []),
         Override(model, "create_masks_for_generate", partial(_plan_with_masks, backend, views)),
         Override(model, "init_continuous_batching", _refuse_continuous_batching),
     ]

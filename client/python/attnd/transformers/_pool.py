@@ -12,9 +12,10 @@ import torch
 
 from attnd._attention import Attention, limit_for
 from attnd._errors import UnsupportedModel
+from attnd._types import Layer
 from attnd.transformers._mask import Mask, Real
 from attnd.transformers._page_table import PAGE, Ints, PageTable
-from attnd.transformers._store import Store
+from attnd.transformers._store import Store, widths_of
 
 _DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
@@ -24,6 +25,7 @@ class Kind(NamedTuple):
 
     q_heads: int
     window: int  # 0 for none
+    shape: Layer  # with no window of its own
 
 
 class _Size(NamedTuple):
@@ -36,8 +38,10 @@ class _Size(NamedTuple):
 class Supplies:
     """What one static cache of a model leaves to the next, so that a compiled step fits that one too."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, layers: dict[int, int], reuses_layers: bool) -> None:
         self.store = store
+        self.shapes = {index: store.layers[place]._replace(window=0) for index, place in layers.items()}
+        self.reuses_layers = reuses_layers
         self.q_heads: dict[int, int] = {}  # by the index in the model's cache
         self.most_pages: defaultdict[Kind, int] = defaultdict(int)
         self._spare: defaultdict[_Size, list[Attention]] = defaultdict(list)
@@ -49,8 +53,10 @@ class Supplies:
         except IndexError:
             return Attention(
                 q_heads=size.kind.q_heads,
-                kv_heads=self.store.shape.kv_heads,
-                head_dim=self.store.shape.head_dim,
+                kv_heads=size.kind.shape.kv_heads,
+                head_dim=size.kind.shape.head_dim,
+                v_dim=size.kind.shape.v_dim,
+                latent=size.kind.shape.latent,
                 page_size=PAGE,
                 device=size.device,
                 max_rows=size.rows,
@@ -82,7 +88,7 @@ class Pool:
         self._device = device
         self._table = PageTable(kind.window)
         self._pages = 0
-        self._sides = {index: (self._allocate(0), self._allocate(0)) for index in layers}
+        self._sides = {index: self._allocate(0) for index in layers}
         self._attention: Attention  # that of the last plan
         self._sent: tuple[torch.Tensor, ...]  # its table, lengths and starts
         self._sent_table: Ints | None = None
@@ -120,19 +126,19 @@ class Pool:
         index: int,
         q: torch.Tensor,
         k: torch.Tensor,
-        v: torch.Tensor,
+        v: torch.Tensor | None,
         scale: float | None,
         softcap: float | None,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         """Takes and returns [tokens, heads, head_dim]."""
-        store = self.supplies.store
+        store, sides = self.supplies.store, self._sides[index]
         dtype = torch.float16 if store.shape.dtype == "f16" else torch.bfloat16
         out = self._attention.run(
             q.detach().to(dtype).contiguous(),
             k.detach().to(dtype).contiguous(),
-            v.detach().to(dtype).contiguous(),
-            self._sides[index],
+            None if v is None else v.detach().to(dtype).contiguous(),
+            (sides[0], None if v is None else sides[1]),
             scale=scale,
             softcap=softcap,
             sinks=None if sinks is None else sinks.detach().float().flatten(),
@@ -186,18 +192,21 @@ class Pool:
         if mask.trailing:
             raise UnsupportedModel("a row ends in padding, which a static cache on attnd cannot take: pad on the left")
 
-    def _allocate(self, pages: int) -> torch.Tensor:
-        shape = self.supplies.store.shape
-        side = torch.empty(pages, PAGE, shape.kv_heads, shape.head_dim, dtype=_DTYPES[shape.dtype], device=self._device)
-        torch._dynamo.mark_static_address(side)  # or a CUDA graph would work on a copy
-        torch._dynamo.maybe_mark_dynamic(side, 0)  # or a pool of another size would need another compilation
-        return side
+    def _allocate(self, pages: int) -> list[torch.Tensor]:
+        """One layer's keys and, unless it is latent, its values."""
+        shape, dtype = self.kind.shape, _DTYPES[self.supplies.store.shape.dtype]
+        widths = [shape.head_dim] if shape.latent else widths_of(shape)
+        sides = [torch.empty(pages, PAGE, shape.kv_heads, width, dtype=dtype, device=self._device) for width in widths]
+        for side in sides:
+            torch._dynamo.mark_static_address(side)  # or a CUDA graph would work on a copy
+            torch._dynamo.maybe_mark_dynamic(side, 0)  # or a pool of another size would need another compilation
+        return sides
 
     def _move(self, pages: int, kept: Ints) -> None:
         """To a pool of that many pages, which starts with the `kept` ones."""
         sources = torch.from_numpy(kept).to(self._device)
         for index, old in self._sides.items():
-            self._sides[index] = new = self._allocate(pages), self._allocate(pages)
+            self._sides[index] = new = self._allocate(pages)
             for source, target in zip(old, new, strict=True):
                 target.view(torch.uint8)[: len(kept)] = source.view(torch.uint8)[sources]
         self._pages = pages

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,16 @@ import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from attnd._errors import AttndError, UnsupportedModel
+from attnd._types import Layer
 from attnd.transformers._call import first_of
+from attnd.transformers._latent import check_expansion
 from attnd.transformers._layer import ORDINARY_LAYERS, PagedLayer
-from attnd.transformers._recurrent import WITHOUT_KEYS
+from attnd.transformers._recurrent import WITHOUT_KEYS, has_state
 
-_LARGEST_HEAD = 256
-_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe"}
+_LARGEST_HEAD = 512
+_LARGEST_LATENT = 576
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding"}
+_LAYER_TYPES |= {"linear_attention", "conv", "mlp", "moe"}
 
 
 @dataclass
@@ -26,10 +31,11 @@ class Decoder:
 
     modules: list[torch.nn.Module]
     attention: list[torch.nn.Module]  # the innermost of those, but for a hybrid model's recurrent ones
-    layers: list[int]  # the indices in the model's cache that hold keys and values
-    kv_heads: int
-    head_dim: int
+    latent: set[torch.nn.Module]  # those of them that cache a latent
+    layers: dict[int, Layer]  # by the indices in the model's cache that hold keys and values
     is_hybrid: bool
+    reuses_layers: bool  # some attention module caches nothing
+    has_other_state: bool  # in its cache, beside keys and values
 
 
 @contextlib.contextmanager
@@ -74,14 +80,10 @@ def _check_config(model: PreTrainedModel) -> None:
         raise UnsupportedModel("it has cross-attention, but attnd serves decoder-only models")
     if not model.can_generate():
         raise UnsupportedModel("it is not a causal language model: load it with AutoModelForCausalLM")
-    if getattr(config, "num_kv_shared_layers", 0) or "reuse" in (getattr(config, "kv_sharing_modes", None) or ()):
-        raise UnsupportedModel("its later layers share the keys and values of earlier ones, which attnd's cannot")
     others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
-    if others & {"hybrid", "hybrid_sliding"}:
-        raise UnsupportedModel("it keeps recurrent state and keys in one cache layer, but attnd needs them apart")
     if others:
         raise UnsupportedModel(
-            f"it has {', '.join(sorted(others))} layers, but attnd serves only full and sliding attention"
+            f"it has {', '.join(sorted(others))} layers, but attnd serves only full, sliding and chunked attention"
         )
 
 
@@ -106,38 +108,52 @@ def _cached_layers(past: Cache | None) -> dict[int, Any]:
     return layers
 
 
-def _shape_of(model: PreTrainedModel, layers: list[Any]) -> tuple[int, int]:
-    keys, values = ({tuple(getattr(layer, name).shape[1::2]) for layer in layers} for name in ("keys", "values"))
-    if len(keys) > 1:
+def _uses_interface(module: torch.nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names
+
+
+def _caches_latent(module: Any, layer: Any) -> bool:
+    """Some versions of some models cache the keys and values that they expand it to."""
+    if not hasattr(module, "expand_kv") or not hasattr(module, "kv_b_proj"):
+        return False
+    if [side.shape[1::2] for side in (layer.keys, layer.values)] != [
+        (1, module.kv_lora_rank),
+        (1, module.qk_rope_head_dim),
+    ]:
+        return False
+    check_expansion(module, layer.keys, layer.values)
+    return True
+
+
+def _shape_of(layer: Any, is_latent: bool, is_chunked: bool) -> Layer:
+    (kv_heads, head_dim), (v_heads, v_dim) = (side.shape[1::2] for side in (layer.keys, layer.values))
+    if is_latent:
+        head_dim, v_dim = head_dim + v_dim, head_dim
+    largest = _LARGEST_LATENT if is_latent else _LARGEST_HEAD
+    if head_dim % 4 or head_dim > largest:
+        raise UnsupportedModel(f"its head dim is {head_dim}, but attnd needs a multiple of 4 up to {largest}")
+    if v_heads != kv_heads or v_dim % 4 or v_dim > min(head_dim, _LARGEST_HEAD):
         raise UnsupportedModel(
-            f"its layers differ in their K/V heads or head dims, {sorted(keys)}, but attnd's are alike"
+            f"its keys have {kv_heads} heads of {head_dim} and its values {v_heads} of {v_dim}, but attnd needs "
+            f"as many values, no wider than the keys or than {_LARGEST_HEAD}, and a multiple of 4 wide"
         )
-    if keys != values and getattr(model.config.get_text_config(decoder=True), "kv_lora_rank", None):
-        raise UnsupportedModel("it has latent attention (MLA), which attnd does not compute")
-    [(kv_heads, head_dim)] = keys
-    if keys != values:
-        raise UnsupportedModel(
-            f"its keys' head dim is {head_dim} and its values' is {max(values)[1]}, but attnd needs one"
-        )
-    if head_dim % 4 or head_dim > _LARGEST_HEAD:
-        raise UnsupportedModel(f"its head dim is {head_dim}, but attnd needs a multiple of 4 up to {_LARGEST_HEAD}")
-    return kv_heads, head_dim
+    reach = layer.sliding_window if layer.is_sliding else 0
+    return Layer(kv_heads, head_dim, v_dim, 0 if is_chunked else reach, reach if is_chunked else 0, is_latent)
 
 
 def find_decoder(model: PreTrainedModel) -> Decoder:
     """Runs the model with its own attention."""
     _check_config(model)
-    given_cache: dict[torch.nn.Module, int] = {}  # with the number of layers that had keys by then
-    added_keys: set[torch.nn.Module] = set()
+    given_cache: dict[torch.nn.Module, set[int]] = {}  # with the layers that had keys by then
+    added_keys: defaultdict[torch.nn.Module, set[int]] = defaultdict(set)
 
     def note(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (past := first_of(Cache, [*args, *kwargs.values()])) is not None:
-            given_cache[module] = len(_layers_with_keys(past))
+            given_cache[module] = set(_layers_with_keys(past))
 
     def note_keys(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        past = first_of(Cache, [*args, *kwargs.values()])
-        if past is not None and len(_layers_with_keys(past)) > given_cache[module]:
-            added_keys.add(module)
+        if (past := first_of(Cache, [*args, *kwargs.values()])) is not None:
+            added_keys[module] |= _layers_with_keys(past).keys() - given_cache[module]
 
     with _leaving_no_trace(model), contextlib.ExitStack() as hooks:
         for module in model.modules():
@@ -148,14 +164,24 @@ def find_decoder(model: PreTrainedModel) -> Decoder:
         except Exception as error:
             raise UnsupportedModel(f"it fails on input_ids alone, even with its own attention ({error!r})") from error
     layers = _cached_layers(past)
-    shape = _shape_of(model, list(layers.values()))
 
     # The outer modules make the cache themselves, so they are known by what they contain.
     modules = [module for module in model.modules() if not given_cache.keys().isdisjoint(module.modules())]
-    attention = [module for module in given_cache if sum(part in given_cache for part in module.modules()) == 1]
-    if is_hybrid := any(isinstance(layer, WITHOUT_KEYS) for layer in past.layers):
-        attention = [module for module in attention if module in added_keys]
-    return Decoder(modules, attention, list(layers), *shape, is_hybrid)
+    attending = set(given_cache)
+    if is_hybrid := any(isinstance(layer, WITHOUT_KEYS) or has_state(layer) for layer in past.layers):
+        attending = {module for module in given_cache if added_keys[module] or _uses_interface(module)}
+    attention = [module for module in given_cache if attending.intersection(module.modules()) == {module}]
+    with _leaving_no_trace(model):
+        latent = {
+            each for each in attention if added_keys[each] and _caches_latent(each, layers[min(added_keys[each])])
+        }
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    chunked = {index for index, kind in enumerate(kinds) if kind == "chunked_attention"}
+    in_latent = {index for module in latent for index in added_keys[module]}
+    shapes = {index: _shape_of(layer, index in in_latent, index in chunked) for index, layer in layers.items()}
+    reuses_layers = any(_uses_interface(module) and not added_keys[module] for module in attention)
+    has_other_state = any(map(has_state, past.layers)) or not vars(past).keys() <= vars(DynamicCache()).keys()
+    return Decoder(modules, attention, latent, shapes, is_hybrid, reuses_layers, has_other_state)
 
 
 def _run_attached(model: PreTrainedModel, decoder: Decoder) -> None:
@@ -174,8 +200,7 @@ def check_attached(model: PreTrainedModel, decoder: Decoder) -> None:
     except Exception as error:
         if isinstance(error, AttndError) and not isinstance(error, UnsupportedModel):
             raise
-        forwards = (inspect.unwrap(type(module).forward) for module in decoder.attention)
-        if not any("ALL_ATTENTION_FUNCTIONS" in forward.__code__.co_names for forward in forwards):
+        if not any(map(_uses_interface, decoder.attention)):
             raise UnsupportedModel(
                 "it has attention code of its own, and does not use the library's attention interface"
             ) from error

@@ -20,7 +20,7 @@ def _has_foreign_hooks(module: torch.nn.Module) -> bool:
     return not all(getattr(hook, "__module__", "").startswith(("attnd.", "transformers.")) for hook in hooks)
 
 
-def _treats_rows_alike(model: PreTrainedModel) -> bool:
+def treats_rows_alike(model: PreTrainedModel) -> bool:
     """Dropout does not. Nor need a hook, such as those that give each row an adapter or a steering vector."""
     return not any(module.training or _has_foreign_hooks(module) for module in model.modules())
 
@@ -54,7 +54,7 @@ def prefill_once(
     starts_afresh = rows > 1 and past is not None and past.get_seq_length() == 0 and takes_any_rows(past)
     by_row = _inputs_by_row(model_kwargs, rows) if starts_afresh else None
     is_first = torch.ones(rows, dtype=torch.bool)
-    if by_row is not None and _treats_rows_alike(model):
+    if by_row is not None and treats_rows_alike(model):
         differences = [(each[1:] != each[:-1]).flatten(1).any(1).cpu() for each in (input_ids, *by_row.values())]
         is_first[1:] = torch.stack(differences).any(0)
     if by_row is None or is_first.all():

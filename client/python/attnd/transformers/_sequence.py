@@ -6,6 +6,7 @@ import secrets
 import weakref
 
 from attnd._cache import Cache
+from attnd._keys import PageKeys
 
 
 class Sequence:
@@ -19,6 +20,7 @@ class Sequence:
         self.id = secrets.randbits(64)  # clashes with no other user of the cache, however they seed their generators
         self.cache = cache
         self.claimed: set[int] = set()
+        self.used: set[int] = set()  # the layers that were ever claimed, in it or in its source
         self._exists = False  # a row that is all padding has nothing in attnd
         self._forks: list[weakref.ref[Sequence]] = []  # since the last write
         self._inherited: set[int] = set()  # of a fork: the layers that nothing has claimed yet
@@ -26,7 +28,13 @@ class Sequence:
 
     def claim(self, layer: int) -> None:
         self.claimed.add(layer)
+        self.used.add(layer)
         self._inherited.discard(layer)
+
+    def adopt(self, keys: PageKeys) -> int:
+        tokens = self.cache.adopt(self.id, keys) if keys else 0
+        self._exists = tokens > 0
+        return tokens
 
     def mark_written(self) -> None:
         self._exists = True
@@ -40,7 +48,7 @@ class Sequence:
         if new and self._exists:
             self.cache.fork(self.id, [fork.id for fork in new])
         for fork in new:
-            fork._exists, fork._inherited = self._exists, set(self.claimed)
+            fork._exists, fork._inherited, fork.used = self._exists, set(self.claimed), set(self.used)
         self._forks = list(map(weakref.ref, made + new))
         for fork in spare + new:
             fork.claim(layer)

@@ -11,8 +11,8 @@ from attnd._engine import Engine
 from attnd._errors import UnsupportedModel
 from attnd.transformers._mask import Mask
 from attnd.transformers._pool import Kind, Pool, Supplies
-from attnd.transformers._recurrent import WITHOUT_KEYS
-from attnd.transformers._store import check_f16_holds
+from attnd.transformers._recurrent import WITHOUT_KEYS, has_state
+from attnd.transformers._store import check_f16_holds, widths_of
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -69,7 +69,12 @@ class PooledCache(StaticCache):
 
 def _check(past: Cache, supplies: Supplies) -> None:
     store = supplies.store
-    if any(isinstance(layer, WITHOUT_KEYS) for layer in past.layers):
+    if supplies.reuses_layers or any(shape.chunk for shape in supplies.shapes.values()):
+        raise UnsupportedModel(
+            "the model has chunked layers, or layers that reuse another's keys and values, which a StaticCache on "
+            "attnd cannot hold: leave cache_implementation unset, or pass a DynamicCache"
+        )
+    if any(isinstance(layer, WITHOUT_KEYS) or has_state(layer) for layer in past.layers):
         raise UnsupportedModel(
             "the model has recurrent or convolutional layers, which a StaticCache on attnd cannot hold: "
             "leave cache_implementation unset, or pass a DynamicCache"
@@ -79,10 +84,9 @@ def _check(past: Cache, supplies: Supplies) -> None:
             "a StaticCache keeps its keys and values in this process, but the model is attached to a daemon: "
             "leave cache_implementation unset, or give attach no cache"
         )
-    if store.shape.head_dim % (multiple := 16 if store.shape.dtype == "fp8" else 8):
-        raise UnsupportedModel(
-            f"the head dim is {store.shape.head_dim}, but a StaticCache on attnd needs a multiple of {multiple}"
-        )
+    multiple = 16 if store.shape.dtype == "fp8" else 8
+    for width in (width for shape in supplies.shapes.values() for width in widths_of(shape) if width % multiple):
+        raise UnsupportedModel(f"the head dim is {width}, but a StaticCache on attnd needs a multiple of {multiple}")
     layers: list[Any] = past.layers
     if len(layers) <= max(supplies.q_heads) or any(
         type(layers[index]) not in (StaticLayer, StaticSlidingWindowLayer) for index in supplies.q_heads
@@ -103,7 +107,8 @@ def _move_in(past: Any, supplies: Supplies, mask: Mask) -> None:
     device = torch.device(mask.device)
     by_kind: dict[Kind, list[int]] = {}
     for index, heads in supplies.q_heads.items():
-        by_kind.setdefault(Kind(heads, _window_of(past.layers[index], mask.config)), []).append(index)
+        kind = Kind(heads, _window_of(past.layers[index], mask.config), supplies.shapes[index])
+        by_kind.setdefault(kind, []).append(index)
     room = max(past.layers[index].max_cache_len for index in supplies.q_heads)
     past.__class__, past.pools = PooledCache, []
     for kind, indices in by_kind.items():
@@ -137,14 +142,14 @@ def attend_planned(
     mask: Mask,
     query: torch.Tensor,
     key: torch.Tensor,
-    value: torch.Tensor,
+    value: torch.Tensor | None,
     scale: float | None,
     softcap: float | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """After `plan_pass`. All of it can be compiled, but for the check of f16's range, which would wait for the GPU."""
     layer: PooledLayer = past.layers[index]
-    q, k, v = mask.pack(query), mask.pack(key), mask.pack(value)
+    q, k, v = mask.pack(query), mask.pack(key), None if value is None else mask.pack(value)
     if not torch.compiler.is_compiling() and supplies.store.may_not_hold(q) and len(q) > 0:
         check_f16_holds(index, queries=q, keys=k, values=v)
     out = layer.pool.run(index, q, k, v, scale, softcap, sinks)
