@@ -130,6 +130,7 @@ void serve(Flags flags) {
   const Capacity capacity = capacity_for(flags);
   flags.lanes.most = capacity.lanes.value;
   log_description(engine.describe());
+  for (const std::string& finding : flags.model_findings) spdlog::info("{}", finding);
   if (!flags.model_layers.empty()) {
     spdlog::info("the layers, from 0, stand for the model's layers {}", fmt::join(flags.model_layers, ", "));
   }

@@ -225,7 +225,11 @@ std::vector<LayerConfig> layers_of(const std::vector<std::string>& pattern, std:
 void add_cache_flags(Group group, CacheConfig& cache, std::optional<std::string>& model, ModelShape& shape,
                      std::vector<std::string>& pattern) {
   CLI::Option* model_flag = group.word("--model", "FILE", model,
-                                       "A Hugging Face config.json; sets those of the next three that are not given");
+                                       "A Hugging Face config.json; gives each layer its shape, unless other flags do");
+  group
+      .choice("--free-windows", shape.has_windows, {{"on", true}, {"off", false}},
+              "The model's sliding layers give back the pages behind their windows (default off)")
+      ->needs(model_flag);
   group.number("--layers", shape.layers, fmt::format("Layers (default {})", cache.layers));
   group.number("--kv-heads", shape.kv_heads, fmt::format("K/V heads (default {})", cache.kv_heads));
   group.number("--head-dim", shape.head_dim, fmt::format("A multiple of 4 up to 512 (default {})", cache.head_dim));
@@ -295,8 +299,11 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) try {
 
   if (flags.cache_file == "") throw BadFlag("--cache-file is empty, but must name a file");
   if (flags.metrics_listen.value_or("").starts_with("unix:")) throw BadFlag("--metrics-listen must be HOST:PORT");
+  shape.has_chunks = cache.scheduler_pages == 0;
   if (model) shape = read_model_shape(*model, shape);
   flags.model_layers = shape.model_layers;
+  flags.model_findings = shape.findings;
+  cache.by_layer = shape.by_layer;
   cache.layers = shape.layers.value_or(cache.layers);
   cache.kv_heads = shape.kv_heads.value_or(cache.kv_heads);
   cache.head_dim = shape.head_dim.value_or(cache.head_dim);

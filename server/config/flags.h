@@ -52,6 +52,7 @@ struct Flags {
   LoadFlags load;
   EngineConfig engine;
   std::vector<uint32_t> model_layers;  // see ModelShape
+  std::vector<std::string> model_findings;
   std::chrono::milliseconds drain_timeout = std::chrono::seconds(5);
   LogFlags log;
 };

@@ -60,6 +60,7 @@ void flatten(json& flat, const json& object, const std::string& prefix) {
   for (const auto& [key, value] : object.items()) {
     const bool is_of_attention = !prefix.empty() || contains_any(key, {"attn", "attention", "per_layer_config"});
     if (is_of_attention && (value.is_object() || (value.is_array() && key == "per_layer_config"))) {
+      if (key == "per_layer_config") flat[key] = true;  // even an empty one overrules the older keys
       flatten(flat, value, prefix + key + '.');
     } else {
       flat[prefix + key] = value;
@@ -76,6 +77,8 @@ struct Setting {
     throw std::runtime_error(fmt::format("{} is {:.40}, but must be {}", key, shown, rule));
   }
 };
+
+bool is_set(const json& value) { return !value.is_null() && value != false; }
 
 bool is_whole(const json& value, uint32_t least) {
   const double number = value.is_number() ? value.get<double>() : -1;
@@ -144,14 +147,16 @@ std::vector<std::string> ModelSettings::keys() const {
   all.update(values_->given);
   std::vector<std::string> keys;
   for (const auto& [key, value] : all.items()) {
-    if (!value.is_null() && value != false) keys.push_back(key);
+    if (is_set(value)) keys.push_back(key);
   }
   return keys;
 }
 
 bool ModelSettings::has(Keys keys) const {
-  const std::vector<std::string> set = this->keys();
-  return std::ranges::find_first_of(set, keys) != set.end();
+  return std::ranges::any_of(keys, [&](std::string_view key) {
+    const json& source = values_->given.contains(key) ? values_->given : values_->defaults;
+    return source.contains(key) && is_set(source.at(key));
+  });
 }
 
 bool ModelSettings::is_switch(std::string_view key) const {

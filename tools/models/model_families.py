@@ -19,7 +19,8 @@ COMPUTED = "computed"  # from other keys, in a way that the daemon does not know
 SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size")
 # Keys that the daemon reads, and whose defaults are constants.
 CONSTANTS = """multi_query v_head_dim swa_num_key_value_heads swa_head_dim num_kv_shared_layers attn_layer_period
-    attn_layer_offset block_types n_recurrent_loops loop_num_passes H_cycles""".split()  # noqa: SIM905
+    attn_layer_offset block_types n_recurrent_loops loop_num_passes H_cycles kv_lora_rank qk_rope_head_dim index_topk
+    sliding_window sliding_window_size attention_window_size attention_chunk_size no_rope_layer_interval""".split()  # noqa: SIM905
 ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding"}
 
 # Which layers attend when there is no layer_types, for the families whose rule the daemon knows.
@@ -33,7 +34,13 @@ LAYER_RULES: dict[str, dict[str, Any]] = {
     **{name: {"block_types": ["recurrent"]} for name in ("falcon_mamba", "mamba", "mamba2", "rwkv", "xlstm")},
 }
 # What only the model's code says.
-FROM_MODELING = {"mimo_v2_flash": {"swa_num_key_value_heads": COMPUTED}}
+FROM_MODELING: dict[str, dict[str, Any]] = {
+    "diffusion_gemma_text": {"attention_k_eq_v": True},
+    "longcat_flash": {"has_pairs_of_layers": True},
+    "mimo_v2_flash": {"doubles_kv_if_sliding": True},
+}
+# Without layer_types, these families' layers slide, but for the last of each so many.
+WINDOW_PATTERNS = {"cohere2": 4, "gemma2": 2, "gemma3_text": 6, "gemma3n_text": 5, "gpt_oss": 2, "vaultgemma": 2}
 WITHOUT_KV_CACHE = {"colpali", "reformer", "xlnet"}
 
 Make = Callable[..., Any]
@@ -66,12 +73,19 @@ def _is_decoder(config: PreTrainedConfig) -> bool:
 
 def _defaults(make: Make, with_sizes: bool) -> dict[str, Any]:
     config = make()
-    if _get(config, "kv_lora_rank"):
-        return {"kv_lora_rank": COMPUTED}
     defaults = {key: value for key in (*SIZES * with_sizes, *CONSTANTS) if (value := vars(config).get(key))}
-    if "multi_query" not in defaults:
-        defaults |= _default_of(make, "num_key_value_heads", SIZES[1:], lambda each: _get(each, SIZES[1]))
-    defaults |= _default_of(make, "head_dim", SIZES[2:], lambda each: _get(each, SIZES[2]) // _get(each, SIZES[1]))
+    if "kv_lora_rank" in defaults:
+        defaults.pop("v_head_dim", None)
+    else:
+        if "multi_query" not in defaults:
+            defaults |= _default_of(make, "num_key_value_heads", SIZES[1:], lambda each: _get(each, SIZES[1]))
+        defaults |= _default_of(make, "head_dim", SIZES[2:], lambda each: _get(each, SIZES[2]) // _get(each, SIZES[1]))
+    if config.model_type in WINDOW_PATTERNS:
+        defaults |= {"slides_by_pattern": True, "sliding_window_pattern": WINDOW_PATTERNS[config.model_type]}
+    elif not hasattr(config, "layer_types") and any(
+        hasattr(config, key) for key in ("sliding_window", "attention_window_size")
+    ):
+        defaults["slides_in_every_layer"] = True
     for layer in (config.to_dict().get("per_layer_config") or {}).values():
         defaults |= {f"global_{key}": layer[key] for key in ("head_dim", "num_key_value_heads") if key in layer}
     if config.model_type in LAYER_RULES:

@@ -91,9 +91,72 @@ TEST_CASE("Only the layers that have a K/V cache count") {
   CHECK(layers_of(R"("model_type": "falcon_h1", "mamba_d_state": 16)").empty());
 }
 
+using Configs = std::vector<LayerConfig>;
+
+// Of a model with 4 layers of 8 heads of 64.
+Configs configs_of(const std::string& more, const Words& flags = {}) {
+  const TempFolder folder;
+  const std::string config = R"({"num_layers": 4, "n_head": 8, "n_embd": 512, )" + more + "}";
+  return with_model(folder.write("config.json", config), flags).engine.cache.by_layer;
+}
+
+constexpr LayerConfig kPlain = {8, 64};
+const std::string kAlternating =
+    R"("layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"], )";
+
+TEST_CASE("Each layer has its own heads") {
+  const LayerConfig wide = {8, 512};
+  CHECK(configs_of(kAlternating + R"("global_head_dim": 512)") == Configs{kPlain, wide, kPlain, wide});
+  const std::string fewer = kAlternating + R"("global_head_dim": 512, "num_global_key_value_heads": 2)";
+  CHECK(configs_of(fewer) == Configs{kPlain, wide, kPlain, wide});
+  CHECK(configs_of(fewer + R"(, "attention_k_eq_v": true)") == Configs{kPlain, {2, 512}, kPlain, {2, 512}});
+  CHECK(configs_of(fewer + R"(, "num_kv_shared_layers": 2)") == Configs{kPlain, wide});
+  CHECK(configs_of(fewer + R"(, "per_layer_config": {"03": {"head_dim": 512}})") ==
+        Configs{kPlain, kPlain, kPlain, wide});
+  CHECK(configs_of(fewer + R"(, "per_layer_config": {})").empty());
+  CHECK(configs_of(kAlternating + R"("swa_num_key_value_heads": 4, "v_head_dim": 32)") ==
+        Configs{{4, 64, 32}, {8, 64, 32}, {4, 64, 32}, {8, 64, 32}});
+  CHECK(configs_of(R"("num_key_value_heads_per_layer": [8, 8, 2, 8])") == Configs{kPlain, kPlain, {2, 64}, kPlain});
+  CHECK(configs_of(fewer, {"--kv-heads", "1"}) == Configs{{1, 64}, {1, 512}, {1, 64}, {1, 512}});
+  CHECK_THROWS_WITH(configs_of(fewer, {"--layers", "2"}), ContainsSubstring("give --head-dim"));
+}
+
+TEST_CASE("A latent layer has one head, of the latent and the rotary key") {
+  const LayerConfig latent = {.kv_heads = 1, .head_dim = 576, .v_dim = 512, .latent = true};
+  CHECK(configs_of(R"("kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128)") == Configs(4, latent));
+  CHECK(configs_of(R"("model_type": "deepseek_v3")", {"--layers", "2"}) == Configs(2, latent));
+  CHECK(configs_of(R"("model_type": "longcat_flash")") == Configs(8, latent));
+  CHECK(configs_of(R"("model_type": "kimi_linear", "linear_attn_config": {"full_attn_layers": [2, 4]})") ==
+        Configs(2, latent));
+}
+
+TEST_CASE("Sliding layers have their windows only with --free-windows") {
+  const Words on = {"--free-windows", "on"};
+  const LayerConfig sliding = {.kv_heads = 8, .head_dim = 64, .window = 9};
+  const std::string window = R"("sliding_window": 9, "num_key_value_heads": 8, "head_dim": 64)";
+  CHECK(configs_of(kAlternating + window).empty());
+  CHECK(configs_of(kAlternating + window, on) == Configs{sliding, kPlain, sliding, kPlain});
+  CHECK(configs_of(window + R"(, "model_type": "gemma2")", on) == Configs{sliding, kPlain, sliding, kPlain});
+  CHECK(configs_of(window + R"(, "model_type": "gemma3_text", "sliding_window_pattern": 3)", on) ==
+        Configs{sliding, sliding, kPlain, sliding});
+  CHECK(configs_of(window + R"(, "model_type": "mistral")", on) == Configs(4, sliding));
+  CHECK(configs_of(R"("model_type": "mistral", "sliding_window": null)", on).empty());
+  CHECK(configs_of(window + R"(, "model_type": "qwen2", "use_sliding_window": false)", on).empty());
+  CHECK_THROWS_WITH(configs_of(window, on), ContainsSubstring("cannot tell which of its layers slide"));
+}
+
+TEST_CASE("Chunked layers have their chunks, unless the scheduler has pages") {
+  const LayerConfig chunked = {.kv_heads = 8, .head_dim = 64, .chunk = 8192};
+  const std::string llama4 = R"("model_type": "llama4_text", "head_dim": 64, "no_rope_layers": )";
+  CHECK(configs_of(llama4 + "[]") == Configs{chunked, chunked, chunked, kPlain});
+  CHECK(configs_of(llama4 + "[1, 0, 1, 0]") == Configs{chunked, kPlain, chunked, kPlain});
+  CHECK(configs_of(llama4 + R"([], "attention_chunk_size": null)").empty());
+  CHECK(configs_of(llama4 + "[]", {"--scheduler-pages", "8"}).empty());
+}
+
 TEST_CASE("A model that no flag would make servable is not sent to one") {
   for (const char* config : {R"({"model_type": "mamba", "num_hidden_layers": 8, "hidden_size": 1024})",
-                             R"({"n_layer": 24, "d_model": 768, "ssm_cfg": {}})", R"({"model_type": "deepseek_v3"})",
+                             R"({"n_layer": 24, "d_model": 768, "ssm_cfg": {}})", R"({"model_type": "deepseek_v32"})",
                              R"({"model_type": "t5"})", R"({"model_type": "vit"})"}) {
     CHECK_THROWS_WITH(shape_of(config), !ContainsSubstring("give --"));
   }
@@ -132,13 +195,15 @@ TEST_CASE("A config that is broken, or cannot be served, is an error that names 
            {std::string(16 << 20, ' ') + llama(), "16 MiB"},
            {llama(R"(, "head_dim": 64.5)"), "head_dim is 64.5"},
            {llama(R"(, "num_key_value_heads": [3, 1])"), "num_key_value_heads is array"},
-           {llama(R"(, "kv_lora_rank": 512)"), "MLA"},
-           {llama(R"(, "v_head_dim": 32)"), "v_head_dim is 32"},
-           {llama(R"(, "global_head_dim": 512)"), "head_dim varies by layer"},
-           {llama(R"(, "per_layer_config": {"05": {"head_dim": 512}})"), "head_dim varies by layer"},
+           {llama(R"(, "kv_lora_rank": 512)"), "no qk_rope_head_dim"},
+           {llama(R"(, "kv_lora_rank": 512, "index_topk": 2048)"), "sparse latent attention"},
+           {llama(R"(, "v_head_dim": 128)"), "v_head_dim is 128"},
+           {llama(R"(, "global_head_dim": 512, "sliding_window": 8)"), "head_dim varies by layer"},
+           {llama(R"(, "local_head_dim": 512)"), "head_dim varies by layer"},
+           {llama(R"(, "per_layer_config": {"05": {"head_dim": "wide"}})"), "per_layer_config.05.head_dim is"},
            {llama(R"(, "num_key_value_heads_per_layer": [3, 1])"), "num_key_value_heads varies by layer"},
            {llama(R"(, "num_key_value_heads": null, "block_configs": [])"), "num_key_value_heads varies by layer"},
-           {llama(R"(, "swa_num_key_value_heads": 3)"), "num_key_value_heads varies by layer: give --kv-heads"},
+           {llama(R"(, "swa_num_key_value_heads": 3, "sliding_window": 8)"), "cannot tell: give --kv-heads"},
            {llama(R"(, "num_query_groups": 3)"), R"("num_query_groups", which looks like a K/V head count)"},
            {llama(R"(, "num_key_value_heads": 3, "kv_head_count": 1)"), "kv_head_count"},
            {llama(R"(, "kv_group_size": 3)"), "kv_group_size"},
