@@ -76,6 +76,15 @@ def test_chat_remembers_the_turn_before(shared_daemon, remote):
 
 
 @pytest.mark.pretrained
+def test_a_killed_workers_successor_adopts_the_conversation(daemons):
+    address = daemons(layers=30, kv_heads=3).address
+    printed = run(ROOT / "examples/failover.py", "--model", PRETRAINED, "--max-new-tokens=30", "--connect", address)
+    before, tokens, after = re.split(r"killed the worker after (\d+) tokens", printed)
+    assert "adopted 0 of" in before and "Paris" in before
+    assert f"adopted {(int(tokens) - 1) // 16 * 16} of" in after and "Seine" in after
+
+
+@pytest.mark.pretrained
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/transformers.md"])
 def test_the_docs_print_what_they_say(page):
     code, printed = python_blocks(page)
