@@ -155,7 +155,7 @@ class TileSource {
 #pragma unroll 1
     for (uint32_t first = 0; first < V::cache_bytes(abi::kKey); first += kChunks * kChunkBytes) {
       visit(abi::kKey, first + own);
-      if (first < V::cache_bytes(abi::kValue)) visit(abi::kValue, first + own);
+      if (first + kChunks * kChunkBytes <= V::cache_bytes(abi::kValue)) visit(abi::kValue, first + own);
     }
   }
 

@@ -21,8 +21,12 @@ struct Products {
   typename Softmax<V>::Weights weights;
   typename Softmax<V>::Sums sums;
 
-  // The weights too, so that their registers are free until then.
+  // The weights too, and scores that are yet to be made, so that their registers are free until then.
   ATTND_DEVICE void clear() {
+    if constexpr (V::kSplitsColumns) {
+#pragma unroll
+      for (float& score : scores) score = 0;
+    }
 #pragma unroll
     for (float& sum : sums) sum = 0;
 #pragma unroll
@@ -150,6 +154,14 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
     release_values();
   };
 
+  const auto end_piece_at_cut = [&] {
+    if (start != cut) [[likely]] return;
+    put_piece_aside<V>(context, task, consumer, cut, softmax, products.sums, fold);
+    softmax.restart();
+    products.clear();
+    cut = abi::piece_end(cut);
+  };
+
   products.clear();
   score_tile();
   for (;;) {
@@ -164,6 +176,7 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
       // With so few slots, one must not be held while the next tile lands.
       sum_tile();
       start += V::kTileTokens;
+      end_piece_at_cut();
       score_tile();
     } else {
       // The next tile is scored right behind this one's sum. While it is weighed, the tensor cores are the other
@@ -177,13 +190,7 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
       release_values();
       products.finish();
       release_keys();
-    }
-
-    if (start == cut) [[unlikely]] {
-      put_piece_aside<V>(context, task, consumer, cut, softmax, products.sums, fold);
-      softmax.restart();
-      products.clear();
-      cut = abi::piece_end(cut);
+      end_piece_at_cut();
     }
   }
 

@@ -80,9 +80,9 @@ class Fold {
     return static_cast<float4*>(slot_ != 0 ? __cvta_shared_to_generic(slot_) : own_scratch()) + thread_in_warpgroup();
   }
 
-  // Each of a row's four lanes has one word of the two denominators. The widest sums leave no register for it.
+  // Each of a row's four lanes has one word of the two denominators. The widest packed kernel has no register for it.
   ATTND_DEVICE float& own_total() {
-    if constexpr (V::kColumns == abi::kMostPlainDim) return own_scratch()[kSumFloats + thread_in_warpgroup()];
+    if constexpr (V::kPacked && V::kColumns == abi::kMostPlainDim) return own_scratch()[kSumFloats + thread_in_warpgroup()];
     return total_;
   }
 

@@ -28,7 +28,7 @@ class Mask {
     const uint32_t end = min(item.end, item.is_tree() ? item.position : position + 1);
     uint32_t seen = columns_before(end, first) & ~columns_before(first_seen_from(position), first);
     const bool meets_tree = item.is_tree() && start + V::kTileTokens > item.position;
-    for (int32_t above = meets_tree ? token : -1; __any_sync(kAllLanes, above >= 0);) {
+    for (int32_t above = meets_tree ? static_cast<int32_t>(token) : -1; __any_sync(kAllLanes, above >= 0);) {
       const uint32_t at = abi::climb(item, above, task_.step.window.first_seen(position), task_.words(context_));
       if (at != abi::kNone) seen |= columns_before(at + 1, first) ^ columns_before(at, first);
     }
