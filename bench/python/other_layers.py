@@ -76,6 +76,7 @@ class Case:
 def steps(bin_dir: Path, only: str) -> None:
     latent, wide, unequal = attnd.Layer(1, 576, 512, latent=True), attnd.Layer(4, 512), attnd.Layer(16, 192, 128)
     shapes = {f"MLA, {heads} heads": Shape(heads, latent, 64, 64, 8192) for heads in (16, 64, 128)} | {
+        "MLA, 64 heads, unevenly cut": Shape(64, latent, 64, 52, 10112),
         "MLA, 16 heads, 4 drafts": Shape(16, latent, 64, 64, 8192, new=4),
         "MLA, 16 heads, 7,168 shared": Shape(16, latent, 64, 64, 8192, shared=7168),
         "MLA, 16 heads, one row": Shape(16, latent, 64, 1, 8192),

@@ -187,7 +187,7 @@ class CudaBackend final : public Backend {
   }
 
   void copy_all(std::span<const ByteCopy> copies) override {
-    constexpr size_t kMostInBatch = 4096;
+    constexpr size_t kMostInBatch = 256;  // the copy engine starts on one batch while the next is listed
     const GpuScope scope(gpu_);
     cudaMemcpyAttributes attributes = {.srcAccessOrder = cudaMemcpySrcAccessOrderStream,
                                        .flags = cudaMemcpyFlagPreferOverlapWithCompute};

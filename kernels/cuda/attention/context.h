@@ -35,9 +35,9 @@ struct Stage {
 // no fence. Arithmetic never gives this NaN.
 constexpr uint32_t kUnwritten = ~0U;
 
-// What a block's Folds take: the sums and the denominators of the most queries.
+// What a block's Folds take: the sums of the most queries.
 constexpr size_t fold_floats(uint32_t value_width) {
-  return size_t{abi::kWideQueries} * (std::min(value_width, uint32_t{abi::kMostPlainDim}) + 2);
+  return size_t{abi::kWideQueries} * std::min(value_width, abi::kMostPlainDim);
 }
 
 struct Scratch {

@@ -8,8 +8,8 @@
 
 namespace attnd::parallel {
 
-// A merge item has a query for each of a warpgroup's warps, or more.
-constexpr uint32_t kLeastMergeQueries = 4;
+// A merge item has a query for each of a warpgroup's warps, or more, unless they divide a query's columns.
+ATTND_PHASE uint32_t least_merge_queries(const Limits& limits) { return limits.splits_columns() ? 1 : 4; }
 
 ATTND_PHASE uint32_t lines_of(const Part& part) { return part.before + part.results; }
 
@@ -140,7 +140,7 @@ ATTND_PHASE void write_merges(const State& s, uint32_t p, abi::Item* merges) {
   if (lines_of(part) == 1 || part.segment < shared_segments(s)) return;
   const Segment& segment = s.segments[part.segment];
   const uint32_t head = p - s.first_parts[part.segment];
-  const uint32_t share = round_up(divide_up(s.totals->merged_queries, s.limits.blocks), uint32_t{kLeastMergeQueries});
+  const uint32_t share = round_up(divide_up(s.totals->merged_queries, s.limits.blocks), least_merge_queries(s.limits));
 
   uint32_t queries = 0;
   if (segment.parent != abi::kNone) {

@@ -29,6 +29,7 @@ struct Limits {
   uint32_t hidden_queries = abi::kWideQueries;
   uint32_t item_queries = abi::kWideQueries;
 
+  constexpr bool splits_columns() const { return item_queries < abi::kWideQueries; }
   // Two larger rows do not fit in one item.
   constexpr bool may_share(uint32_t row_tokens) const { return row_tokens * group <= item_queries / 2; }
   // A row reads at most this many nested prefixes with other rows.

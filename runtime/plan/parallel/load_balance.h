@@ -13,6 +13,8 @@ namespace attnd::parallel {
 constexpr uint32_t kMergeCost = 2;
 // And by one in this many if no part at all is then cut, since long parts that fall out of step in L2 lose more.
 constexpr uint32_t kUncutExcess = 28;
+// One block in this many may be left idle.
+constexpr uint32_t kMostIdlePart = 16;
 
 // Puts the part before the block's others, so the rounds are dealt from the last.
 ATTND_PHASE void give(const State& s, uint32_t block, uint32_t p) {
@@ -95,10 +97,21 @@ ATTND_PHASE uint32_t rank_at(const State& s, uint32_t at) {
   return s.ranks[last_at_most(s.room_starts, s.limits.blocks, at)];
 }
 
+// With split columns nothing hides the start and the end of an item. So if the parts are few and equal, a few blocks
+// may be left idle to give each of the others one item.
+template <typename Team>
+ATTND_PHASE uint32_t share_of(const State& s, uint32_t cost) {
+  const uint32_t share = divide_up(cost, s.limits.blocks);
+  if (!s.limits.splits_columns() || s.part_count == 0 || s.part_count > s.limits.blocks) return share;
+  const uint32_t even = divide_up(s.parts[0].cost, s.limits.blocks / s.part_count);
+  const bool differ = Team::any_of(s.part_count, [&](uint32_t p) { return s.parts[p].cost != s.parts[0].cost; });
+  return differ || even > share + share / kMostIdlePart ? share : even;
+}
+
 template <typename Team>
 ATTND_PHASE void balance(State& s) {
   const uint32_t blocks = s.limits.blocks;
-  const uint32_t share = divide_up(list_parts<Team>(s), blocks);
+  const uint32_t share = share_of<Team>(s, list_parts<Team>(s));
   deal<Team>(s);
   const uint64_t most_uncut = uint64_t{share} + std::max(uint32_t{kMergeCost}, share / kUncutExcess);
   const bool cuts = Team::any_of(blocks, [&](uint32_t block) { return s.loads[block] > most_uncut; });

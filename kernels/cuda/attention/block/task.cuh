@@ -103,7 +103,8 @@ class OwnerChooser {
  public:
   template <typename V>
   ATTND_DEVICE Owner choose(const abi::Item& item) {
-    if (V::kOnViews && item.op == abi::Op::kMerge && item.queries > kWarps) return kBoth;  // no command follows
+    if (V::kOnViews && item.op == abi::Op::kMerge && item.queries > (V::kSplitsColumns ? 1 : kWarps))
+      return kBoth;  // no command follows
     if (item.op == abi::Op::kAttend) after_wide_ = V::kSplitsColumns || item.queries > abi::kNarrowQueries;
     if (item.op == abi::Op::kAttend && after_wide_) return kBoth;
     const bool stays = item.op == abi::Op::kNothing || (item.op == abi::Op::kMerge && !after_wide_);

@@ -152,7 +152,7 @@ class TileSource {
   template <typename Visit>
   static ATTND_DEVICE void for_each_chunk(Visit visit) {
     const uint32_t own = chunk_byte();
-#pragma unroll 1
+#pragma unroll(kChunks* kChunkBytes < V::kCacheVectorBytes ? 1 : 2)
     for (uint32_t first = 0; first < V::cache_bytes(abi::kKey); first += kChunks * kChunkBytes) {
       visit(abi::kKey, first + own);
       if (first + kChunks * kChunkBytes <= V::cache_bytes(abi::kValue)) visit(abi::kValue, first + own);

@@ -37,7 +37,7 @@ ATTND_DEVICE void copy_page(const Context& context, const Task& task) {
 // A thread has the same words of every slot, so that its own order is enough.
 template <typename V>
 ATTND_DEVICE void copy_slots(const Context& context, const Task& task) {
-  constexpr uint32_t kLoads = 4;  // in flight
+  constexpr uint32_t kLoads = 2;  // in flight
   const abi::PoolLayout layout = pool_of<V>(context);
   const abi::Item& item = task.item;
   const uint32_t words = layout.slot_words();

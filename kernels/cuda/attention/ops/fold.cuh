@@ -34,23 +34,23 @@ class Fold {
   ATTND_DEVICE void move_to(std::byte* slot) { slot_ = shared_address(slot); }
 
   ATTND_DEVICE void start_with(const Denominator (&totals)[2], const float (&sums)[V::kColumns / 2]) {
+    keep(totals);
     float4* quads = own_quads();
 #pragma unroll
     for (uint32_t i = 0; i < kQuads; ++i) quads[i * kWarpgroupThreads] = quad_at(sums + 4 * i);
-    keep(totals);
   }
 
   // Adds a later piece, whose results then become those of all pieces so far.
   ATTND_DEVICE void add(Denominator (&totals)[2], float (&sums)[V::kColumns / 2]) {
-    const float total = own_total();
     FoldStep steps[2];
 #pragma unroll
     for (uint32_t half = 0; half < 2; ++half) {
       const uint32_t first = lane() / 4 * 4 + 2 * half;
-      const Denominator old = {from_lane(total, first), from_lane(total, first + 1)};
+      const Denominator old = {from_lane(total_, first), from_lane(total_, first + 1)};
       steps[half] = FoldStep::between(old.top, totals[half].top);
       totals[half] = {fmaxf(old.top, totals[half].top), steps[half](old.sum, totals[half].sum)};
     }
+    keep(totals);
     float4* quads = own_quads();
 #pragma unroll
     for (uint32_t i = 0; i < kQuads; ++i) {
@@ -59,42 +59,32 @@ class Fold {
       own[0] = steps[0](old.x, own[0]), own[1] = steps[0](old.y, own[1]);
       own[2] = steps[1](old.z, own[2]), own[3] = steps[1](old.w, own[3]);
       quads[i * kWarpgroupThreads] = quad_at(own);
+      if (V::kColumns == abi::kMostPlainDim && i % 8 == 7) __syncwarp();  // or ptxas has more loads in flight than fit
     }
-    keep(totals);
   }
 
  private:
   static constexpr uint32_t kQuads = V::kColumns / 8;
-  static constexpr uint32_t kSumFloats = kWarpgroupThreads * 4 * kQuads;
-  static constexpr uint32_t kFloats = kSumFloats + kWarpgroupThreads;
+  static constexpr uint32_t kFloats = kWarpgroupThreads * 4 * kQuads;
   static_assert(fold_floats(V::kValueDim) == kConsumers * kFloats);
-  static_assert(!V::kLendsSlots || kSumFloats * sizeof(float) == V::kTileTokens * V::kOperandVectorBytes);
+  static_assert(!V::kLendsSlots || kFloats * sizeof(float) == V::kTileTokens * V::kOperandVectorBytes);
 
   static ATTND_DEVICE float4 quad_at(const float* x) { return {x[0], x[1], x[2], x[3]}; }
 
-  ATTND_DEVICE float* own_scratch() const {
-    return context_.scratch.folds + (blockIdx.x * kConsumers + consumer_.number) * kFloats;
-  }
-
   ATTND_DEVICE float4* own_quads() const {
-    return static_cast<float4*>(slot_ != 0 ? __cvta_shared_to_generic(slot_) : own_scratch()) + thread_in_warpgroup();
-  }
-
-  // Each of a row's four lanes has one word of the two denominators. The widest packed kernel has no register for it.
-  ATTND_DEVICE float& own_total() {
-    if constexpr (V::kPacked && V::kColumns == abi::kMostPlainDim) return own_scratch()[kSumFloats + thread_in_warpgroup()];
-    return total_;
+    void* scratch = context_.scratch.folds + (blockIdx.x * kConsumers + consumer_.number) * kFloats;
+    return static_cast<float4*>(slot_ != 0 ? __cvta_shared_to_generic(slot_) : scratch) + thread_in_warpgroup();
   }
 
   ATTND_DEVICE void keep(const Denominator (&totals)[2]) {
     const Denominator own = lane() % 4 < 2 ? totals[0] : totals[1];
-    own_total() = lane() % 2 == 0 ? own.top : own.sum;
+    total_ = lane() % 2 == 0 ? own.top : own.sum;
   }
 
   const Context& context_;
   Consumer consumer_;
   uint32_t slot_ = 0;
-  float total_ = 0;
+  float total_ = 0;  // each of a row's four lanes has one word of the two denominators
 };
 
 }  // namespace attnd::cuda

@@ -8,30 +8,37 @@
 
 namespace attnd::cuda {
 
-// The warps that run a merge item, and take its queries in turn.
+// Who runs a merge item, and takes its queries in turn: each warp or, for the widest values, each consumer, whose warps
+// then divide the columns. That keeps as many pieces in flight.
+template <typename V>
 struct Mergers {
+  static constexpr uint32_t kWarpsAQuery = V::kSplitsColumns ? kWarps : 1;
+  static constexpr uint32_t kColumns = V::kValueDim / kWarpsAQuery;
+
   uint32_t own;
   uint32_t count;
+  uint32_t first_column;  // of this warp
 
   ATTND_DEVICE Mergers(const Task& task, Consumer consumer)
-      : own(warp() + (task.owner == kBoth ? consumer.number * kWarps : 0)),
-        count(task.owner == kBoth ? kConsumers * kWarps : kWarps) {}
+      : own((warp() + (task.owner == kBoth ? consumer.number * kWarps : 0)) / kWarpsAQuery),
+        count((task.owner == kBoth ? kConsumers * kWarps : kWarps) / kWarpsAQuery),
+        first_column(V::kSplitsColumns ? warp() * kColumns : 0) {}
 };
 
 // Up to kPieces partial results of one query, spread over a warp.
 template <typename V, uint32_t kPieces>
 class Pieces {
  public:
-  using Sums = Vector<V::kValueDim>;
+  using Sums = Vector<Mergers<V>::kColumns>;
 
   // Those from `first` on. Past the item's queries or pieces, they are empty.
-  ATTND_DEVICE void select(const Context& context, const Task& task, uint32_t query, uint32_t first) {
+  ATTND_DEVICE void select(const Context& context, const Task& task, uint32_t query, uint32_t first, uint32_t column) {
     const abi::Item& item = task.item;
     const uint32_t index = task.in_scratch<V>(context, item.partial) + first * item.stride + query;
     count_ = query < item.queries ? min(item.pieces - first, kPieces) : 0;
     denominator_ = {__float_as_uint(kEmptyDenominator.top), 0};
     stride_ = item.stride * (V::kValueDim / 4);
-    first_sums_ = reinterpret_cast<const Quad*>(context.scratch.sums + size_t{index} * V::kValueDim) +
+    first_sums_ = reinterpret_cast<const Quad*>(context.scratch.sums + size_t{index} * V::kValueDim + column) +
                   lane() % (V::kValueDim / 4);
     own_denominator_ = reinterpret_cast<const uint2*>(context.scratch.denominators + index + lane() * item.stride);
   }
@@ -116,15 +123,16 @@ class Pieces {
 
 // Those of this warp's queries.
 template <typename V>
-ATTND_DEVICE void erase_pieces(const Context& context, const Task& task, Mergers mergers) {
+ATTND_DEVICE void erase_pieces(const Context& context, const Task& task, Mergers<V> mergers) {
+  if (V::kSplitsColumns) Consumer::sync();  // all of its warps have read the denominators
   const abi::Item item = task.item;
   for (uint32_t query = mergers.own; query < item.queries; query += mergers.count) {
     const uint32_t index = task.in_scratch<V>(context, item.partial) + query;
-    for (uint32_t p = lane(); p < item.pieces; p += kLanes) {
+    for (uint32_t p = lane(); p < item.pieces && mergers.first_column == 0; p += kLanes) {
       reinterpret_cast<uint2*>(context.scratch.denominators)[index + p * item.stride] = {kUnwritten, kUnwritten};
     }
-    auto* sums = reinterpret_cast<Quad*>(context.scratch.sums + size_t{index} * V::kValueDim);
-    for (uint32_t quad = lane(); quad < V::kValueDim / 4; quad += kLanes) {
+    auto* sums = reinterpret_cast<Quad*>(context.scratch.sums + size_t{index} * V::kValueDim + mergers.first_column);
+    for (uint32_t quad = lane(); quad < Mergers<V>::kColumns / 4; quad += kLanes) {
 #pragma unroll 4
       for (uint32_t p = 0; p < item.pieces; ++p) {
         sums[p * item.stride * (V::kValueDim / 4) + quad] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};

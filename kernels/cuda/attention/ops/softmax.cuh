@@ -234,10 +234,29 @@ class Softmax {
   template <uint32_t kHalves>
   ATTND_DEVICE void mask(Scores& scores, uint32_t start) const {
     const Share<V> share(task_, consumer_);
+    if (uniform(task_.item.is_tree())) [[unlikely]] {
+      mask_tree<kHalves>(scores, start);
+      return;
+    }
+#pragma unroll
+    for (uint32_t half = 0; half < kHalves; ++half) {
+      const auto [begin, count] = mask_.run_seen(share.query_at(accumulator_row(half)));
+      const uint32_t first = start + lane() % 4 * 2 - begin;  // wraps, for a column before `begin`
+#pragma unroll
+      for (uint32_t i = 2 * half; i < kScores; i += 4) {
+        if (first + i / 4 * 8 >= count) scores[i] = -INFINITY;
+        if (first + i / 4 * 8 + 1 >= count) scores[i + 1] = -INFINITY;
+      }
+    }
+  }
+
+  template <uint32_t kHalves>
+  ATTND_DEVICE void mask_tree(Scores& scores, uint32_t start) const {
+    const Share<V> share(task_, consumer_);
     uint32_t seen[2] = {};
 #pragma unroll 1
     for (uint32_t half = kHalves; half-- > 0;)  // a loop, for the registers' sake
-      seen[1] = std::exchange(seen[0], mask_.columns_seen(share.query_at(accumulator_row(half)), start));
+      seen[1] = std::exchange(seen[0], mask_.tree_columns_seen(share.query_at(accumulator_row(half)), start));
     for_each_score<kHalves>([&](uint32_t i) {
       if ((seen[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) == 0) scores[i] = -INFINITY;
     });

@@ -68,7 +68,7 @@ class Loader {
   ATTND_DEVICE void copy_tile(const Task& task, const TileSource<V>& source) {
     const Range all = {0, kTile};
     const TileToFill keys = keys_.acquire(reader());
-    if (is_throttled()) throttle_.admit(context_, task);
+    if (!is_wide()) throttle_.admit(context_, task);
     copy_runs(source, all, keys, abi::kKey);
     keys.full.arrive_as_warp_expecting(kTile * kKeyBytes);
 
@@ -89,7 +89,7 @@ class Loader {
 
     const TileToFill keys = keys_.acquire(reader());
     const TileToFill values = acquire_values(keys);
-    if (is_throttled() && copies_runs<V>(context_)) throttle_.admit(context_, task);
+    if (!is_wide() && copies_runs<V>(context_)) throttle_.admit(context_, task);
     throttle_.follow(keys);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, keys, abi::kKey);
     copy_runs(source, {bulk.begin - start, bulk.end - start}, values, abi::kValue);
@@ -119,7 +119,7 @@ class Loader {
 
     const TileToFill keys = keys_.acquire(reader());
     const TileToFill values = acquire_values(keys);
-    if (is_throttled()) throttle_.admit(context_, task);
+    if (!is_wide()) throttle_.admit(context_, task);
     throttle_.follow(keys);
     copy_runs(source, {runs.begin, first_fresh}, keys, abi::kKey);
     copy_runs(source, {runs.begin, first_fresh}, values, abi::kValue);
@@ -157,8 +157,6 @@ class Loader {
 
   // The tensor cores pace a wide item, and other blocks are likely to read its tiles too.
   ATTND_DEVICE bool is_wide() const { return V::kSplitsColumns ? is_slice_ : owner_ == kBoth; }
-  // The two slots of latent tiles are throttle enough.
-  ATTND_DEVICE bool is_throttled() const { return !V::kLatent && !is_wide(); }
 
   ATTND_DEVICE Owner reader() const { return V::kWidens ? kBoth : V::kPacked ? kRestorer : owner_; }
 
