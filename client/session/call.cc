@@ -26,10 +26,10 @@ bool Footprint::shares_a_sequence(const Footprint& other) const {
 // A row does not say that it is in the scheduler's pages, where any append may overwrite what another row reads.
 bool Call::spoils(const Call& earlier, const Layers& layers, bool may_use_scheduler_pages) const {
   const bool appends_in_its_layer = changes && footprint.layer == earlier.footprint.layer;
+  const uint32_t its_layer = earlier.footprint.layer.value_or(layers.size());
   // A group keeps what the last append of each layer saw. A step that only attends may look further back.
-  if (frees_pages(layers) && (appends_in_its_layer || !earlier.changes) && earlier.footprint.layer < layers.size() &&
-      layers.group_of(*footprint.layer) == layers.group_of(*earlier.footprint.layer) &&
-      footprint.shares_a_sequence(earlier.footprint)) {
+  if (frees_pages(layers) && (appends_in_its_layer || !earlier.changes) && its_layer < layers.size() &&
+      layers.group_of(step->layer()) == layers.group_of(its_layer) && footprint.shares_a_sequence(earlier.footprint)) {
     return true;
   }
   return std::ranges::any_of(step->rows(), [&](const v1::Row& row) {

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -52,6 +54,26 @@ def test_a_lost_step_is_answered_though_later_ones_would_free_its_window(shared_
         for end, step in zip(ends, pending, strict=True):
             assert_close(step.result().out, attend(q[end - 40 : end], k[:end], v[:end], window=WINDOW)[0])
         assert proxy.losses == 3
+
+
+APPEND_WHILE_LISTING = """
+import sys, threading, numpy, attnd
+with attnd.connect(sys.argv[1], name="me") as cache:
+    layer = cache.describe().layers[0]
+    k = numpy.zeros((1, layer.kv_heads, layer.head_dim), "f")
+    lister = threading.Thread(target=lambda: [cache.list_sequences() for _ in range(200)])
+    lister.start()
+    for _ in range(200):
+        cache.append_attend([attnd.Row(1)], k, k, k)
+    lister.join()
+    print(cache.list_sequences()[0].lengths[0])
+"""
+
+
+def test_an_append_to_a_window_may_follow_another_threads_call_that_has_no_layer(shared_daemon):
+    command = [sys.executable, "-c", APPEND_WHILE_LISTING, shared_daemon("windowed", **WINDOWED).address]
+    dirty_heap = os.environ | {"MALLOC_PERTURB_": "165"}
+    assert subprocess.check_output(command, env=dirty_heap, text=True, timeout=120) == "200\n"
 
 
 @pytest.mark.parametrize("gives_up", [False, True])
