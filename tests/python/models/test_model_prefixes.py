@@ -94,6 +94,7 @@ CHANGES = {
     "through_data": lambda model: first_layer(model).v_proj.weight.data.mul_(1.5),
     "one_bit": lambda model: first_layer(model).v_proj.weight.data.view(torch.int32)[5, 7].add_(1),
     "signs": lambda model: first_layer(model).v_proj.weight.data.neg_(),
+    "one_columns_signs": lambda model: model.model.layers[0].mlp.down_proj.weight.data[:, 1].neg_(),
     "swap_rows": swap_rows,
     "small_tensor": lambda model: model.model.layers[0].input_layernorm.weight.data[3:9].mul_(2),
     "state_dict": lambda model: model.load_state_dict({name: 0.9 * each for name, each in model.state_dict().items()}),
@@ -177,6 +178,28 @@ def test_a_call_that_token_ids_do_not_determine_neither_adopts_nor_publishes(cau
         assert_close(generated_logits(model, 20, input_ids=IDS, **OTHER_CALLS[cause](model)), want)
         assert cause in adopted()
         assert cache.drop_prefixes() == 2
+
+
+def test_a_wrapper_that_prepares_other_inputs_does_not_adopt_the_plain_models_pages(adopted):
+    model = make_model("llama")
+    own = model.prepare_inputs_for_generation
+
+    class Wrapper:
+        def prepare(self, *args, **kwargs):
+            inputs = own(*args, **kwargs)
+            return inputs | {"input_ids": None, "inputs_embeds": -model.get_input_embeddings()(inputs["input_ids"])}
+
+    def logits_with(prepare):
+        model.prepare_inputs_for_generation = prepare
+        return generated_logits(model, inputs=IDS)
+
+    want = logits_with(Wrapper().prepare)
+    with attach(model, pages=32, reuse_prefixes=True):
+        for tokens in 0, 32:
+            logits_with(own)
+            assert adopted() == tokens
+        assert_close(logits_with(Wrapper().prepare), want)
+        assert "prepare_inputs_for_generation" in adopted()
 
 
 def test_an_early_exit_publishes_none_of_its_layers():

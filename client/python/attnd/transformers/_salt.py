@@ -18,7 +18,8 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-_ROW_BYTES = 8192
+# A prime number of words. With a power of two, the sign bits of a negated column would cancel in pairs in every sum.
+_ROW_BYTES = 8 * 1021
 # What differs between calls or processes, and has no part in a forward pass.
 _BYSTANDERS = {"generation_config", "name_or_path", "_name_or_path", "warnings_issued", "_is_hf_initialized"}
 _BYSTANDERS |= {"_output_capturing_hooks_installed", "_loss_function", "_commit_hash"}
@@ -80,6 +81,10 @@ class _Reader:
 def _check_module(module: torch.nn.Module) -> None:
     if "forward" in vars(module):
         raise NotReusableError(f"the forward method of a {type(module).__name__} has been replaced")
+    # Prompt tuning adds its embeddings in there, and afterwards leaves the module's own method in its place.
+    prepare = vars(module).get(name := "prepare_inputs_for_generation")
+    if prepare is not None and getattr(prepare, "__func__", prepare) is not getattr(type(module), name, None):
+        raise NotReusableError(f"the {name} method of a {type(module).__name__} has been replaced")
     kinds = str(vars(module).get("rope_type"))
     if "dynamic" in kinds or "longrope" in kinds:
         raise NotReusableError("the rotary frequencies depend on the prompt's length")
