@@ -93,7 +93,7 @@ def steps(bin_dir: Path, only: str) -> None:
             continue
         case = Case(shape)
         calls = 2 if shape.new > 16 else CALLS
-        time = microseconds(partial(case.repeat, calls), samples=15, rest=0.02)[0] / calls
+        time = microseconds(partial(case.repeat, calls), samples=15, rest=0.02 if shape.new > 16 else 0)[0] / calls
         read = float(subprocess.check_output([bin_dir / "attnd-plain-read", str(case.bytes), str(len(case.caches))]))
         pairs = shape.rows * shape.new * shape.q_heads * (shape.context - shape.new / 2)
         flops = 2 * pairs * (shape.layer.head_dim + case.v_dim)
