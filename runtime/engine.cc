@@ -297,8 +297,8 @@ uint64_t Engine::drop_prefixes() {
   s.throw_if_failed();
   PageStore& store = s.keeper.store();
   uint64_t dropped = 0;
-  for (StoredId id = kNotStored;; std::this_thread::yield()) {
-    const std::scoped_lock lock(s.mutex);
+  EngineState::Lock lock(s.mutex);
+  for (StoredId id = kNotStored;; EngineState::let_others_in(lock)) {
     const uint64_t before = store.stored().published();
     for (const StoredId end = id + std::min(kAtOnce, store.stored().end() - id); id < end; ++id) store.unpublish(id);
     dropped += before - store.stored().published();

@@ -11,6 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kWatchInterval = 10ms;
+constexpr auto kMostBorrowerWait = 1s;  // a save goes only as fast as its file is written
 // Of the copies that are made together. Their pages are free, or ready, when all of them are.
 constexpr uint64_t kMostMoveBytes = 256 << 20;
 
@@ -155,6 +156,22 @@ void EngineState::await_move(Lock& lock, uint64_t move) {
     throw_if_failed();
     has_moved.wait_for(lock, kWatchInterval);
   }
+}
+
+void EngineState::let_others_in(Lock& lock) {
+  lock.unlock();
+  std::this_thread::sleep_for(20us);
+  lock.lock();
+}
+
+bool EngineState::ask_borrowers(Lock& lock, std::optional<Name::Clock::time_point>& since) {
+  Borrower::Answer best = Borrower::Answer::kNo;
+  for (Borrower* borrower : borrowers) best = std::max(best, borrower->ask_for_pages());
+  if (best != Borrower::Answer::kSoon) return best == Borrower::Answer::kGivenBack;
+  if (!since) since = Name::Clock::now();
+  if (Name::Clock::now() > *since + kMostBorrowerWait) return false;
+  has_moved.wait_for(lock, kWatchInterval);
+  return true;
 }
 
 bool EngineState::await_job(uint64_t number, const std::stop_token& stop) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <list>
 #include <mutex>
 #include <thread>
 
@@ -14,6 +15,18 @@
 #include "attnd/runtime/validate.h"
 
 namespace attnd {
+
+// A save or a restore. It holds pages that would otherwise be free, or that a step could write to without a copy.
+class Borrower {
+ public:
+  enum class Answer : uint8_t { kNo, kSoon, kGivenBack };
+
+  // Under the lock, for a call that is short of pages. After kSoon, it notifies `has_moved`.
+  virtual Answer ask_for_pages() = 0;
+
+ protected:
+  ~Borrower() = default;
+};
 
 struct EngineState {
   using Lock = std::unique_lock<std::mutex>;
@@ -39,6 +52,7 @@ struct EngineState {
     throw_if_failed();
     Lock lock(mutex);
     const OnExit start_copies([&] { wake_mover(); });
+    std::optional<Name::Clock::time_point> short_since;
     while (true) {
       Objection objection = own_objection;
       Name* name = names.find(id.handle);
@@ -54,6 +68,7 @@ struct EngineState {
       const Hindrance hindrance = objection ? Hindrance(std::move(objection)) : prepare(*name);
       if (!hindrance) return act(*name);
       if (hindrance.objection) {
+        if (hindrance.objection->reason == Reason::kNoPages && ask_borrowers(lock, short_since)) continue;
         name->calls.record({id.number, hindrance.objection});
         return *hindrance.objection;
       }
@@ -110,9 +125,13 @@ struct EngineState {
   void close(Handle handle, Ending ending);
   void close_expired();
 
-  // These two need the lock, which the second lets go of while it waits.
+  // These need the lock, which they let go of while they wait.
   void wake_mover();
   void await_move(Lock& lock, uint64_t move);
+  // For long work, between its pieces. A mutex that is taken again at once would starve the other calls.
+  static void let_others_in(Lock& lock);
+  // Whether a call that is short of pages should try again. `since` is for its own use, and starts empty.
+  bool ask_borrowers(Lock& lock, std::optional<Name::Clock::time_point>& since);
   // Without the lock. False if it was stopped, or the backend failed.
   bool await_job(uint64_t number, const std::stop_token& stop = {});
 
@@ -131,6 +150,7 @@ struct EngineState {
   ShapeCache shapes;
   bool draining = false;
   uint64_t last_job = 0;
+  std::list<Borrower*> borrowers;
 
   PageCopier copier;
   std::condition_variable_any has_moves;

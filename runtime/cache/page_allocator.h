@@ -20,6 +20,11 @@ class PageAllocator {
   // Whether that many more pages can be taken: as things are, and once every idle one is evicted.
   bool has_unused(const PageCounts& pages) const { return taken_.leaves_room_for(pages, *this); }
   bool has_free(const PageCounts& pages) const { return in_use_.leaves_room_for(pages, *this); }
+  // Whether giving back that idle page is a step towards room for these: it would serve its group, or help free a slab.
+  bool is_in_the_way(PageId page, const PageCounts& pages) const {
+    const Slab& slab = slabs_[slab_of(page)];
+    return slab.in_use == 0 || std::ssize(spare_[slab.group]) < pages[slab.group];
+  }
   // How many times `each` is free, besides `others`.
   uint64_t count_free(const PageCounts& each, const PageCounts& others) const;
 

@@ -36,14 +36,20 @@ bool PageStore::make_room(Tier tier, const PageCounts& pages) {
       return allocator.unused_bytes() + leaving_bytes_ < std::min(wanted, allocator.unused_bytes()) + headroom_bytes_;
     return leaving_bytes_ == 0 || allocator.unused_bytes() + leaving_bytes_ < wanted + headroom_bytes_;
   };
+  StoredId first_passed = kNotStored;  // over, as evicting it would gain nothing
+  bool has_passed_all = false;
   while (wanted > 0 && stored_.oldest(tier) != kNotStored && is_short()) {
     const StoredId id = stored_.oldest(tier);
+    has_passed_all |= id == first_passed;
     if (tier == kPool && tiers_[kHostTier].has_free(PageCounts::one_of(stored_[id].group))) {
       if (!spill(id)) break;
     } else if (allocator.has_unused(pages)) {
       break;  // headroom is not worth a prefix
-    } else {
+    } else if (has_passed_all || allocator.is_in_the_way(stored_[id].in[tier], pages)) {
       drop(id);
+    } else {
+      if (first_passed == kNotStored) first_passed = id;
+      touch(id);
     }
   }
   return allocator.has_unused(pages);

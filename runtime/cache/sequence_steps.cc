@@ -87,7 +87,7 @@ Objection SequenceKeeper::check(const SequenceTable& sequences, const Step& step
     if (step.late_positions && !claim.in_scheduler_pages()) {
       return malformed("late_positions is set, but rows[{}] is not in the scheduler's pages", claim.index);
     }
-    if (claim.sequence && claim.sequence->is_adopted && claim.row.position > 0 &&
+    if (claim.sequence && claim.sequence->is_adopted && (claim.row.position > 0 || !step.k) &&
         differ(claim.sequence->encoding[step.layer].rotary, rotary)) {
       return malformed(
           "options.rope is not the setting with which the adopted tokens of sequence {} were written in layer {}",
@@ -118,7 +118,9 @@ Hindrance SequenceKeeper::prepare(SequenceTable& sequences, const Step& step, co
     if (sequence && !is_in_pool(*sequence)) absent.push_back(row.sequence);
   }
   if (!absent.empty()) {
-    if (auto hindrance = bring_back(sequences, absent, room_for(claims, step), own.value_or(Room{}))) return hindrance;
+    // What their windows give back is known only once they are in the pool.
+    const Room more = groups_.has_windows() ? Room{} : room_for(claims, step);
+    if (auto hindrance = bring_back(sequences, absent, more, own.value_or(Room{}))) return hindrance;
   }
   const Room room = room_for(claims, step);
   if (auto objection = check_room(room, own.value_or(Room{}))) return objection;

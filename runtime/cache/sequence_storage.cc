@@ -166,7 +166,13 @@ uint32_t SequenceKeeper::publish(Sequence& sequence, std::span<const PageKey> ke
       }
     }
   });
+  touch_twins(sequence);
   return depth << page_shift_;
+}
+
+// What it has published may follow these, which should therefore outlast that.
+void SequenceKeeper::touch_twins(const Sequence& sequence) {
+  std::for_each(sequence.twins.rbegin(), sequence.twins.rend(), [&](StoredId twin) { store_.touch(twin); });
 }
 
 // A group with a window needs only the pages that the next token sees.

@@ -361,9 +361,7 @@ void SequenceKeeper::release(SequenceTable& sequences, SequenceId id) {
   const auto found = sequences.find(id);
   if (found == sequences.end()) return;
   truncate(found->second, 0);
-  // What it published may follow these, which must therefore outlast that.
-  const std::vector<StoredId>& twins = found->second.twins;
-  std::for_each(twins.rbegin(), twins.rend(), [&](StoredId twin) { store_.touch(twin); });
+  touch_twins(found->second);
   sequences.erase(found);
   --sequences_;
 }

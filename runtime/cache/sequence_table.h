@@ -167,6 +167,7 @@ class SequenceKeeper {
   // For the pages of sequences whose tables have StoredIds, and for `more`.
   Hindrance make_room_for(std::span<const Sequence* const> stored, const Room& more, const Room& own);
   void move_to_pool(Sequence& sequence);
+  void touch_twins(const Sequence& sequence);
 
   uint32_t entries_for(uint64_t tokens) const { return (tokens + cache_.page_size - 1) >> page_shift_; }
   Sequence blank_sequence() const;

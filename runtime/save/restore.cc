@@ -1,5 +1,5 @@
 // A restore reads into pages that were unused, and that it holds itself. Only once the whole file has passed its checks
-// does any name or prefix get them.
+// does any name or prefix get them. A call that is short of pages gets those of prefixes, oldest first.
 #include <future>
 
 #include "attnd/common/rounding.h"
@@ -43,7 +43,7 @@ std::string text_of_layer(FieldReader& fields) {
                      latent != 0 ? " (latent)" : "", v_dim, window, chunk);
 }
 
-class Restorer {
+class Restorer final : public Borrower {
  public:
   explicit Restorer(EngineState& engine)
       : engine_(engine),
@@ -59,10 +59,22 @@ class Restorer {
   ~Restorer() {
     if (has_scheduler_pages_ && !is_installed_) clear_scheduler_pages();
     const std::scoped_lock lock(engine_.mutex);
+    engine_.borrowers.remove(this);
     if (has_scheduler_pages_) keeper_.is_restoring_scheduler_pages = false;
     for (size_t i = std::min(sequence_pages_, pages_.size()); i-- > 0;) pages_[i].hold.let_go(store_);
     for (RestoredPage& page : pages_) page.hold.let_go(store_);
     store_.note_write();
+  }
+
+  Answer ask_for_pages() override {
+    constexpr size_t kParts = 64;
+    first_idle_page_ = std::max(first_idle_page_, sequence_pages_);
+    if (first_idle_page_ >= written_pages_) return first_idle_page_ < pages_.size() ? Answer::kSoon : Answer::kNo;
+    if (is_installed_) return Answer::kSoon;
+    const size_t end = first_idle_page_ + divide_up(written_pages_ - first_idle_page_, kParts);
+    for (; first_idle_page_ < end; ++first_idle_page_) pages_[first_idle_page_].hold.let_go(store_);
+    store_.note_write();
+    return Answer::kGivenBack;
   }
 
   // One batch is read while the one before it is taken in.
@@ -164,6 +176,7 @@ class Restorer {
     idle_left_ = counts[0];
 
     const std::scoped_lock lock(engine_.mutex);
+    engine_.borrowers.push_back(this);
     choose_placement(counts[kRunning], counts[kSwapped], counts[kRunning | kSwapped]);
     if (saved_scheduler_pages_ == 0) return;
     if (saved_scheduler_pages_ > cache_.scheduler_pages) {
@@ -275,6 +288,9 @@ class Restorer {
     copies_.clear();
     staging_.clear();
     staged_bytes_ = 0;
+    const std::scoped_lock lock(engine_.mutex);
+    written_pages_ = pages_.size();
+    engine_.has_moved.notify_all();
   }
 
   void take_scheduler_page(FieldReader& fields) {
@@ -432,7 +448,7 @@ class Restorer {
   void publish_pages() {
     std::vector<std::vector<const RestoredPage*>> by_encoding(encodings_.size());
     for (const RestoredPage& page : pages_) {
-      if ((page.flags & kPublished) != 0) by_encoding[page.encoding].push_back(&page);
+      if ((page.flags & kPublished) != 0 && page.hold.is_held()) by_encoding[page.encoding].push_back(&page);
     }
     for (size_t i = 0; i < encodings_.size(); ++i) {
       store_.publish(encodings_[i], [&](auto publish_page) {
@@ -475,6 +491,9 @@ class Restorer {
   std::vector<Name> names_;
   uint64_t entries_ = 0;
   uint64_t kept_bytes_ = 0;
+
+  size_t first_idle_page_ = 0;  // that has not been given back
+  size_t written_pages_ = 0;
 
   // The pages that are yet to be written.
   Staging staging_;

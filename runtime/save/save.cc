@@ -1,7 +1,9 @@
 // The sequences are saved as they were at one moment: the save holds their pages as a fork would, and lets go of each
-// once it is read. Idle prefixes are held only while they are read, so that they go on counting as free.
+// once it is read. It starts with the pages that steps are about to write to. Idle prefixes are held only while they
+// are read. A call that is short of pages waits for those two kinds.
 #include "attnd/runtime/save/save.h"
 
+#include <deque>
 #include <future>
 
 #include "attnd/runtime/save/pages.h"
@@ -20,7 +22,7 @@ void add_lineage(Fields& fields, const Lineage& lineage) {
   fields.add(lineage.id).add(lineage.changes).add(lineage.copied_at.value_or(UINT64_MAX));
 }
 
-class Saver {
+class Saver final : public Borrower {
  public:
   explicit Saver(EngineState& engine)
       : engine_(engine),
@@ -33,7 +35,16 @@ class Saver {
 
   ~Saver() {
     const std::scoped_lock lock(engine_.mutex);
-    for (PageToSave& page : pages_) page.hold.let_go(store_);
+    engine_.borrowers.remove(this);
+    let_go(pages_.size());
+    // As after a release, the last pages of a prompt are to be evicted first.
+    std::ranges::sort(outlived_, std::greater(), [&](StoredId id) { return store_.stored()[id].depth; });
+    for (const StoredId id : outlived_) store_.touch(id);
+  }
+
+  Answer ask_for_pages() override {
+    return pages_read_ < open_pages_ || next_page_ > std::max(pages_read_, sequence_pages_) ? Answer::kSoon
+                                                                                            : Answer::kNo;
   }
 
   // One batch is filled while the one before it is written.
@@ -66,17 +77,36 @@ class Saver {
   Objection take_snapshot(std::optional<Handle> only) {
     EngineState::Lock lock(engine_.mutex);
     if (only && !engine_.names.find(*only)) return engine_.names.stale(*only);
-    for (const Handle handle : only ? std::vector{*only} : engine_.names.handles()) note_name(engine_.names.at(handle));
-    note_idle_pages();
+    const std::vector<Handle> handles = only ? std::vector{*only} : engine_.names.handles();
+    for (const Handle handle : handles) {
+      for (const auto& [id, sequence] : engine_.names.at(handle).sequences) note_open_pages(sequence);
+    }
+    open_pages_ = pages_.size();
+    for (const Handle handle : handles) note_name(engine_.names.at(handle));
+    sequence_pages_ = pages_.size();
     if (!only && engine_.keeper.has_used_scheduler_pages) scheduler_pages_ = cache_.scheduler_pages;
+    engine_.borrowers.push_back(this);
+    note_idle_pages(lock);
+    engine_.await_move(lock, store_.queued_moves());
+    lock.unlock();
 
     shape_ = shape_fields(cache_);
     shape_.add(scheduler_pages_);
     std::vector<std::array<uint64_t, 4>> counts(groups_.size());  // by group, and by flags
     for (const PageToSave& page : pages_) ++counts[page.hold.group][page.flags];
     for (const auto& by_flags : counts) shape_.add(by_flags);
-    engine_.await_move(lock, store_.queued_moves());
     return {};
+  }
+
+  // Those that its next append, or a short rewind, writes to.
+  void note_open_pages(const Sequence& sequence) {
+    if (sequence.in_scheduler_pages() || sequence.is_swapped) return;
+    const uint32_t first = std::max(std::ranges::min(sequence.lengths) / cache_.page_size, 1U) - 1;
+    for (uint8_t group = 0; group < sequence.tables.size(); ++group) {
+      const Table& table = sequence.tables[group];
+      for (uint32_t entry = std::max(table.first, first); entry < table.size(); ++entry)
+        note_page(sequence, group, entry);
+    }
   }
 
   void note_name(const Name& name) {
@@ -131,20 +161,38 @@ class Saver {
     return found->second;
   }
 
-  // The published pages that the sequences do not have, in the order that they would be evicted in.
-  void note_idle_pages() {
+  // The published pages that the sequences do not have, in the order that they would be evicted in. Other calls get the
+  // lock meanwhile, so the walk may lose its place in a queue. The pages that it then misses come last.
+  void note_idle_pages(EngineState::Lock& lock) {
+    constexpr uint32_t kAtOnce = 1024;
     const StoredPages& records = store_.stored();
-    std::vector<bool> is_noted(records.end());
+    const StoredId end = records.end();
+    std::vector<bool> is_noted(end);
     for (const PageToSave& page : pages_) is_noted[page.hold.stored_as(store_)] = true;
+    uint32_t visits = 0;
     const auto note = [&](StoredId id) {
       if (!is_noted[id] && records[id].is_published())
         pages_.push_back({.hold = {records[id].group}, .key = records[id].key});
       is_noted[id] = true;
+      if (++visits % kAtOnce == 0) EngineState::let_others_in(lock);
     };
     for (const Tier tier : {kHostTier, kPool}) {
-      for (StoredId id = records.oldest(tier); id != kNotStored; id = records[id].newer) note(id);
+      for (StoredId id = records.oldest(tier), left = end; id != kNotStored && left-- > 0;) {
+        if (id < end) note(id);
+        id = records[id].queue == tier ? records[id].newer : records.oldest(tier);
+      }
     }
-    for (StoredId id = records.end(); id-- > 0;) note(id);
+    for (StoredId id = end; id-- > 0;) note(id);
+  }
+
+  void let_go(size_t end) {
+    for (; pages_read_ < end; ++pages_read_) {
+      Hold& hold = pages_[pages_read_].hold;
+      const StoredId id = pages_read_ < sequence_pages_ ? hold.stored_as(store_) : kNotStored;
+      hold.let_go(store_);
+      if (store_.stored()[id].queue != kNoTier && id != kNotStored) outlived_.push_back(id);
+    }
+    engine_.has_moved.notify_all();
   }
 
   static void add(Batch& batch, Kind kind, const Fields& fields) {
@@ -154,7 +202,6 @@ class Saver {
 
   // Returns whether the file ends with it.
   bool fill(Batch& batch) {
-    const size_t first_page = next_page_;
     std::vector<Unfinished> unfinished;
     std::vector<PageCopier::Copy> copies;
     uint64_t bytes = 0;
@@ -193,7 +240,7 @@ class Saver {
       batch.seal(record);
     });
     lock.lock();
-    for (size_t i = first_page; i < next_page_; ++i) pages_[i].hold.let_go(store_);
+    let_go(next_page_);
     lock.unlock();
 
     if (is_full(batch, bytes)) return false;
@@ -243,12 +290,16 @@ class Saver {
   Contents contents_;
 
   Fields shape_;
-  std::vector<PageToSave> pages_;
+  std::deque<PageToSave> pages_;
+  size_t open_pages_ = 0;                           // which come first
+  size_t sequence_pages_ = 0;                       // those included
   std::unordered_map<uint64_t, uint32_t> numbers_;  // by StoredId in the high half, or else by page
   uint32_t scheduler_pages_ = 0;
   std::deque<std::pair<Kind, Fields>> tail_;
 
   size_t next_page_ = 0;
+  size_t pages_read_ = 0;
+  std::vector<StoredId> outlived_;  // published pages whose sequences have gone since the snapshot
   uint32_t next_scheduler_page_ = 0;
   std::map<Encoding, uint32_t> encodings_;
 };

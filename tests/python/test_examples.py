@@ -85,7 +85,9 @@ def test_a_killed_workers_successor_adopts_the_conversation(daemons):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/transformers.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/transformers.md", "docs/layers.md", "docs/prefixes.md"]
+)
 def test_the_docs_print_what_they_say(page):
     code, printed = python_blocks(page)
     assert run("-c", code) == printed

@@ -89,6 +89,43 @@ def test_leaves_go_first_even_below_anothers_pages(fresh):
     assert found(cache, ids) == 64
 
 
+def test_a_second_publisher_makes_the_first_ones_pages_recent(fresh):
+    cache, ids, others = fresh(**SMALL), [*range(64)], [*range(100, 132)]
+    offer(cache, ids[:32])
+    offer(cache, others)
+    fill(cache, 1, ids)
+    cache.publish(1, keys(ids))
+    fill(cache, 2, [0] * 16 * 6)
+    assert (found(cache, ids), found(cache, others)) == (64, 0)
+
+
+def test_no_prefix_is_evicted_from_a_slab_that_stays_with_its_group():
+    layers = [Layer(1, 64), Layer(8, 128, window=16)]
+
+    def append(sequence, tokens):
+        for number, layer in enumerate(layers):
+            k = np.ones((tokens, layer.kv_heads, layer.head_dim), np.float32)
+            cache.append_attend([Row(sequence, tokens=tokens)], None, k, k, layer=number)
+
+    with attnd.Engine(layers=layers, pages=64, backend=BACKEND) as cache:
+        for _ in range(100):
+            for sequence in range(8):  # in turn, so that sequence 0 has a page in every slab
+                append(sequence, 16)
+        for sequence in range(1, 8):
+            cache.publish(sequence, keys(range(1600), str(sequence)))
+        cache.release(range(1, 8))
+        append(8, 16 * cache.describe().groups[1].free_pages)
+        assert cache.drop_prefixes() > 650  # of 714
+
+
+def test_a_swapped_window_comes_back_to_a_pool_that_has_just_its_pages():
+    k = np.ones((16, 1, 64), np.float32)
+    with attnd.Engine(layers=[Layer(1, 64, window=16)], pages=2, host_cache_size=1 << 20, backend=BACKEND) as cache:
+        for _ in range(4):
+            assert_equal(cache.append_attend([Row(1, tokens=16)], k, k, k).out, k)
+            assert cache.swap_out([1]) == 2
+
+
 def test_an_adopted_prefix_gives_the_bits_of_a_computed_one(fresh):
     cache = fresh(batch_invariant=True)
     q, k, v = draw(0, 1100)
@@ -111,6 +148,8 @@ def test_scales_and_the_rotary_setting_go_with_the_pages(fresh):
     for name, other in ("cache_scales", (1, 1)), ("rope", attnd.Rope([0.4])), ("rope", None):
         with pytest.raises(attnd.Malformed, match=name):
             fill(cache, 2, [1], **options | {name: other})
+    with pytest.raises(attnd.Malformed, match="rope"):
+        cache.append_attend([Row(2, 0)], level(1)[0], **options | {"rope": attnd.Rope([0.4])})
     assert cache.append_attend([2], *level(18), **options).out[0, 0, 0] == pytest.approx(2, 0.01)
 
 

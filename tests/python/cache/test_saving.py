@@ -1,6 +1,9 @@
 """Saved caches."""
 
+import os
 import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -192,6 +195,53 @@ def sample_tokens(layer):
     shape = SAMPLE_LAYERS[layer]
     k = np.arange(22 * shape.kv_heads * shape.head_dim, dtype=np.float32).reshape(22, shape.kv_heads, -1) % 199 + layer
     return 0 * k, k, None if shape.latent else -k[..., : shape.v_dim]
+
+
+def test_a_save_takes_no_room_from_the_steps_beside_it(tmp_path):
+    with engine(pages=64, scheduler_pages=0) as cache, ThreadPoolExecutor(1) as thread:
+        fill(cache, 1, 1010)
+        saves, steps = thread.submit(lambda: [cache.save(tmp_path / "cache") for _ in range(20)]), 0
+        while not saves.done():
+            for layer in 0, 1:
+                cache.append_attend([Row(1, 1010, rewind=True)], *level(steps % 100), layer=layer)
+            steps += 1
+        assert [each.sequences for each in saves.result()] == [1] * 20
+        assert levels(cache, 1, layer=1)[-1] == (steps - 1) % 100
+
+
+def test_a_prompt_that_is_released_during_a_save_loses_its_last_page_first(tmp_path):
+    keys = page_keys(range(1024), 16, "weights")
+    with engine(pages=64, scheduler_pages=0) as cache, ThreadPoolExecutor(1) as thread:
+        for delay in np.linspace(0, 0.002, 20):
+            cache.drop_prefixes()
+            fill(cache, 1, 1024)
+            cache.publish(1, keys)
+            save = thread.submit(cache.save, tmp_path / "cache")
+            time.sleep(delay)
+            cache.release([1])
+            save.result()
+            fill(cache, 2, 1)
+            assert cache.adopt(3, keys) == 1008
+            cache.release([2, 3])
+
+
+def test_a_restore_gives_its_prefixes_up_to_a_step(tmp_path):
+    keys = page_keys(range(1024), 16, "weights")
+    with engine(pages=64, scheduler_pages=0) as cache, ThreadPoolExecutor(1) as thread:
+        fill(cache, 1, 1024)
+        cache.publish(1, keys)
+        cache.release([1])
+        cache.save(tmp_path / "cache")
+        cache.drop_prefixes()
+        os.mkfifo(tmp_path / "pipe")
+        restore = thread.submit(cache.restore, tmp_path / "pipe")
+        with (tmp_path / "pipe").open("wb", buffering=0) as pipe:
+            pipe.write((tmp_path / "cache").read_bytes())
+            while cache.describe().cache.free_pages > 0 and not restore.done():
+                time.sleep(0.001)
+            fill(cache, 2, 32)
+        assert restore.result().published_pages == 62
+        assert cache.adopt(3, keys) == 62 * 16
 
 
 def test_a_file_of_the_first_format_still_opens():
