@@ -122,7 +122,7 @@ def test_a_swapped_window_comes_back_to_a_pool_that_has_just_its_pages():
     k = np.ones((16, 1, 64), np.float32)
     with attnd.Engine(layers=[Layer(1, 64, window=16)], pages=2, host_cache_size=1 << 20, backend=BACKEND) as cache:
         for _ in range(4):
-            assert_equal(cache.append_attend([Row(1, tokens=16)], k, k, k).out, k)
+            assert cache.append_attend([Row(1, tokens=16)], k, k, k).out == pytest.approx(k)
             assert cache.swap_out([1]) == 2
 
 

@@ -206,7 +206,7 @@ def test_a_save_takes_no_room_from_the_steps_beside_it(tmp_path):
                 cache.append_attend([Row(1, 1010, rewind=True)], *level(steps % 100), layer=layer)
             steps += 1
         assert [each.sequences for each in saves.result()] == [1] * 20
-        assert levels(cache, 1, layer=1)[-1] == (steps - 1) % 100
+        assert levels(cache, 1, layer=1, position=1010) == [(steps - 1) % 100]
 
 
 def test_a_prompt_that_is_released_during_a_save_loses_its_last_page_first(tmp_path):
