@@ -6,6 +6,8 @@ function(attnd_fuzzer name)
   target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
 endfunction()
 
+find_package(spdlog REQUIRED)
+
 attnd_fuzzer(flags attnd_flags)
 attnd_fuzzer(lane attnd_server)
 attnd_fuzzer(requests attnd_server)

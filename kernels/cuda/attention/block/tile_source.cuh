@@ -115,7 +115,7 @@ class TileSource {
 
   // The same for all of it, from pages under 8 tokens. A lane takes every eighth token, so that only the page varies.
   ATTND_DEVICE void gather_all(std::byte* keys, std::byte* values) const {
-    constexpr uint32_t kBatch = kChunks * kChunkBytes < V::kCacheVectorBytes ? 1 : 4;  // pages that it looks up at once
+    constexpr uint32_t kBatch = kTakesTurns ? 1 : 4;  // pages that it looks up at once
     const abi::PoolLayout layout = pool_of<V>(context_);
 #pragma unroll 1
     for (uint32_t row = lane() / kChunks; row < 8; row += kLanes / kChunks) {
@@ -140,6 +140,7 @@ class TileSource {
 
  private:
   static constexpr uint32_t kChunks = lanes_for(V::kCacheVectorBytes);  // of a token, that are copied at once
+  static constexpr bool kTakesTurns = kChunks * kChunkBytes < V::kCacheVectorBytes;
 
   struct Pages {
     uint32_t ids[kTile / kLanes];
@@ -152,7 +153,7 @@ class TileSource {
   template <typename Visit>
   static ATTND_DEVICE void for_each_chunk(Visit visit) {
     const uint32_t own = chunk_byte();
-#pragma unroll(kChunks* kChunkBytes < V::kCacheVectorBytes ? 1 : 2)
+#pragma unroll(kTakesTurns ? 1 : 2)
     for (uint32_t first = 0; first < V::cache_bytes(abi::kKey); first += kChunks * kChunkBytes) {
       visit(abi::kKey, first + own);
       if (first + kChunks * kChunkBytes <= V::cache_bytes(abi::kValue)) visit(abi::kValue, first + own);

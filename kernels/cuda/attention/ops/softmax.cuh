@@ -47,7 +47,9 @@ class Softmax {
   ATTND_DEVICE Softmax(const Context& context, const Task& task, Consumer consumer)
       : task_(task), consumer_(consumer), mask_(context, task, Share<V>(task, consumer)) {
     restart();
-    halves_ = uniform((Share<V>(task, consumer).in_warp() + 7) / 8);
+    // A tree takes both halves, which keeps its mask out of the code that decode runs.
+    const uint32_t rows = Share<V>(task, consumer).in_warp();
+    halves_ = uniform(rows == 0 ? 0 : rows > 8 || task.item.is_tree() ? 2 : 1);
   }
 
   // `units` is what the queries in shared memory must be multiplied by.
@@ -234,8 +236,8 @@ class Softmax {
   template <uint32_t kHalves>
   ATTND_DEVICE void mask(Scores& scores, uint32_t start) const {
     const Share<V> share(task_, consumer_);
-    if (uniform(task_.item.is_tree())) [[unlikely]] {
-      mask_tree<kHalves>(scores, start);
+    if (kHalves == 2 && uniform(task_.item.is_tree())) [[unlikely]] {
+      mask_tree(scores, start);
       return;
     }
 #pragma unroll
@@ -250,14 +252,13 @@ class Softmax {
     }
   }
 
-  template <uint32_t kHalves>
   ATTND_DEVICE void mask_tree(Scores& scores, uint32_t start) const {
     const Share<V> share(task_, consumer_);
     uint32_t seen[2] = {};
 #pragma unroll 1
-    for (uint32_t half = kHalves; half-- > 0;)  // a loop, for the registers' sake
+    for (uint32_t half = 2; half-- > 0;)  // a loop, for the registers' sake
       seen[1] = std::exchange(seen[0], mask_.tree_columns_seen(share.query_at(accumulator_row(half)), start));
-    for_each_score<kHalves>([&](uint32_t i) {
+    for_each_score<2>([&](uint32_t i) {
       if ((seen[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) == 0) scores[i] = -INFINITY;
     });
   }
