@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,8 @@ def swapping() -> None:
     k = normal(1, TOKENS, KV_HEADS, HEAD_DIM)
     on_gpu = torch.empty(BYTES, dtype=torch.uint8, device="cuda")
     on_host = torch.empty(BYTES, dtype=torch.uint8, pin_memory=True)
-    plain = [
-        min(seconds(lambda a=a, b=b: a.copy_(b)) for _ in range(3)) for a, b in ((on_host, on_gpu), (on_gpu, on_host))
-    ]  # type: ignore[misc]
+    copies = partial(on_host.copy_, on_gpu), partial(on_gpu.copy_, on_host)
+    plain = [min(seconds(copy) for _ in range(3)) for copy in copies]
     print("| 4 GiB | Out, GB/s | Of a plain copy | In, GB/s | Of a plain copy |\n|---|---:|---:|---:|---:|")
     print(f"| A plain pinned copy | {BYTES / plain[0] / 1e9:.1f} | | {BYTES / plain[1] / 1e9:.1f} | |")
     for name, sequences in ("Pages in order", 1), ("Scattered pages", 2):
@@ -150,9 +150,8 @@ def saving(folder: Path) -> None:
         with path.with_name("copy").open("rb") as file:
             os.fsync(file.fileno())
 
-    print(
-        "| 4 GiB | A plain copy, GB/s | Save, GB/s | Of that | Restore, GB/s | Of that |\n|---|---:|---:|---:|---:|---:|"
-    )
+    print("| 4 GiB | A plain copy, GB/s | Save, GB/s | Of that | Restore, GB/s | Of that |")
+    print("|---|---:|---:|---:|---:|---:|")
     for pack in False, True:
         with tempfile.TemporaryDirectory(dir=folder) as own, make_engine(pages=PAGES, pack=pack) as cache:
             path = Path(own) / "cache"

@@ -51,7 +51,7 @@ class LayerGroups {
   // Throws EngineError if there are too many.
   explicit LayerGroups(const CacheConfig& cache);
 
-  uint32_t size() const { return groups_.size(); }
+  uint8_t size() const { return groups_.size(); }
   const LayerGroup& operator[](uint32_t group) const { return groups_[group]; }
   const std::vector<LayerPlace>& places() const { return places_; }  // by layer
   uint8_t group_of(uint32_t layer) const { return places_[layer].group; }

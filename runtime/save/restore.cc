@@ -121,7 +121,8 @@ class Restorer final : public Borrower {
     const Limits& limits = engine_.config.limits;
     const uint64_t records = uint64_t{limits.sequences} + limits.names;
     const uint64_t most = limits.table_entries * sizeof(PageId) + records * (2 * kBytesEach + 24 * cache_.layers);
-    if ((kept_bytes_ += bytes + kBytesEach) <= most + Batch::kBytes) return;
+    kept_bytes_ += bytes + kBytesEach;
+    if (kept_bytes_ <= most + Batch::kBytes) return;
     throw Stop{
         refuse(Reason::kOverLimit, "the file is too large: it has more names and sequences than the limits allow")};
   }
@@ -354,7 +355,8 @@ class Restorer final : public Borrower {
     table.first = fields.take();
     const uint32_t size = fields.take();
     const Limits& limits = engine_.config.limits;
-    if (size > divide_up(limits.context, cache_.page_size) || (entries_ += size) > limits.table_entries) {
+    entries_ += size;
+    if (size > divide_up(limits.context, cache_.page_size) || entries_ > limits.table_entries) {
       throw Stop{
           refuse(Reason::kOverLimit,
                  "the file is too large: its tables are longer than limits.context or limits.table_entries allows")};

@@ -102,7 +102,7 @@ class Saver final : public Borrower {
   void note_open_pages(const Sequence& sequence) {
     if (sequence.in_scheduler_pages() || sequence.is_swapped) return;
     const uint32_t first = std::max(std::ranges::min(sequence.lengths) / cache_.page_size, 1U) - 1;
-    for (uint8_t group = 0; group < sequence.tables.size(); ++group) {
+    for (uint32_t group = 0; group < sequence.tables.size(); ++group) {
       const Table& table = sequence.tables[group];
       for (uint32_t entry = std::max(table.first, first); entry < table.size(); ++entry)
         note_page(sequence, group, entry);
@@ -129,7 +129,7 @@ class Saver final : public Borrower {
     fields.add_bytes(std::as_bytes(std::span(sequence.lengths)))
         .add_bytes(std::as_bytes(std::span(sequence.seen_from)));
     add_encoding(fields, sequence.encoding);
-    for (uint8_t group = 0; group < sequence.tables.size(); ++group) {
+    for (uint32_t group = 0; group < sequence.tables.size(); ++group) {
       const Table& table = sequence.tables[group];
       fields.add(table.first).add(static_cast<uint32_t>(table.size()));
       for (uint32_t entry = table.first; entry < table.size(); ++entry)

@@ -134,11 +134,11 @@ class Cache:
         return self._backend.truncate(whole("layer", layer), sequences, wholes("lengths", lengths.values()))
 
     def keep_paths(self, paths: Iterable[KeptPath]) -> int:
-        """Keeps each sequence's accepted tokens of a tree, and drops the rest, in every layer. Returns the free pages."""
+        """Keeps each sequence's accepted tokens of a tree, and drops the rest, in all layers. Returns free pages."""
         return self._backend.keep_paths([make_path(path) for path in listed("paths", paths)])
 
     def publish(self, sequence: int, keys: Iterable[bytes]) -> int:
-        """Offers every client the pages that have keys and are full in all layers. Returns how many tokens they hold."""
+        """Offers every client the pages that have keys and are full in all layers. Returns their number of tokens."""
         return self._backend.publish(whole("sequence", sequence, 64), joined(keys))
 
     def adopt(self, sequence: int, keys: Iterable[bytes]) -> int:

@@ -26,6 +26,7 @@ std::vector<uint32_t> listed(const google::protobuf::RepeatedField<uint32_t>& va
 
 std::string text_of(v1::Sequence sequence) {
   sequence.clear_lineage();  // which is random
+  sequence.clear_idle_milliseconds();
   return text_of(static_cast<const google::protobuf::Message&>(sequence));
 }
 

@@ -155,7 +155,8 @@ ATTND_DEVICE void attend(const Context& context, const Task& task, Consumer cons
   };
 
   const auto end_piece_at_cut = [&] {
-    if (start != cut) [[likely]] return;
+    if (start != cut) [[likely]]
+      return;
     put_piece_aside<V>(context, task, consumer, cut, softmax, products.sums, fold);
     softmax.restart();
     products.clear();
