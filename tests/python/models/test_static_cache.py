@@ -1,6 +1,7 @@
 """A static cache runs on attnd.ops, and its decode step compiles into one graph."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -54,6 +55,7 @@ def test_one_graph_serves_every_step_of_every_call(family, backend):
     model, how = make_model(family, sliding_window=20 if family == "gemma2" else None), compiled(backend) | SAMPLES
     with attach(model, pages=1):
         model.generate(**prompts([50, 31]), max_new_tokens=20, **how)
+        gc.collect()  # a cache leaves its graph to the next once it is freed
         assert_close(*generated_and_own_logits(model, prompts([4, 12]), 40, **how))
     assert counters["stats"]["unique_graphs"] == 1
     assert not counters["inductor"]["cudagraph_skips"]
