@@ -1,7 +1,6 @@
 """A static cache runs on attnd.ops, and its decode step compiles into one graph."""
 
 import copy
-import gc
 import pickle
 
 import pytest
@@ -55,10 +54,19 @@ def test_one_graph_serves_every_step_of_every_call(family, backend):
     model, how = make_model(family, sliding_window=20 if family == "gemma2" else None), compiled(backend) | SAMPLES
     with attach(model, pages=1):
         model.generate(**prompts([50, 31]), max_new_tokens=20, **how)
-        gc.collect()  # a cache leaves its graph to the next once it is freed
         assert_close(*generated_and_own_logits(model, prompts([4, 12]), 40, **how))
     assert counters["stats"]["unique_graphs"] == 1
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_cache_that_only_a_cycle_holds_leaves_its_graph_to_the_next():
+    model = make_model("llama", num_hidden_layers=1)
+    with attach(model, pages=1):
+        for _ in range(2):
+            result = model.generate(IDS[:, :9], max_new_tokens=4, return_dict_in_generate=True, **compiled("eager"))
+            result[PAST].itself = result[PAST]
+            del result
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_a_forward_that_the_user_has_compiled():

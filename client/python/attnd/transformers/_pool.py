@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import gc
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +46,16 @@ class Supplies:
         self.q_heads: dict[int, int] = {}  # by the index in the model's cache
         self.most_pages: defaultdict[Kind, int] = defaultdict(int)
         self._spare: defaultdict[_Size, list[Attention]] = defaultdict(list)
+        self._made: Counter[_Size] = Counter()
 
     def lend(self, size: _Size) -> Attention:
         """An object has one plan, so each living cache needs its own."""
+        if self._made[size] == 1 and not self._spare[size]:
+            gc.collect()  # tracing leaves a cache in a cycle, and a second object would mean a second compilation
         try:
             return self._spare[size].pop()
         except IndexError:
+            self._made[size] += 1
             return Attention(
                 q_heads=size.kind.q_heads,
                 kv_heads=size.kind.shape.kv_heads,
