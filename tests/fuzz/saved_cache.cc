@@ -34,7 +34,7 @@ class Cache {
     engine.save([&](auto bytes) { file.insert(file.end(), bytes.begin(), bytes.end()); }).value();
     const Source source = source_of(file);
     good_.read_header(source);
-    while (good_.size() == 0 || good_.kind(good_.size() - 1) != save::Kind::kEnd) good_.read_record(source);
+    while (good_.size() == 0 || good_.kind(good_.size() - 1) != save::Kind::kEnd) good_.read_record(source, UINT64_MAX);
   }
 
   // An edit is a record, a place in it, a byte to put there, and what else to do to the record.
