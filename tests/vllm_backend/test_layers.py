@@ -18,19 +18,25 @@ def widths(served):
     return each
 
 
-@pytest.mark.parametrize("fast_prefill", [False, True])
-def test_heads_of_512_beside_windows_and_layers_that_reuse_k_and_v(serve, fast_prefill):
+def gemma_that_reuses_k_and_v(family, **settings):
     model = seeded(
-        "gemma4_text",
+        family,
         num_hidden_layers=4,
         layer_types=[WINDOWED, FULL] * 2,
         num_kv_shared_layers=2,
         sliding_window=24,
         vocab_size_per_layer_input=VOCABULARY,
         hidden_size_per_layer_input=16,
+        **settings,
     )
-    for layer in model.model.layers:  # Gemma 4 does not scale its scores
+    for layer in model.model.layers:  # these families do not scale their scores
         layer.self_attn.q_norm.weight.data /= 8
+    return model
+
+
+@pytest.mark.parametrize("fast_prefill", [False, True])
+def test_heads_of_512_beside_windows_and_layers_that_reuse_k_and_v(serve, fast_prefill):
+    model = gemma_that_reuses_k_and_v("gemma4_text")
     settings = {"kv_sharing_fast_prefill": fast_prefill, "additional_config": {"attnd_pack": True}}
     served = serve(model, dtype="bfloat16", beside_flash_attention=False, **settings)
     assert widths(served) == [128, 1024, 128, 1024]  # none is packed
@@ -38,18 +44,7 @@ def test_heads_of_512_beside_windows_and_layers_that_reuse_k_and_v(serve, fast_p
 
 
 def test_gemma_3n_whose_last_layers_reuse_k_and_v(serve):
-    model = seeded(
-        "gemma3n_text",
-        num_hidden_layers=4,
-        layer_types=[WINDOWED, FULL] * 2,
-        num_kv_shared_layers=2,
-        sliding_window=24,
-        vocab_size_per_layer_input=VOCABULARY,
-        hidden_size_per_layer_input=16,
-        activation_sparsity_pattern=[0.0] * 4,
-    )
-    for layer in model.model.layers:
-        layer.self_attn.q_norm.weight.data /= 8
+    model = gemma_that_reuses_k_and_v("gemma3n_text", activation_sparsity_pattern=[0.0] * 4)
     assert serve(model, dtype="bfloat16").error(prompts(50, 2)) < 8 * TOLERANCE
 
 
