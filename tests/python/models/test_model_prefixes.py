@@ -72,7 +72,8 @@ def test_each_sample_is_published_under_its_own_tokens_and_no_beam_is(how, token
     model, own = make_model("llama"), make_model("llama")
     with attach(model, pages=64, reuse_prefixes=True):
         texts = model.generate(IDS, max_new_tokens=30, num_return_sequences=4, suppress_tokens=[0], **how)  # the pad
-        assert_close(*(generated_logits(each, 1, input_ids=texts) for each in (model, own)))  # then, ties may differ
+        result = model.generate(texts, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+        assert_close(torch.stack(result.logits, dim=1), own(result.sequences).logits[:, -4:-1])
         assert adopted() == tokens
 
 
