@@ -143,14 +143,18 @@ void serve(Flags flags) {
   Health health(access);
   Transfers transfers(admission, flags.load.peer_timeout);
   Service service(admission, calls, transfers, health);
-  if (cache_file) cache_file->retire();
+  listener.hold();  // a lane needs a handle from this one, so nothing can change the cache until it lets clients in
   GrpcServer server(listener, access, service, flags, capacity, uploads, metrics);
   std::optional<Lanes> lanes;
   if (lane_listener) lanes.emplace(*lane_listener, admission, flags.lanes);
   std::optional<MetricsServer> metrics_server;
   if (metrics_listener) metrics_server.emplace(*metrics_listener, metrics);
-  spdlog::info("listening on {}", listener.address());
-  sd_notify(/*unset_environment=*/0, "READY=1");
+  if (exit_code == EXIT_SUCCESS) {
+    if (cache_file) cache_file->retire();
+    listener.let_in();
+    spdlog::info("listening on {}", listener.address());
+    sd_notify(/*unset_environment=*/0, "READY=1");
+  }
 
   int signal = 0;
   sigwait(&stop_signals, &signal);

@@ -63,8 +63,14 @@ void CacheFile::restore(Engine& engine, const Progress& progress) {
 
 void CacheFile::retire() const {
   if (!is_restored_) return;
+  const OpenFile folder(path_.parent_path(), O_RDONLY | O_DIRECTORY);
   fs::rename(path_, old_);
-  OpenFile(path_.parent_path(), O_RDONLY | O_DIRECTORY).sync();
+  try {
+    folder.sync();
+  } catch (const std::system_error&) {
+    fs::rename(old_, path_);
+    throw;
+  }
 }
 
 void CacheFile::save(Engine& engine, const Progress& progress) const try {

@@ -1,6 +1,6 @@
 // --cache-file: the cache of the last clean stop.
 //
-// PATH exists only while it is current. Once it is restored, it becomes PATH.old, which no start restores, and which
+// PATH exists only while it is current. Once the daemon serves, it becomes PATH.old, which no start restores, and which
 // the next clean stop replaces with a new PATH. So a crash brings back nothing stale, and a failed save loses no file.
 #pragma once
 
@@ -27,7 +27,7 @@ class CacheFile {
   explicit CacheFile(const std::filesystem::path& path);
 
   void restore(Engine& engine, const Progress& progress);
-  // Before any call can change what was restored.
+  // After all else that can fail a start, and before any call can change what was restored. If it fails, PATH stays.
   void retire() const;
   void save(Engine& engine, const Progress& progress) const;
 

@@ -170,7 +170,11 @@ std::jthread Listener::accept_all(std::function<void(FileDescriptor)> serve) {
 
 void Listener::accept_until(const std::stop_token& stop, const std::function<void(FileDescriptor)>& serve) {
   const FileDescriptor stopped(eventfd(0, EFD_CLOEXEC));
-  const std::stop_callback wake(stop, [&] { eventfd_write(stopped.get(), 1); });
+  const std::stop_callback wake(stop, [&] {
+    eventfd_write(stopped.get(), 1);
+    let_in();
+  });
+  gate_.acquire();
   std::vector<pollfd> watched = {{stopped.get(), POLLIN}};
   for (const FileDescriptor& listening : sockets_) watched.push_back({listening.get(), POLLIN});
 

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <functional>
+#include <semaphore>
 #include <string>
 #include <thread>
 #include <vector>
@@ -28,6 +29,9 @@ class Listener {
 
   // The thread hands each connection to `serve`. When it is stopped, it closes the sockets.
   [[nodiscard]] std::jthread accept_all(std::function<void(lane::FileDescriptor)> serve);
+  // Between these two, connections wait in the backlog. The first comes before `accept_all`.
+  void hold() { gate_.acquire(); }
+  void let_in() { gate_.release(); }
 
  private:
   void listen_on_tcp();
@@ -39,6 +43,7 @@ class Listener {
   std::vector<lane::FileDescriptor> sockets_;
   std::string path_;           // empty for TCP
   lane::FileDescriptor lock_;  // on PATH.lock
+  std::counting_semaphore<> gate_{1};
 };
 
 }  // namespace attnd::server

@@ -1,13 +1,17 @@
 """A daemon under a low limit on files, threads or address space: at its start, and when load reaches the limit."""
 
 import contextlib
+import fcntl
 import os
 import queue
 import re
 import resource
+import signal
 import socket
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -22,7 +26,7 @@ UNUSED_USER = 54320
 class Limited(contextlib.AbstractContextManager):
     """A daemon under `ulimit OPTION LIMIT`. Its `address` is None if it did not start."""
 
-    def __init__(self, option, limit, *flags):
+    def __init__(self, option, limit, *flags, while_starting=lambda _: None):
         if option == "-u" and os.geteuid() != 0:
             pytest.skip("needs root, to run as a user who has no other threads")
         with (BIN / "attnd").open("rb") as program:  # by descriptor, since that user may not see the folder
@@ -36,6 +40,7 @@ class Limited(contextlib.AbstractContextManager):
                 preexec_fn=lambda: resource.setrlimit(LIMITS[option], (limit, limit)),
             )
         self.log = ""
+        while_starting(self)
         self.address = (found := self.wait_for("listening on (.+)")) and found[1]
 
     def wait_for(self, pattern):
@@ -93,6 +98,34 @@ def test_worker_threads_that_do_not_fit_name_the_limit():
     with Limited("-u", 100, "--cpu-threads=200") as daemon:
         assert daemon.process.wait(30) == 1
         assert "200 worker threads under the limit of 100 threads" in daemon.log
+
+
+def test_a_start_that_runs_out_of_threads_after_its_restore_leaves_the_cache_file():
+    def take_threads(daemon):
+        """The lease keeps the daemon from opening the file until this is over."""
+        assert daemon.wait_for("restoring")
+        pid = daemon.process.pid
+        limit = len([*Path(f"/proc/{pid}/task").iterdir()]) + spare
+        subprocess.run(["prlimit", f"--pid={pid}", f"--nproc={limit}"], user=UNUSED_USER, check=True)
+        leased.close()
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        path = Path(folder, "cache")
+        path.parent.chmod(0o777)
+        flags = f"--cache-file={path}", "--metrics-listen=127.0.0.1:0"
+        with Limited("-u", 1024, *flags) as daemon:
+            daemon.process.terminate()
+            assert daemon.process.wait(30) == 0
+        saved = path.read_bytes()
+        for spare in range(100):  # noqa: B007
+            with path.open("rb") as leased:
+                fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored
+                fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+                with Limited("-u", 1024, *flags, while_starting=take_threads) as daemon:
+                    if daemon.address:
+                        break
+            assert path.read_bytes() == saved
+        assert (spare > 0, path.exists(), path.with_suffix(".old").read_bytes()) == (True, False, saved)
 
 
 def test_connections_past_the_limit_on_files_are_closed_at_once():
