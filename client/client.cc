@@ -303,9 +303,9 @@ v1::Contents Session::save(const std::filesystem::path& path) const {
   return save_to(connection(), handle(), path);
 }
 
-v1::Contents Session::restore(const std::filesystem::path& path) const {
+v1::Contents Session::restore(const std::filesystem::path& path, const std::function<bool()>& confirm) const {
   release({});
-  return restore_from(connection(), handle(), path, daemon().limits());
+  return restore_from(connection(), handle(), path, daemon().limits(), confirm);
 }
 
 v1::ReadCacheResponse Session::read(v1::ReadCacheRequest request) const {

@@ -178,7 +178,8 @@ class Session {
   // As Client's, after the calls that are queued. Of the names, only this one is saved, or added to.
   uint64_t drop_prefixes() const;
   v1::Contents save(const std::filesystem::path& path) const;
-  v1::Contents restore(const std::filesystem::path& path) const;
+  // `confirm` is asked once the daemon has checked the file and kept room for it. If it says no, the result is empty.
+  v1::Contents restore(const std::filesystem::path& path, const std::function<bool()>& confirm = {}) const;
 
   // These set the request's handle.
   v1::ReadCacheResponse read(v1::ReadCacheRequest request) const;

@@ -290,7 +290,7 @@ Result<uint32_t> Engine::adopt(CallId call, SequenceId sequence, std::span<const
   });
 }
 
-// It goes a little at a time, so that it holds up no step for long.
+// It goes a little at a time, so that it holds up no step for long. A twin that takes over a key is still to come.
 uint64_t Engine::drop_prefixes() {
   constexpr StoredId kAtOnce = 1024;
   EngineState& s = state();
@@ -308,8 +308,8 @@ uint64_t Engine::drop_prefixes() {
 
 Result<Contents> Engine::save(const Sink& sink, std::optional<Handle> only) { return save::save(state(), sink, only); }
 
-Result<Contents> Engine::restore(const Source& source, std::optional<Handle> into) {
-  return save::restore(state(), source, into);
+Result<Contents> Engine::restore(const Source& source, std::optional<Handle> into, const Confirmation& confirm) {
+  return save::restore(state(), source, into, confirm);
 }
 
 Result<> Engine::fork(CallId call, SequenceId source, std::span<const SequenceId> targets,

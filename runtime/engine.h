@@ -108,8 +108,9 @@ class Engine {
   // Saves every name, or that handle's, as it is now, and the published prefixes. Other calls go on meanwhile.
   Result<Contents> save(const Sink& sink, std::optional<Handle> only = {});
   // Adds what was saved, or else changes nothing. With a handle, it adds the sequences of one name to the handle's:
-  // those of the only name that was saved, or else of the one that is called the same.
-  Result<Contents> restore(const Source& source, std::optional<Handle> into = {});
+  // those of the only name that was saved, or else of the one that is called the same. The room is kept while
+  // `confirm` runs.
+  Result<Contents> restore(const Source& source, std::optional<Handle> into = {}, const Confirmation& confirm = {});
 
   // From now on, calls that would be accepted are refused as draining. Accepted work still completes.
   void drain();

@@ -147,14 +147,14 @@ void EngineState::wake_mover() {
   if (announced_moves == keeper.store().queued_moves()) return;
   announced_moves = keeper.store().queued_moves();
   job_before_moves = last_job;
-  has_moves.notify_one();
+  moves_are_queued.notify_one();
 }
 
 void EngineState::await_move(Lock& lock, uint64_t move) {
   wake_mover();
   while (keeper.store().finished_moves() < move) {
     throw_if_failed();
-    has_moved.wait_for(lock, kWatchInterval);
+    moves_have_finished.wait_for(lock, kWatchInterval);
   }
 }
 
@@ -170,7 +170,8 @@ bool EngineState::ask_borrowers(Lock& lock, std::optional<Name::Clock::time_poin
   if (best != Borrower::Answer::kSoon) return best == Borrower::Answer::kGivenBack;
   if (!since) since = Name::Clock::now();
   if (Name::Clock::now() > *since + kMostBorrowerWait) return false;
-  has_moved.wait_for(lock, kWatchInterval);
+  wake_mover();  // or it could make this call's copies before the jobs that last used their pages are over
+  borrower_has_progressed.wait_for(lock, kWatchInterval);
   return true;
 }
 
@@ -185,7 +186,7 @@ bool EngineState::await_job(uint64_t number, const std::stop_token& stop) {
 void EngineState::move_pages(const std::stop_token& stop) try {
   PageStore& store = keeper.store();
   Lock lock(mutex);
-  while (has_moves.wait(lock, stop, [&] { return store.finished_moves() < announced_moves; }) &&
+  while (moves_are_queued.wait(lock, stop, [&] { return store.finished_moves() < announced_moves; }) &&
          !stop.stop_requested()) {
     std::vector<PageMove> moves;
     uint64_t bytes = 0;
@@ -199,7 +200,7 @@ void EngineState::move_pages(const std::stop_token& stop) try {
     copier.copy(moves);
     lock.lock();
     store.finish_moves(moves.size());
-    has_moved.notify_all();
+    moves_have_finished.notify_all();
   }
 } catch (const std::exception& error) {
   batcher.report_failure(error.what());

@@ -21,7 +21,7 @@ class Borrower {
  public:
   enum class Answer : uint8_t { kNo, kSoon, kGivenBack };
 
-  // Under the lock, for a call that is short of pages. After kSoon, it notifies `has_moved`.
+  // Under the lock, for a call that is short of pages. After kSoon, it notifies `borrower_has_progressed`.
   virtual Answer ask_for_pages() = 0;
 
  protected:
@@ -151,10 +151,11 @@ struct EngineState {
   bool draining = false;
   uint64_t last_job = 0;
   std::list<Borrower*> borrowers;
+  std::condition_variable borrower_has_progressed;
 
   PageCopier copier;
-  std::condition_variable_any has_moves;
-  std::condition_variable has_moved;
+  std::condition_variable_any moves_are_queued;
+  std::condition_variable moves_have_finished;
   uint64_t announced_moves = 0;
   uint64_t job_before_moves = 0;  // the last that may touch their pages
 

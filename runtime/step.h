@@ -200,6 +200,9 @@ using Sink = std::function<void(std::span<const std::byte> bytes)>;
 // Fills in as many of the next bytes as it can at once, and returns their number, which is 0 only at the end.
 using Source = std::function<size_t(std::span<std::byte> bytes)>;
 
+// Has the last word on a restore whose file has passed every check. What it throws ends the restore, with no change.
+using Confirmation = std::function<void()>;
+
 // What a saved cache has, or what of it was restored.
 struct Contents {
   uint64_t names = 0;

@@ -30,6 +30,12 @@ class Transfer {
     if (!has_come) rpc_.throw_failure();
   }
 
+  // Ends the stream, and waits for the daemon to end the call.
+  void finish() {
+    write(nullptr);
+    await([] { return false; });
+  }
+
  private:
   void await(auto done) {
     Interruptible::check();
@@ -71,7 +77,7 @@ v1::Contents save_to(Connection& connection, uint64_t handle, const std::filesys
 }
 
 v1::Contents restore_from(Connection& connection, uint64_t handle, const std::filesystem::path& path,
-                          const v1::Limits& limits) try {
+                          const v1::Limits& limits, const std::function<bool()>& confirm) try {
   const OpenFile file(path, O_RDONLY);
   Transfer transfer(connection, "Restore");
   v1::RestoreRequest request;
@@ -80,11 +86,22 @@ v1::Contents restore_from(Connection& connection, uint64_t handle, const std::fi
   do {
     data.resize(std::min(kMostPieceBytes, limits.message_bytes() - kFramingBytes));
     data.resize(file.read(std::as_writable_bytes(std::span(data))));
+    request.set_prepare(confirm && data.empty());
     if (!transfer.write(&request)) break;
     request.clear_handle();
   } while (!data.empty());
-  transfer.write(nullptr);
   v1::RestoreResponse reply;
+  if (confirm) {
+    transfer.read(reply);
+    if (!confirm()) {
+      transfer.finish();
+      return {};
+    }
+    request.Clear();
+    request.set_commit(true);
+    transfer.write(&request);
+  }
+  transfer.write(nullptr);
   transfer.read(reply);
   return reply.contents();
 } catch (const OutcomeUnknown&) {

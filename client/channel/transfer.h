@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 
 #include "attnd/client/channel/connection.h"
 
@@ -11,6 +12,6 @@ namespace attnd::client {
 // message. They also throw std::system_error for the file.
 v1::Contents save_to(Connection& connection, uint64_t handle, const std::filesystem::path& path);
 v1::Contents restore_from(Connection& connection, uint64_t handle, const std::filesystem::path& path,
-                          const v1::Limits& limits);
+                          const v1::Limits& limits, const std::function<bool()>& confirm = {});
 
 }  // namespace attnd::client

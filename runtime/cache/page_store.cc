@@ -132,9 +132,9 @@ void PageStore::touch(StoredId id) {
 }
 
 void PageStore::unpublish(StoredId id) {
-  if (!stored_[id].is_published()) return;
+  if (!stored_[id].has_key()) return;
   stored_.dequeue(id);
-  stored_.unpublish(id);
+  stored_.remove_key(id);
   settle(id);
 }
 
@@ -177,7 +177,13 @@ void PageStore::settle(StoredId id) {
   const StoredPage& page = stored_[id];
   if (page.bound_for != kNoTier) return;
   const bool is_running = page.in[kPool] != kNoPage && holders(page.in[kPool]) > 0;
-  if (page.swapped_holders == 0 && !page.is_published()) {
+  if (page.is_twin && !is_running && page.swapped_holders == 0) {
+    // The later pages of its sequence have just become idle, and the published one should outlast those.
+    const StoredId published = stored_.find(page.key, page.group);
+    stored_.remove_key(id);
+    touch(published);
+  }
+  if (page.swapped_holders == 0 && !page.has_key()) {
     leave(id, kPool);
     leave(id, kHostTier);
     stored_.remove(id);

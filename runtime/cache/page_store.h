@@ -54,13 +54,13 @@ class PageStore {
 
   // The prefix cache. A running sequence must hold the page that is to be stored, and it must then be published.
   StoredId store(PageId page);
-  // Calls `publish_all` with a function that takes an unpublished page's id, its key and its depth.
+  // Calls `publish_all` with a function that takes the id of a page that has no key, its key and its depth.
   void publish(const Encoding& encoding, auto publish_all) {
     CountedEncoding* counted = stored_.intern(encoding);
     publish_all([&](StoredId id, const PageKey& key, uint32_t depth) { stored_.publish(id, key, depth, counted); });
     stored_.forget_if_unused(counted);
   }
-  // These two take any id, and do nothing unless it is published, and for the first, idle.
+  // These two take any id. The first does nothing unless it is idle, and the second unless it has a key.
   void touch(StoredId id);
   void unpublish(StoredId id);
   void count_adoption(uint64_t sought_tokens, uint64_t adopted_tokens);

@@ -1,6 +1,7 @@
 // What the engine knows of one sequence.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <unordered_map>
 #include <vector>
@@ -20,17 +21,18 @@ struct Table {
   std::span<const PageId> held() const { return pages.entries().subspan(first); }
 };
 
+constexpr uint32_t kNoChange = UINT32_MAX;
+
 struct Sequence {
   std::vector<Table> tables;  // by group
   // By layer, and empty in the scheduler's pages.
   std::vector<uint32_t> lengths;
-  std::vector<uint32_t> seen_from;  // the first position that its last step, or any later one, can see
-  std::vector<uint64_t> cut_at;     // the cache's version when it was started, or last lost tokens
-  Encoding encoding;                // of the tokens that it holds
+  std::vector<uint32_t> seen_from;       // the first position that its last step, or any later one, can see
+  std::vector<uint64_t> cut_at;          // the cache's version when it was started, or last lost tokens
+  Encoding encoding;                     // of the tokens that it holds
+  std::vector<uint32_t> rotary_changes;  // the first position that has another setting than that, or kNoChange
 
-  uint32_t publishable = UINT32_MAX;  // the position at which its rotary setting changed
-  std::vector<StoredId> twins;        // published pages that have the keys of some of its own, in order
-  uint64_t ready_after = 0;           // the copy that brings its last page to the pool
+  uint64_t ready_after = 0;  // the copy that brings its last page to the pool
   std::chrono::steady_clock::time_point last_used;
   Lineage lineage;
   bool is_orphan = false;   // its client vanished, and no later one has shown that it knows of it
@@ -38,6 +40,7 @@ struct Sequence {
   bool is_swapped = false;  // its tables have StoredIds
 
   bool in_scheduler_pages() const { return lengths.empty(); }
+  uint32_t publishable() const { return rotary_changes.empty() ? kNoChange : std::ranges::min(rotary_changes); }
   uint64_t held_pages() const {
     uint64_t pages = 0;
     for (const Table& table : tables) pages += table.held().size();

@@ -360,7 +360,8 @@ void SequenceKeeper::finish_append(Sequence& sequence, const Row& row, const Ste
   LayerEncoding& encoding = sequence.encoding[step.layer];
   if (step.cache_scales) encoding = {step.cache_scales->k, step.cache_scales->v, encoding.rotary};
   if (row.position == 0 || encoding.rotary == kUnknownRotary) encoding.rotary = rotary;
-  if (differ(encoding.rotary, rotary)) sequence.publishable = std::min(sequence.publishable, row.position);
+  uint32_t& change = sequence.rotary_changes[step.layer];
+  if (differ(encoding.rotary, rotary)) change = std::min(change, row.position);
 }
 
 bool SequenceKeeper::is_intact(const SequenceTable& sequences, const Step& step, uint64_t version) const {
@@ -408,6 +409,10 @@ void SequenceKeeper::reserve(const SequenceTable& sequences, const Step& step, R
   Room room = room_for(claims_of(sequences, step), step);
   for (int64_t& pages : room.pages) pages = std::max<int64_t>(pages, 0);
   room.entries = std::max<int64_t>(room.entries, 0);
+  reserve(room, own);
+}
+
+void SequenceKeeper::reserve(const Room& room, Reservation& own) {
   cancel(own);
   own = room;
   reserved_ = reserved_ + *own;

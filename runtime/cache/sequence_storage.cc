@@ -141,7 +141,7 @@ void SequenceKeeper::swap_out(SequenceTable& sequences, std::span<const Sequence
 // It stops at a page that is published under another key, and at a key that others have used for something else.
 uint32_t SequenceKeeper::publish(Sequence& sequence, std::span<const PageKey> keys) {
   const StoredPages& records = store_.stored();
-  const uint32_t tokens = std::min(std::ranges::min(sequence.lengths), sequence.publishable);
+  const uint32_t tokens = std::min(std::ranges::min(sequence.lengths), sequence.publishable());
   keys = keys.first(std::min<size_t>(keys.size(), tokens >> page_shift_));
   const CountedEncoding* alike = nullptr;
   const auto can_follow = [&](const StoredPage& page, uint32_t depth) {
@@ -151,7 +151,7 @@ uint32_t SequenceKeeper::publish(Sequence& sequence, std::span<const PageKey> ke
     return true;
   };
 
-  sequence.twins.clear();
+  std::vector<StoredId> of_others;
   uint32_t depth = 0;
   store_.publish(sequence.encoding, [&](auto publish_page) {
     for (; depth < keys.size(); ++depth) {
@@ -160,19 +160,14 @@ uint32_t SequenceKeeper::publish(Sequence& sequence, std::span<const PageKey> ke
         if (depth < table.first) continue;
         const StoredId own = store_.stored_as(table.pages[depth]);
         const StoredId known = records.find(keys[depth], group);
-        if (known != kNotStored ? !can_follow(records[known], depth) : records[own].is_published()) return;
-        if (known == kNotStored) publish_page(store_.store(table.pages[depth]), keys[depth], depth);
-        if (known != kNotStored && known != own) sequence.twins.push_back(known);
+        if (known != kNotStored ? !can_follow(records[known], depth) : records[own].has_key()) return;
+        if (!records[own].has_key()) publish_page(store_.store(table.pages[depth]), keys[depth], depth);
+        if (known != kNotStored && known != own) of_others.push_back(known);
       }
     }
   });
-  touch_twins(sequence);
+  std::for_each(of_others.rbegin(), of_others.rend(), [&](StoredId id) { store_.touch(id); });
   return depth << page_shift_;
-}
-
-// What it has published may follow these, which should therefore outlast that.
-void SequenceKeeper::touch_twins(const Sequence& sequence) {
-  std::for_each(sequence.twins.rbegin(), sequence.twins.rend(), [&](StoredId twin) { store_.touch(twin); });
 }
 
 // A group with a window needs only the pages that the next token sees.

@@ -104,7 +104,8 @@ Sequence SequenceKeeper::blank_sequence() const {
   return {.tables = std::vector<Table>(groups_.size()),
           .lengths = std::vector<uint32_t>(cache_.layers),
           .seen_from = std::vector<uint32_t>(cache_.layers),
-          .encoding = Encoding(cache_.layers)};
+          .encoding = Encoding(cache_.layers),
+          .rotary_changes = std::vector(cache_.layers, kNoChange)};
 }
 
 void SequenceKeeper::insert(SequenceTable& sequences, SequenceId id, Sequence sequence) {
@@ -138,6 +139,7 @@ void SequenceKeeper::set_length(Sequence& sequence, uint32_t layer, uint32_t len
     const uint32_t first_seen = groups_[groups_.group_of(layer)].window.first_seen(length);
     sequence.seen_from[layer] = std::min(sequence.seen_from[layer], first_seen);
   }
+  if (length <= sequence.rotary_changes[layer]) sequence.rotary_changes[layer] = kNoChange;
   sequence.lineage.changes += length != sequence.lengths[layer];
   sequence.lengths[layer] = length;
 }
@@ -305,6 +307,9 @@ Copies SequenceKeeper::apply(SequenceTable& sequences, std::span<const KeptPath>
   let_go_of_stored_sources(copies);
   for (const auto& [id, position, tokens] : paths) {
     Sequence& sequence = sequences.at(id);
+    for (uint32_t& change : sequence.rotary_changes) {
+      if (change > position) change = position + (std::ranges::lower_bound(tokens, change - position) - tokens.begin());
+    }
     for (uint32_t layer = 0; layer < cache_.layers; ++layer) set_length(sequence, layer, position + tokens.size());
     fit_tables(sequence);
   }
@@ -340,7 +345,6 @@ void SequenceKeeper::fork(SequenceTable& sequences, SequenceId source, std::span
   if (length) {
     for (uint32_t layer = 0; layer < cache_.layers; ++layer) set_length(child, layer, *length);
     for (Table& table : child.tables) table.pages.truncate(entries_for(*length));
-    child.twins.resize(std::min<size_t>(child.twins.size(), size_t{entries_for(*length)} * groups_.size()));
   }
   for (const SequenceId target : targets) {
     child.lineage = {next_lineage_++};
@@ -361,7 +365,6 @@ void SequenceKeeper::release(SequenceTable& sequences, SequenceId id) {
   const auto found = sequences.find(id);
   if (found == sequences.end()) return;
   truncate(found->second, 0);
-  touch_twins(found->second);
   sequences.erase(found);
   --sequences_;
 }

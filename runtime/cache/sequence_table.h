@@ -89,6 +89,7 @@ class SequenceKeeper {
   Copies apply(SequenceTable& sequences, const Step& step);
   // Each replaces `own`. The step must have been prepared.
   void reserve(const SequenceTable& sequences, const Step& step, Reservation& own);
+  void reserve(const Room& room, Reservation& own);
   void cancel(Reservation& own);
   // Whether the step's rows still have the tokens and the tables that they had at that version.
   bool is_intact(const SequenceTable& sequences, const Step& step, uint64_t version) const;
@@ -167,7 +168,6 @@ class SequenceKeeper {
   // For the pages of sequences whose tables have StoredIds, and for `more`.
   Hindrance make_room_for(std::span<const Sequence* const> stored, const Room& more, const Room& own);
   void move_to_pool(Sequence& sequence);
-  void touch_twins(const Sequence& sequence);
 
   uint32_t entries_for(uint64_t tokens) const { return (tokens + cache_.page_size - 1) >> page_shift_; }
   Sequence blank_sequence() const;

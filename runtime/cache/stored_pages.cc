@@ -60,19 +60,43 @@ void StoredPages::publish(StoredId id, const PageKey& key, uint32_t depth, Count
   page.key = key;
   page.depth = depth;
   page.encoding = encoding;
-  page.next_in_bucket = std::exchange(buckets_[bucket_of(key, page.group)], id);
   ++encoding->second;
+  const StoredId known = find(key, page.group);
+  if (known == kNotStored) {
+    page.next_twin = page.previous_twin = id;
+    return add_to_index(id);
+  }
+  page.is_twin = true;
+  page.next_twin = known;
+  page.previous_twin = std::exchange(records_[known].previous_twin, id);
+  records_[page.previous_twin].next_twin = id;
+}
+
+void StoredPages::remove_key(StoredId id) {
+  StoredPage& page = records_[id];
+  records_[page.previous_twin].next_twin = page.next_twin;
+  records_[page.next_twin].previous_twin = page.previous_twin;
+  if (!std::exchange(page.is_twin, false)) {
+    remove_from_index(id);
+    if (page.next_twin != id) add_to_index(page.next_twin);
+  }
+  --page.encoding->second;
+  forget_if_unused(std::exchange(page.encoding, nullptr));
+}
+
+void StoredPages::add_to_index(StoredId id) {
+  StoredPage& page = records_[id];
+  page.is_twin = false;
+  page.next_in_bucket = std::exchange(buckets_[bucket_of(page.key, page.group)], id);
   ++published_;
 }
 
-void StoredPages::unpublish(StoredId id) {
-  StoredPage& page = records_[id];
+void StoredPages::remove_from_index(StoredId id) {
+  const StoredPage& page = records_[id];
   StoredId* link = &buckets_[bucket_of(page.key, page.group)];
   while (*link != id) link = &records_[*link].next_in_bucket;
   *link = page.next_in_bucket;
-  --page.encoding->second;
   --published_;
-  forget_if_unused(std::exchange(page.encoding, nullptr));
 }
 
 void StoredPages::enqueue(StoredId id, Tier tier) {

@@ -1,5 +1,8 @@
 // The records of pages that something other than a running sequence holds: the prefix cache, or a sequence that is
 // swapped out. Such a page never changes, and may be in the pool, in the host tier, or in both.
+//
+// A key has one published page. A later publisher's page with that key is its twin, for as long as a sequence holds it,
+// and takes its place if it is evicted. So what a living sequence has published has no gaps.
 #pragma once
 
 #include <map>
@@ -17,28 +20,31 @@ using StoredId = uint32_t;
 constexpr StoredId kNotStored = 0;
 constexpr PageId kNoPage = UINT32_MAX;
 
-// An encoding, and the number of published pages that have it.
+// An encoding, and the number of pages with keys that have it.
 using CountedEncoding = std::pair<const Encoding, uint64_t>;
 
 struct StoredPage {
-  // If it is published.
+  // If it is published, or a twin.
   PageKey key;
   CountedEncoding* encoding = nullptr;
   uint32_t depth = 0;                    // its entry in a page table
   StoredId next_in_bucket = kNotStored;  // or, of a record that is not in use, the next such
+  StoredId next_twin = kNotStored;       // in a ring of the pages with its key
+  StoredId previous_twin = kNotStored;
+  bool is_twin = false;
 
-  std::array<PageId, 2> in = {kNoPage, kNoPage};  // by tier
-  uint32_t swapped_holders = 0;
   uint8_t group = 0;
   Tier bound_for = kNoTier;  // while it is being copied
-
-  Tier queue = kNoTier;  // that it waits in to be evicted
+  Tier queue = kNoTier;      // that it waits in to be evicted
   StoredId older = kNotStored;
   StoredId newer = kNotStored;
+  std::array<PageId, 2> in = {kNoPage, kNoPage};  // by tier
+  uint32_t swapped_holders = 0;
 
-  bool is_published() const { return encoding != nullptr; }
+  bool has_key() const { return encoding != nullptr; }
+  bool is_published() const { return has_key() && !is_twin; }
 };
-static_assert(sizeof(StoredPage) == 72);
+static_assert(sizeof(StoredPage) == 80);
 
 // No call's cost grows with the number of records.
 class StoredPages {
@@ -51,7 +57,7 @@ class StoredPages {
   StoredId end() const { return end_; }
 
   StoredId add(uint8_t group);
-  // It must be neither published nor queued.
+  // It must have no key, and be in no queue.
   void remove(StoredId id);
 
   // The index of published pages.
@@ -62,8 +68,10 @@ class StoredPages {
   // The result must be given to `publish` or `forget_if_unused` before any other call.
   CountedEncoding* intern(const Encoding& encoding) { return &*encodings_.try_emplace(encoding).first; }
   void forget_if_unused(CountedEncoding* encoding);
+  // The page becomes a twin if the key has a page already.
   void publish(StoredId id, const PageKey& key, uint32_t depth, CountedEncoding* encoding);
-  void unpublish(StoredId id);
+  // If it is published, its oldest twin takes its place.
+  void remove_key(StoredId id);
 
   // Each tier's pages in the order of eviction.
   StoredId oldest(Tier tier) const { return queues_[tier].oldest; }
@@ -76,6 +84,8 @@ class StoredPages {
     StoredId newest = kNotStored;
   };
 
+  void add_to_index(StoredId id);
+  void remove_from_index(StoredId id);
   size_t bucket_of(const PageKey& key, uint8_t group) const;
   StoredId find_from(StoredId first, const PageKey& key, uint8_t group) const;
 

@@ -125,7 +125,7 @@ class Saver final : public Borrower {
     for (const bool flag :
          {sequence.in_scheduler_pages(), sequence.is_swapped, sequence.is_adopted, sequence.is_orphan})
       fields.add(uint8_t{flag});
-    fields.add(sequence.publishable);
+    fields.add(sequence.publishable());
     fields.add_bytes(std::as_bytes(std::span(sequence.lengths)))
         .add_bytes(std::as_bytes(std::span(sequence.seen_from)));
     add_encoding(fields, sequence.encoding);
@@ -192,7 +192,7 @@ class Saver final : public Borrower {
       hold.let_go(store_);
       if (store_.stored()[id].queue != kNoTier && id != kNotStored) outlived_.push_back(id);
     }
-    engine_.has_moved.notify_all();
+    engine_.borrower_has_progressed.notify_all();
   }
 
   static void add(Batch& batch, Kind kind, const Fields& fields) {

@@ -6,6 +6,7 @@
 namespace attnd::save {
 
 Result<Contents> save(EngineState& engine, const Sink& sink, std::optional<Handle> only);
-Result<Contents> restore(EngineState& engine, const Source& source, std::optional<Handle> into);
+Result<Contents> restore(EngineState& engine, const Source& source, std::optional<Handle> into,
+                         const Confirmation& confirm);
 
 }  // namespace attnd::save

@@ -17,6 +17,7 @@ constexpr uint64_t kPiecePrefixBytes = 16;
 
 // The call has its status already.
 struct TooSlow {};
+struct NotCommitted {};
 
 void log_done(const char* verb, const Contents& contents) {
   spdlog::info("{} {} names, {} sequences and {} published pages for a client, in {} bytes", verb, contents.names,
@@ -107,9 +108,13 @@ void Transfers::restore(Call& call) try {
   std::optional<Arrival> arrival;
   v1::RestoreRequest request;
   std::span<const std::byte> unread;
-  const auto take = [&](grpc::ByteBuffer& bytes) {
+  const auto parse = [&](grpc::ByteBuffer& bytes) {
     admission_.parse(arrival.emplace(call, bytes.Length()), bytes, request);
     admission_.require_fits("the request", arrival->bytes);
+  };
+  const auto take = [&](grpc::ByteBuffer& bytes) {
+    parse(bytes);
+    if (request.commit()) throw Refused(malformed("commit is set, but only the message after prepare may have it"));
     unread = std::as_bytes(std::span(request.data()));
   };
   grpc::ByteBuffer bytes = call.read_first();
@@ -121,7 +126,7 @@ void Transfers::restore(Call& call) try {
   const auto source = [&](std::span<std::byte> to) {
     while (unread.empty()) {
       arrival.reset();
-      if (!transfer.read(bytes)) return size_t{0};
+      if (request.prepare() || !transfer.read(bytes)) return size_t{0};
       take(bytes);
       if (request.handle() != 0) throw Refused(malformed("handle is set, but only the first message may have it"));
     }
@@ -129,11 +134,23 @@ void Transfers::restore(Call& call) try {
     std::ranges::copy(std::exchange(unread, unread.subspan(count)).first(count), to.begin());
     return count;
   };
-  const Contents contents = accepted(admission_.engine().restore(source, into));
+  // This wait is for the slowest of the client's other daemons, so it lasts as long as the connection does.
+  const auto confirm = [&] {
+    if (!request.prepare()) return;
+    arrival.reset();
+    transfer.write(serialize(v1::RestoreResponse()));
+    if (!call.read(bytes)) throw NotCommitted();
+    parse(bytes);
+    if (!request.commit() || request.handle() != 0 || !request.data().empty() || request.prepare())
+      throw Refused(malformed("the message after prepare must have commit, and nothing else"));
+  };
+  const Contents contents = accepted(admission_.engine().restore(source, into, confirm));
   log_done("restored", contents);
   v1::RestoreResponse reply;
   *reply.mutable_contents() = to_reply(contents);
   call.write_last(serialize(reply));
+} catch (const NotCommitted&) {
+  spdlog::info("a client did not commit the restore that it had prepared");
 } catch (const TooSlow&) {
   admission_.metrics().count(Drop::kSlowTransfer);
 }

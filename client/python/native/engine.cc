@@ -209,7 +209,15 @@ class EngineCache {
   nb::tuple restore(const nb::bytes& path) {
     return to_tuple(call([&, from = std::string(path.c_str())](Engine& engine) {
       const OpenFile file(from, O_RDONLY);
-      return engine.restore([&](auto bytes) { return file.read(bytes); }, handle_);
+      client::Clock::time_point next_check;  // most reads are too small to take the GIL for
+      const auto source = [&](std::span<std::byte> bytes) {
+        if (const auto now = client::Clock::now(); now >= next_check) {
+          client::Interruptible::check();
+          next_check = client::time_after(client::kSlice);
+        }
+        return file.read(bytes);
+      };
+      return engine.restore(source, handle_, client::Interruptible::check);
     }));
   }
 

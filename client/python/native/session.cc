@@ -1,5 +1,6 @@
 // The C++ client, for Python.
 #include <grpcpp/support/status_code_enum.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 
 #include "attnd/client/client.h"
@@ -184,10 +185,10 @@ uint32_t with_keys(const Session& session, uint64_t sequence, const nb::bytes& k
   return without_gil([&] { return (session.*Method)(sequence, bytes); });
 }
 
-template <auto Method>
-nb::tuple with_file(const Session& session, const nb::bytes& name) {
+template <auto Method, typename... More>
+nb::tuple with_file(const Session& session, const nb::bytes& name, const More&... more) {
   const std::filesystem::path path = name.c_str();
-  const v1::Contents contents = without_gil([&] { return (session.*Method)(path); });
+  const v1::Contents contents = without_gil([&] { return (session.*Method)(path, more...); });
   return nb::make_tuple(contents.names(), contents.sequences(), contents.published_pages(), contents.bytes());
 }
 
@@ -353,7 +354,7 @@ void define_session(nb::module_& module) {
       .def("swap_out", &Session::swap_out, Unlocked())
       .def("drop_prefixes", &Session::drop_prefixes, Unlocked())
       .def("save", with_file<&Session::save>)
-      .def("restore", with_file<&Session::restore>)
+      .def("restore", with_file<&Session::restore, std::function<bool()>>, "path"_a, "confirm"_a = nb::none())
       .def("discard", &Session::discard, Unlocked())
       .def("sequences", &Session::list, Unlocked())
       .def("list_sequences",

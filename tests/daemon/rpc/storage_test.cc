@@ -85,8 +85,7 @@ TEST_CASE("A client that stalls in a save or a restore is cancelled, and its pag
   CHECK(reader->Finish().error_code() == grpc::DEADLINE_EXCEEDED);
 
   grpc::ClientContext restoring;
-  v1::RestoreResponse reply;
-  const auto writer = stub.Restore(&restoring, &reply);
+  const auto writer = stub.Restore(&restoring);
   const std::string saved = read_file(folder.path("saved"));
   v1::RestoreRequest request;
   for (size_t at = 0; at < saved.size() / 2; at += kMessageBytes / 2) {
@@ -124,14 +123,43 @@ TEST_CASE("A save and a restore keep to the size of a message, and to the handle
   chat.check_contents(5);
 }
 
+TEST_CASE("A restore that is prepared keeps its room, and changes nothing unless it is committed", "[storage]") {
+  const TempFolder folder;
+  const std::string path = folder.path("saved");
+  const Daemon daemon(chat_flags(16, "0") + Words{"--max-sequences=1"});
+  const client::Client client(daemon.address());
+  Chat chat(daemon.address(), "chat");
+  chat.write(1, extended({}, 40, 1));
+  chat.session.publish(1, keys_of(chat.texts[1]));
+  chat.session.save(path);
+  chat.session.release({1});
+  client.drop_prefixes();
+
+  Chat other(daemon.address(), "other");
+  const auto restore = [&](bool commits) {
+    return chat.session.restore(path, [&] {
+      CHECK(outcome_of([&] { other.write(1, extended({}, 1, 2)); }) == "no-slots");
+      CHECK(metric(client, "prefix_pages") + metric(client, "sequences") == 0);
+      return commits;
+    });
+  };
+  CHECK(restore(false).sequences() == 0);
+  CHECK(metric(client, "prefix_pages") + metric(client, "sequences") + metric(client, "pages_in_use") == 0);
+  CHECK(restore(true).published_pages() == 4);
+  chat.check_contents(1);
+
+  v1::RestoreRequest request;
+  request.set_commit(true);
+  CHECK(outcome_of([&] { ask<v1::RestoreResponse>(client, request); }) == "malformed");
+}
+
 TEST_CASE("A restore that is still arriving at SIGTERM is refused", "[storage]") {
   const TempFolder folder;
   Daemon daemon;
   const client::Client client(daemon.address());
   client.save(folder.path("saved"));
   grpc::ClientContext context;
-  v1::RestoreResponse reply;
-  const auto writer = Stub(client.channel()).Restore(&context, &reply);
+  const auto writer = Stub(client.channel()).Restore(&context);
   v1::RestoreRequest request;
   request.set_data(read_file(folder.path("saved")));
   REQUIRE(writer->Write(request));

@@ -99,6 +99,40 @@ def test_a_second_publisher_makes_the_first_ones_pages_recent(fresh):
     assert (found(cache, ids), found(cache, others)) == (64, 0)
 
 
+@pytest.mark.parametrize("first_lives", [False, True], ids=["idle", "released later"])
+def test_what_a_living_sequence_has_published_outlasts_an_earlier_publishers_pages(fresh, first_lives):
+    cache, ids = fresh(**SMALL), [*range(48)]
+    fill(cache, 1, ids[:32])
+    cache.publish(1, keys(ids))
+    cache.release([] if first_lives else [1])
+    for sequence in 2, 3, 4:
+        fill(cache, sequence, ids)
+        assert cache.publish(sequence, keys(ids)) == 48
+    for gone, left in ([1, 3], 6), ([2], 9):
+        assert cache.release(gone) == left
+        fill(cache, 5, [0] * 16 * left)
+        assert found(cache, ids) == 48
+        cache.release([5])
+    cache.release([4])
+    fill(cache, 5, [0] * 16 * 10)
+    assert found(cache, ids) == 32
+
+
+def test_a_swapped_sequence_keeps_what_it_has_published_until_all_prefixes_are_dropped(fresh):
+    cache, ids = fresh(**WITH_HOST), [*range(48)]
+    offer(cache, ids[:32])
+    fill(cache, 1, ids)
+    cache.publish(1, keys(ids))
+    cache.swap_out([1])
+    for first in range(1, 14):  # more than both tiers hold
+        offer(cache, [*range(first, first + 192)])
+    assert found(cache, ids) == 48
+    fill(cache, 2, ids)
+    cache.publish(2, keys(ids))
+    cache.drop_prefixes()
+    assert (found(cache, ids), levels(cache, 1), levels(cache, 2)) == (0, ids, ids)
+
+
 def test_no_prefix_is_evicted_from_a_slab_that_stays_with_its_group():
     layers = [Layer(1, 64), Layer(8, 128, window=16)]
 
@@ -151,6 +185,31 @@ def test_scales_and_the_rotary_setting_go_with_the_pages(fresh):
     with pytest.raises(attnd.Malformed, match="rope"):
         cache.append_attend([Row(2, 0)], level(1)[0], **options | {"rope": attnd.Rope([0.4])})
     assert cache.append_attend([2], *level(18), **options).out[0, 0, 0] == pytest.approx(2, 0.01)
+
+
+@pytest.mark.parametrize("how", ["rewind", "truncate", "fork", "keep_paths"])
+def test_a_change_of_rotary_setting_is_forgotten_with_its_tokens(fresh, how):
+    cache, ids, rope = fresh(), [1] * 48, attnd.Rope([0.5])
+    fill(cache, 0, ids[:20], rope=rope)
+    fill(cache, 0, ids[20:], rope=attnd.Rope([0.4]))
+    sequence = int(how == "fork")
+    if how == "fork":
+        cache.fork(0, [1], length=20)
+    if how == "keep_paths":
+        cache.keep_paths([attnd.KeptPath(0, 20, [])])
+    for layer, publishable in (0, 16), (1, 48):
+        if how == "truncate":
+            cache.truncate({0: 20}, layer=layer)
+        cache.append_attend([Row(sequence, 20, 28, rewind=how == "rewind")], *level(*ids[20:]), layer=layer, rope=rope)
+        assert cache.publish(sequence, keys(ids)) == publishable
+
+
+def test_a_kept_path_takes_a_change_of_rotary_setting_along(fresh):
+    cache, ids = fresh(), [1] * 40
+    fill(cache, 1, ids[:34], rope=attnd.Rope([0.5]))
+    fill(cache, 1, ids[34:], rope=attnd.Rope([0.4]))
+    cache.keep_paths([attnd.KeptPath(1, 30, [0, 5])])
+    assert cache.publish(1, keys(ids)) == 16
 
 
 def test_a_window_needs_only_the_pages_that_the_next_token_sees(fresh):

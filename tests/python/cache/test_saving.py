@@ -1,7 +1,9 @@
 """Saved caches."""
 
+import contextlib
 import os
 import resource
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -223,6 +225,22 @@ def test_a_prompt_that_is_released_during_a_save_loses_its_last_page_first(tmp_p
             fill(cache, 2, 1)
             assert cache.adopt(3, keys) == 1008
             cache.release([2, 3])
+
+
+def test_ctrl_c_ends_an_engines_restore_with_no_change(saved):
+    pipe, data = saved.with_name("pipe"), saved.read_bytes()
+    os.mkfifo(pipe)
+
+    def feed():
+        with contextlib.suppress(BrokenPipeError), pipe.open("wb") as file:
+            signal.raise_signal(signal.SIGINT)
+            file.write(data)
+
+    with engine() as cache, ThreadPoolExecutor(1) as thread:
+        thread.submit(feed)
+        with pytest.raises(KeyboardInterrupt):
+            cache.restore(pipe)
+        assert (lengths(cache), cache.drop_prefixes()) == ({}, 0)
 
 
 def test_a_restore_gives_its_prefixes_up_to_a_step(tmp_path):
