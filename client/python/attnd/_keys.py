@@ -11,7 +11,7 @@ import numpy as np
 from attnd._calls import listed, whole
 from attnd._errors import Malformed
 
-_KEY_BYTES = 32
+KEY_BYTES = 32
 
 
 class PageKeys(Sequence[bytes]):
@@ -21,14 +21,14 @@ class PageKeys(Sequence[bytes]):
         self.joined = joined
 
     def __len__(self) -> int:
-        return len(self.joined) // _KEY_BYTES
+        return len(self.joined) // KEY_BYTES
 
     @overload
     def __getitem__(self, index: int) -> bytes: ...
     @overload
     def __getitem__(self, index: slice) -> PageKeys: ...
     def __getitem__(self, index: int | slice) -> bytes | PageKeys:
-        keys = np.frombuffer(self.joined, np.uint8).reshape(-1, _KEY_BYTES)[index].tobytes()
+        keys = np.frombuffer(self.joined, np.uint8).reshape(-1, KEY_BYTES)[index].tobytes()
         return PageKeys(keys) if isinstance(index, slice) else keys
 
     def __eq__(self, other: object) -> bool:
@@ -60,6 +60,6 @@ def joined(keys: Iterable[bytes]) -> bytes:
     if isinstance(keys, PageKeys):
         return keys.joined
     each = list(listed("keys", keys))
-    if not all(isinstance(key, bytes) and len(key) == _KEY_BYTES for key in each):
-        raise Malformed(f"keys must each be {_KEY_BYTES} bytes, as attnd.page_keys gives them")
+    if not all(isinstance(key, bytes) and len(key) == KEY_BYTES for key in each):
+        raise Malformed(f"keys must each be {KEY_BYTES} bytes, as attnd.page_keys gives them")
     return b"".join(each)

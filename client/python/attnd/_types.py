@@ -43,6 +43,13 @@ class Layer(NamedTuple):
     latent: bool = False
 
 
+def first_seen(layer: Layer, position: int) -> int:
+    """The oldest position that the token at this one attends to."""
+    if layer.chunk:
+        return position - position % layer.chunk
+    return max(position + 1 - layer.window, 0) if layer.window else 0
+
+
 class PageTable(NamedTuple):
     """Puts a sequence in the scheduler's pages. The first `keep` entries stay, and `pages` replace the rest."""
 

@@ -95,6 +95,27 @@ def test_an_adopted_sequence_starts_in_the_group_with_the_longest_prefix(daemons
         assert cache.drop_prefixes() == 6
 
 
+@pytest.mark.parametrize("appended", [0, 4])
+@pytest.mark.parametrize("how", ["adopt", "publish", "fork"])
+def test_a_path_through_shared_pages_is_refused_if_one_shard_cannot_copy_them(daemons, how, appended):
+    shards = [daemons(**SMALL) for _ in range(2)]
+    with attnd.connect(addresses(shards), name="me") as cache:
+        if how == "adopt":
+            offer(cache, 32)
+            cache.adopt(1, KEYS)
+        else:
+            fill(cache, 1, 32)
+            cache.fork(1, [2]) if how == "fork" else cache.publish(1, KEYS)
+        for layer in (0, 1) if appended else ():
+            cache.append_attend([Row(1, tokens=appended)], *level(5, 6, 7, 8), layer=layer)
+        with hog(shards[1], holdings(shards[1])[1]):
+            with pytest.raises(attnd.NoPages):
+                cache.keep_paths([attnd.KeptPath(1, 20, [3])])
+            if appended:
+                cache.keep_paths([attnd.KeptPath(1, 32, [1, 3])])
+        assert levels(cache, 1, position=32) == ([6, 8] if appended else [])
+
+
 def test_a_full_host_tier_on_one_shard_leaves_all_in_the_pool(daemons):
     shards = [daemons(**SMALL, host_cache_size=pages << 13) for pages in (8, 3)]
     with attnd.connect(addresses(shards), name="me") as cache:
@@ -184,13 +205,15 @@ def test_a_restore_that_one_daemon_has_no_room_for_changes_none(groups, saved):
         assert_empty(cache, groups)
 
 
-def test_a_restore_that_one_daemon_refuses_at_its_end_leaves_no_sequence(groups, saved, daemons):
+def test_a_restore_that_one_daemon_refuses_at_its_end_changes_none(groups, saved, daemons):
     groups["y"] = [daemons(**SMALL | {"kv_heads": 2, "max_sequences": 1})]
-    with connect(groups) as cache, hog(groups["y"][0], 1):
-        with pytest.raises(attnd.NoSlots):
-            cache.restore(saved)
-        assert lengths(cache) == {}
-        assert [daemon_sequences(daemon) for daemon in groups["x"]] == [[], []]
+    with connect(groups) as cache:
+        with hog(groups["y"][0], 1):
+            with pytest.raises(attnd.NoSlots):
+                cache.restore(saved)
+            assert cache.drop_prefixes() == 0
+        assert_empty(cache, groups)
+        assert cache.restore(saved) == attnd.Contents(1, 2, 4, saved.stat().st_size)
 
 
 def test_a_damaged_file_changes_no_shard(groups, saved):

@@ -189,13 +189,16 @@ class Coordinator:
         if taken := [target for target in targets if self.roster.find(target)]:
             raise SequenceExists(f"target {taken[0]} is already a sequence")
         with self.roster.needing([home]), swapping.bringing_back(self.roster, [source]):
+            listed = home.shards[0].call(home.shards[0].session.sequences, [source])
             try:
                 on_each(home.shards, lambda shard: shard.call(shard.session.fork, source, targets, length))
             except AttndError:
                 on_live(home.shards, lambda shard: shard.release(targets))
                 raise
         home.sequences.update(targets)
-        self.roster.forked.update(targets, [source])
+        held = min((tokens for each in listed for tokens in each.lengths), default=0)
+        self.roster.note_shared([source], held)
+        self.roster.note_shared(targets, held if length is None else length)
 
     def _truncate(self, layer: int, lengths: dict[int, int]) -> int:
         if self.migration and self.migration.sequence in lengths:

@@ -8,12 +8,11 @@ from functools import partial
 
 from attnd import _native
 from attnd._cluster.group import Group
-from attnd._cluster.layout import first_seen
 from attnd._cluster.roster import Roster
 from attnd._cluster.shard import Shard, on_each, on_live
 from attnd._cluster.swapping import bring_back, bringing_back
 from attnd._errors import AttndError, BadPosition, Malformed, NoPages, OverLimit
-from attnd._types import KeptPath
+from attnd._types import KeptPath, first_seen
 
 # In the tag of a group's first shard, while its shards may have different tokens at one position.
 MOVING_TOKENS = 1 << 63
@@ -31,6 +30,8 @@ def truncate(roster: Roster, layer: int, lengths: dict[int, int]) -> int:
                 _check_seen(roster, each, layer, length, "a step after the truncation")
         bring_back(roster, lengths)
         on_each(own, lambda shard: shard.truncate(layer, {sequence: lengths[sequence] for sequence in own[shard]}))
+    for sequence, length in lengths.items():
+        roster.note_cut(sequence, length)
     return roster.free_pages
 
 
@@ -53,6 +54,8 @@ def keep_paths(roster: Roster, paths: list[KeptPath]) -> int:
         finally:
             whole = (shard for shard, home in marked.items() if not home.failed_shard)
             on_live(whole, lambda shard: shard.set_tag(marked[shard].tag))
+    for path in paths:
+        roster.note_cut(path.sequence, path.position + len(list(path.tokens)))
     return roster.free_pages
 
 
@@ -95,10 +98,16 @@ def _moved(path: KeptPath) -> list[int]:
     return [path.position + i for i, token in enumerate(path.tokens) if token != i]
 
 
+def _pages_to_copy(roster: Roster, path: KeptPath) -> int:
+    """At most. A page that has a token from after the shared ones is the sequence's own."""
+    shared, size = roster.shared.get(path.sequence, 0), roster.page_size
+    if path.position + max(path.tokens, default=0) >= shared:
+        shared -= shared % size
+    return len({position // size for position in _moved(path) if position < shared})
+
+
 def _check_room(roster: Roster, home: Group, paths: list[KeptPath]) -> None:
-    """A page that a sequence has written since it last shared any is its own. Any other may have to be copied."""
-    shared = (path for path in paths if path.sequence in roster.forked)
-    if pages := sum(len({position // roster.page_size for position in _moved(path)}) for path in shared):
+    if pages := sum(_pages_to_copy(roster, path) for path in paths):
         on_each(home.shards, lambda shard: shard.release([]))
         if pages > home.free_pages:
             raise NoPages(f"the paths need {pages} more pages, but {home.free_pages} are free")

@@ -48,13 +48,6 @@ def divide(shards: Sequence[Description]) -> list[Division]:
     return [Division.of(shares) for shares in zip(*(shard.layers for shard in shards), strict=True)]
 
 
-def first_seen(layer: Layer, position: int) -> int:
-    """By the token at that position."""
-    if layer.chunk:
-        return position - position % layer.chunk
-    return max(position + 1 - layer.window, 0) if layer.window else 0
-
-
 def _join_kind(shape: Layer, layers: list[int], groups: list[list[Description]]) -> LayerGroup:
     """Layers that are alike in the whole may differ on a shard, and the other way round."""
 

@@ -70,7 +70,7 @@ class Migration:
             on_live(targets, lambda shard: shard.release(sequences))
             raise
         self.source.sequences.remove(self.sequence)
-        self._roster.forked.discard(self.sequence)
+        self._roster.note_unshared(self.sequence)
         self.target.sequences.add(self.sequence)
         on_live(self.source.shards, lambda shard: shard.release(sequences))
 

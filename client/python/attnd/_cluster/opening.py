@@ -12,11 +12,11 @@ from attnd import _native
 from attnd._calls import make_description
 from attnd._cluster.cutting import MOVING_TOKENS
 from attnd._cluster.group import Group
-from attnd._cluster.layout import divide, first_seen
+from attnd._cluster.layout import divide
 from attnd._cluster.roster import Roster
 from attnd._cluster.shard import Shard, on_each
 from attnd._errors import AttndError, Malformed, Mismatch, some_of
-from attnd._types import Layer, NameInfo
+from attnd._types import Layer, NameInfo, first_seen
 
 _MOST_NAME_BYTES = 128
 

@@ -9,18 +9,19 @@ import numpy as np
 from attnd._cluster.group import Group
 from attnd._cluster.roster import Roster
 from attnd._cluster.shard import Shard, on_each, on_live, results_of
-from attnd._cluster.swapping import bringing_back
+from attnd._cluster.swapping import bring_back, bringing_back
 from attnd._errors import AttndError, NoPages, NoSlots, SequenceExists
-
-_KEY_BYTES = 32
+from attnd._keys import KEY_BYTES
 
 
 def publish(roster: Roster, sequence: int, keys: bytes) -> int:
     [home] = roster.homes_of([sequence])
     with roster.needing([home]), bringing_back(roster, [sequence]):
-        roster.forked.add(sequence)
+        bring_back(roster, [sequence])
         own = _keys_by_shard(home, keys)
-        return min(on_each(own, lambda shard: shard.call(shard.session.publish, sequence, own[shard])))
+        published = on_each(own, lambda shard: shard.call(shard.session.publish, sequence, own[shard]))
+    roster.note_shared([sequence], max(published))
+    return min(published)
 
 
 def adopt(roster: Roster, sequence: int, keys: bytes) -> int:
@@ -36,7 +37,7 @@ def adopt(roster: Roster, sequence: int, keys: bytes) -> int:
         except (NoPages, NoSlots) as refusal:
             refusals.append(refusal)
             continue
-        is_last = group is live[-1] or tokens == len(keys) // _KEY_BYTES * roster.page_size
+        is_last = group is live[-1] or tokens == len(keys) // KEY_BYTES * roster.page_size
         if tokens and is_last and max(found, key=found.__getitem__) is group:
             return _settle(roster, group, sequence, tokens)
         on_live(group.shards if tokens else (), lambda shard: shard.release([sequence]))
@@ -63,7 +64,7 @@ def _keys_by_shard(group: Group, keys: bytes) -> dict[Shard, bytes]:
     """A shard's keys are masked with a hash of the heads that it has, since its daemon may serve others elsewhere."""
     if len(group.shards) == 1:
         return {group.shards[0]: keys}
-    each = np.frombuffer(keys, np.uint8).reshape(-1, _KEY_BYTES)
+    each = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)
     masks = (hashlib.sha256(place.encode()).digest() for place in group.places)
     return {
         shard: (each ^ np.frombuffer(mask, np.uint8)).tobytes() for shard, mask in zip(group.shards, masks, strict=True)
@@ -89,7 +90,7 @@ def _adopt_in(roster: Roster, group: Group, sequence: int, keys: bytes) -> int:
                 on_each(asking, ask)
                 least = min(held.values())
                 asking = [shard for shard in group.shards if held[shard] > least]
-                own = {shard: own[shard][: least // roster.page_size * _KEY_BYTES] for shard in group.shards}
+                own = {shard: own[shard][: least // roster.page_size * KEY_BYTES] for shard in group.shards}
         except AttndError:
             on_live(group.shards, lambda shard: shard.release([sequence]))
             raise
@@ -99,5 +100,6 @@ def _adopt_in(roster: Roster, group: Group, sequence: int, keys: bytes) -> int:
 def _settle(roster: Roster, group: Group, sequence: int, tokens: int) -> int:
     if tokens:
         group.sequences.add(sequence)
+        roster.note_shared([sequence], tokens)
         on_live(group.shards, lambda shard: shard.release([]))
     return tokens

@@ -26,6 +26,7 @@ class Roster:
         self.admitting = groups
         self.in_scheduler_pages: set[int] = set()
         self.forked: set[int] = set()  # those whose next append may copy a shared page
+        self.shared: dict[int, int] = {}  # how many of their first tokens are in pages that others may hold
         self.swapped: set[int] = set()  # on any of their shards
         self.reserved_in: dict[int, Group] = {}  # new sequences that have a reservation
 
@@ -70,14 +71,31 @@ class Roster:
         """Of sequences that this client did not start."""
         for share in shares:
             home.sequences.add(share.id)
-            self.forked.add(share.id)
+            self.note_shared([share.id], min(share.lengths, default=0))
             if not share.lengths:
                 self.in_scheduler_pages.add(share.id)
             if share.swapped:
                 self.swapped.add(share.id)
 
-    def forget(self, sequences: Iterable[int]) -> None:
-        for known in (self.in_scheduler_pages, self.forked, self.swapped, *(group.sequences for group in self.groups)):
+    def note_shared(self, sequences: Iterable[int], tokens: int) -> None:
+        for sequence in sequences:
+            self.forked.add(sequence)
+            self.shared[sequence] = max(self.shared.get(sequence, 0), tokens)
+
+    def note_cut(self, sequence: int, length: int) -> None:
+        """In any layer, since appending the lost tokens again copies their pages in all."""
+        if length < self.shared.get(sequence, 0):
+            self.forked.add(sequence)
+            self.shared[sequence] = length
+
+    def note_unshared(self, sequence: int) -> None:
+        self.forked.discard(sequence)
+        self.shared.pop(sequence, None)
+
+    def forget(self, sequences: Collection[int]) -> None:
+        for sequence in sequences:
+            self.note_unshared(sequence)
+        for known in (self.in_scheduler_pages, self.swapped, *(group.sequences for group in self.groups)):
             known.difference_update(sequences)
 
     def loss(self, groups: Iterable[Group]) -> ShardLost | None:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import fcntl
 import glob
+import itertools
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import struct
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -152,13 +153,13 @@ def check(file: BinaryIO, offset: int, part: Part) -> None:
 
 
 @contextlib.contextmanager
-def as_own_file(file: BinaryIO, offset: int, size: int) -> Iterator[bytes]:
-    """The path of a pipe that gives those bytes, so that they need no room on a disk."""
+def as_own_file(file: BinaryIO, offset: int, size: int, is_wanted: Callable[[], bool]) -> Iterator[bytes]:
+    """The path of a pipe that gives those bytes while they are wanted, so that they need no room on a disk."""
     reading, writing = os.pipe()
 
     def feed() -> None:
         with contextlib.suppress(BrokenPipeError), os.fdopen(writing, "wb") as pipe:  # a refusal ends it early
-            pipe.writelines(_pieces(file, offset, size))
+            pipe.writelines(itertools.takewhile(lambda _: is_wanted(), _pieces(file, offset, size)))
 
     with contextlib.suppress(OSError):
         fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIECE_BYTES)

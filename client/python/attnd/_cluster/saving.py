@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import threading
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,9 +14,6 @@ from attnd._cluster.roster import Roster
 from attnd._cluster.saved_file import Manifest, Part, SavedGroup
 from attnd._cluster.shard import Shard, on_each, on_live, results_of
 from attnd._errors import AttndError, Malformed, SequenceExists
-
-# Enough for the first record of a shard's file, which has its shape and counts its pages.
-_HEAD_BYTES = 256 << 10
 
 
 def save(roster: Roster, name: bytes) -> RawContents:
@@ -35,7 +32,6 @@ def save(roster: Roster, name: bytes) -> RawContents:
 
 
 def restore(roster: Roster, name: bytes) -> RawContents:
-    """A shard's prefixes cannot be taken back, so every likely refusal is sought before any shard keeps its part."""
     with Path(os.fsdecode(name)).open("rb") as file:
         manifest, end = saved_file.read(file)
         homes = _match(roster, manifest)
@@ -48,11 +44,10 @@ def restore(roster: Roster, name: bytes) -> RawContents:
             on_each(parts, lambda shard: saved_file.check(file, *parts[shard]))
             if taken := [sequence for sequence in sequences if roster.find(sequence)]:
                 raise SequenceExists(f"the file has sequence {taken[0]}, but this name has one already")
-            on_each(parts, lambda shard: _try_head(shard, file, *parts[shard]))
             try:
-                restored = results_of(parts, lambda shard: _send(shard, file, parts[shard][0], parts[shard][1].size))
+                restored = _restore_on_all(file, parts)
                 listed = results_of(parts, lambda shard: shard.insist(shard.session.sequences, []))
-            except AttndError:
+            except (AttndError, OSError):
                 on_live(parts, lambda shard: shard.release(sequences))
                 raise
     for home, saved in homes.items():
@@ -83,15 +78,29 @@ def _match(roster: Roster, manifest: Manifest) -> dict[Group, SavedGroup]:
     return {by_label[saved.label]: saved for saved in manifest.groups}
 
 
-def _send(shard: Shard, file: BinaryIO, offset: int, size: int) -> RawContents:
-    with saved_file.as_own_file(file, offset, size) as path:
-        return shard.call(shard.session.restore, path)
+def _restore_on_all(file: BinaryIO, parts: dict[Shard, tuple[int, Part]]) -> dict[Shard, RawContents]:
+    """A shard's prefixes cannot be taken back, so none keeps its part until all have read theirs and kept the room."""
+    prepared = threading.Barrier(len(parts))
+    errors: list[Exception] = []
 
+    def confirm() -> bool:
+        try:
+            prepared.wait()
+        except threading.BrokenBarrierError:
+            return False
+        return True
 
-def _try_head(shard: Shard, file: BinaryIO, offset: int, part: Part) -> None:
-    """A daemon that lacks the room says so at the first record. Any other refuses the head as cut short."""
-    with contextlib.suppress(Malformed):
-        _send(shard, file, offset, min(part.size - 1, _HEAD_BYTES))
+    def send(shard: Shard) -> RawContents:
+        offset, part = parts[shard]
+        try:
+            with saved_file.as_own_file(file, offset, part.size, lambda: not errors) as path:
+                return shard.call(shard.session.restore, path, confirm)
+        except Exception as error:
+            errors.append(error)
+            prepared.abort()
+            raise errors[0] from None  # the others are only cut short by it
+
+    return results_of(parts, send)
 
 
 def _contents(groups: list[Group], of_shards: dict[Shard, RawContents], size: int) -> RawContents:

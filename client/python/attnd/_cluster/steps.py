@@ -194,6 +194,9 @@ class Steps:
         self._end_reservation(keep=[part.shard for part in accepted])
         self._roster.swapped -= flight.sequences
         if flight.step.k:
+            for row in flight.step.rows:
+                if row.rewind and row.tokens and row.position is not None:
+                    self._roster.note_cut(row.sequence, row.position)
             self._roster.forked -= flight.sequences
         return join(flight.step, flight.parts, replies, self._roster.free_pages)
 

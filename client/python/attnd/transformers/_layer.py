@@ -27,10 +27,10 @@ from transformers.cache_utils import (
 )
 
 from attnd._errors import AttndError, UnsupportedModel
-from attnd._types import Row
+from attnd._types import Row, first_seen
 from attnd.transformers._mask import Real, rows_of
 from attnd.transformers._sequence import Sequence
-from attnd.transformers._store import Store, first_seen, widths_of
+from attnd.transformers._store import Store, widths_of
 
 _STATE: Any = LinearAttentionLayer  # for its methods, on a layer that has keys as well
 

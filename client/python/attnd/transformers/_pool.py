@@ -49,7 +49,7 @@ class Supplies:
         self._made: Counter[_Size] = Counter()
 
     def lend(self, size: _Size) -> Attention:
-        """An object has one plan, so each living cache needs its own."""
+        """An object has one plan, so each living cache needs its own. A CUDA graph has that plan's address in it."""
         if self._made[size] == 1 and not self._spare[size]:
             gc.collect()  # tracing leaves a cache in a cycle, and a second object would mean a second compilation
         try:

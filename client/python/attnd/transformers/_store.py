@@ -12,7 +12,7 @@ from attnd._cache import Cache
 from attnd._decode import DecodeStep
 from attnd._engine import Engine
 from attnd._errors import UnsupportedModel
-from attnd._types import Layer, Row, StepOptions
+from attnd._types import Layer, Row, StepOptions, first_seen
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,13 +55,6 @@ def check_f16_holds(layer: int, **given: torch.Tensor | None) -> None:
                 f"the largest of layer {layer}'s {name} is {peak:.3g}, which is out of the range of attnd's f16 cache: "
                 "give attach kv_dtype='bf16', or a bf16 cache"
             )
-
-
-def first_seen(shape: Layer, position: int) -> int:
-    """The oldest position that a token attends to."""
-    if shape.chunk:
-        return position - position % shape.chunk
-    return max(position - shape.window + 1, 0) if shape.window else 0
 
 
 def widths_of(shape: Layer) -> tuple[int, int]:
