@@ -54,10 +54,12 @@ class PageStore {
 
   // The prefix cache. A running sequence must hold the page that is to be stored, and it must then be published.
   StoredId store(PageId page);
-  // Calls `publish_all` with a function that takes the id of a page that has no key, its key and its depth.
+  // Calls `publish_all` with a function that is StoredPages::publish with this encoding, for pages that have no key.
   void publish(const Encoding& encoding, auto publish_all) {
     CountedEncoding* counted = stored_.intern(encoding);
-    publish_all([&](StoredId id, const PageKey& key, uint32_t depth) { stored_.publish(id, key, depth, counted); });
+    publish_all([&](StoredId id, const PageKey& key, StoredId known, uint32_t depth) {
+      stored_.publish(id, key, known, depth, counted);
+    });
     stored_.forget_if_unused(counted);
   }
   // These two take any id. The first does nothing unless it is idle, and the second unless it has a key.

@@ -161,7 +161,7 @@ uint32_t SequenceKeeper::publish(Sequence& sequence, std::span<const PageKey> ke
         const StoredId own = store_.stored_as(table.pages[depth]);
         const StoredId known = records.find(keys[depth], group);
         if (known != kNotStored ? !can_follow(records[known], depth) : records[own].has_key()) return;
-        if (!records[own].has_key()) publish_page(store_.store(table.pages[depth]), keys[depth], depth);
+        if (!records[own].has_key()) publish_page(store_.store(table.pages[depth]), keys[depth], known, depth);
         if (known != kNotStored && known != own) of_others.push_back(known);
       }
     }

@@ -55,13 +55,12 @@ void StoredPages::forget_if_unused(CountedEncoding* encoding) {
   if (encoding->second == 0) encodings_.erase(encodings_.find(encoding->first));
 }
 
-void StoredPages::publish(StoredId id, const PageKey& key, uint32_t depth, CountedEncoding* encoding) {
+void StoredPages::publish(StoredId id, const PageKey& key, StoredId known, uint32_t depth, CountedEncoding* encoding) {
   StoredPage& page = records_[id];
   page.key = key;
   page.depth = depth;
   page.encoding = encoding;
   ++encoding->second;
-  const StoredId known = find(key, page.group);
   if (known == kNotStored) {
     page.next_twin = page.previous_twin = id;
     return add_to_index(id);

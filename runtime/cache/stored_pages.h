@@ -68,8 +68,8 @@ class StoredPages {
   // The result must be given to `publish` or `forget_if_unused` before any other call.
   CountedEncoding* intern(const Encoding& encoding) { return &*encodings_.try_emplace(encoding).first; }
   void forget_if_unused(CountedEncoding* encoding);
-  // The page becomes a twin if the key has a page already.
-  void publish(StoredId id, const PageKey& key, uint32_t depth, CountedEncoding* encoding);
+  // `known` is what `find` gives for the key. If that is a page, this one becomes its twin.
+  void publish(StoredId id, const PageKey& key, StoredId known, uint32_t depth, CountedEncoding* encoding);
   // If it is published, its oldest twin takes its place.
   void remove_key(StoredId id);
 

@@ -275,7 +275,8 @@ class Restorer final : public Borrower, public PageReceiver {
       store_.publish(saved_.encodings[i], [&](auto publish_page) {
         for (const RestoredPage* page : by_encoding[i]) {
           const auto [group, in_pool, on_host] = page->hold;
-          publish_page(on_host != kNotStored ? on_host : store_.store(in_pool), page->saved.key, page->saved.depth);
+          const StoredId id = on_host != kNotStored ? on_host : store_.store(in_pool);
+          publish_page(id, page->saved.key, store_.stored().find(page->saved.key, group), page->saved.depth);
         }
       });
     }
