@@ -105,6 +105,7 @@ def invariance() -> None:
     for name, shape, new in shapes:
         default = Case(*shape, new)
         if default.samples > 1:
+            torch.manual_seed(0)  # the time depends on these lengths, which must not depend on what ran before
             default.lengths -= torch.randint_like(default.lengths, shape[3])
         invariant = copy.copy(default)
         invariant.attention = Attention(

@@ -24,6 +24,7 @@ std::unique_ptr<Device> make_device(const Config& config) {
                                 .rows = config.max_rows,
                                 .tokens = config.max_tokens,
                                 .batch_invariant = config.batch_invariant,
+                                .may_repeat_appends = config.gpu.has_value(),
                                 .item_queries = layout.item_queries()};
   return on_device(
       [&] { return config.gpu ? make_cuda_device(*config.gpu, layout, limits) : make_cpu_device(layout, limits); });

@@ -13,6 +13,6 @@ add_executable(attnd-daemon-tests
 attnd_folder(attnd-daemon-tests)
 target_link_libraries(attnd-daemon-tests PRIVATE
   attnd_test_support attnd_server attnd_safetensors nlohmann_json::nlohmann_json)
-target_compile_options(attnd-daemon-tests PRIVATE -O0) # the time goes in compiling these, not in running them
+target_compile_options(attnd-daemon-tests PRIVATE -Og) # as quick to compile as -O0, and half the size
 add_dependencies(attnd-daemon-tests attnd attnctl)
 attnd_test_each_backend(attnd-daemon-tests)

@@ -18,7 +18,7 @@ if(ATTND_WITH_CUDA)
   target_sources(attnd-tests PRIVATE queue/streams_test.cc)
   target_link_libraries(attnd-tests PRIVATE CUDA::cudart_static)
 endif()
-target_compile_options(attnd-tests PRIVATE -O0) # the cases compile faster, and the harness does the heavy work
+target_compile_options(attnd-tests PRIVATE -Og) # the cases compile faster, and the harness does the heavy work
 attnd_test_each_backend(attnd-tests)
 
 # The example in docs/library.md must build, and print what that page says.

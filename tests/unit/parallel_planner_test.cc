@@ -79,6 +79,13 @@ class ViewStep {
     return true;
   }
 
+  bool append(const Item& item, uint32_t head) {
+    bool is_first = true;
+    for (uint32_t position = std::max(item.begin, item.position); position < item.end; ++position)
+      is_first &= appended_.emplace(item.token + position - item.position, head).second;
+    return is_first || (item.op == Op::kAttend && limits_.may_repeat_appends && limits_.splits_columns());
+  }
+
   // Each returns the first rule that is broken.
   std::string conclude(const Piece& whole) {
     const uint32_t token = whole.query / (limits_.group * limits_.kv_heads);
@@ -88,10 +95,11 @@ class ViewStep {
   }
 
   std::string attend(const Item& item) {
-    if (item.op != Op::kAttend || item.queries > abi::kWideQueries || item.begin >= item.end)
+    if (item.op != Op::kAttend || item.queries > limits_.item_queries || item.begin >= item.end)
       return "an item is malformed";
     if (item.cuts == abi::Cuts::kApart && item.begin != abi::piece_begin(item.begin)) return "a piece is cut in two";
-    if (item.appends) appended_ += item.end - std::max(item.begin, item.position);
+    if (item.appends != (header().appends == 0 && item.end > item.position)) return "an item reads an unwritten token";
+    if (item.appends && !append(item, item.head)) return "a token is appended twice";
     for (uint32_t i = 0; i < item.queries; ++i) {
       const Piece piece{query_at(item, i), item.begin, item.end};
       const uint32_t row = row_of(piece.query / (limits_.group * limits_.kv_heads));
@@ -146,9 +154,11 @@ class ViewStep {
       return "the appends overflow";
     }
     for (const Item& item : std::span(items + header().first_append, header().appends)) {
-      appended_ += (item.end - item.begin) * limits_.kv_heads;
+      for (uint32_t head = 0; head < limits_.kv_heads; ++head) {
+        if (!append(item, head)) return "a token is appended twice";
+      }
     }
-    if (appended_ != starts_.back() * limits_.kv_heads) return "the tokens are not appended once each";
+    if (appended_.size() != size_t{starts_.back()} * limits_.kv_heads) return "a token is never appended";
     if (!partials_.empty()) return "a partial result is never merged";
     return concluded_.size() == starts_.back() * limits_.group * limits_.kv_heads ? "" : "a query has no result";
   }
@@ -162,7 +172,7 @@ class ViewStep {
   std::vector<Item> plan_;
   std::map<uint32_t, Piece> partials_;
   std::set<uint32_t> concluded_;
-  uint32_t appended_ = 0;
+  std::set<std::pair<uint32_t, uint32_t>> appended_;  // tokens and heads
 };
 
 constexpr parallel::Limits kLlama = {.kv_heads = 8, .group = 4, .page_shift = 4, .blocks = 132, .tile_shift = 7};
@@ -181,7 +191,9 @@ TEST_CASE("Random steps on a caller's pool give each query its positions once", 
        .window = (one_of({0, 1}) == 0 ? abi::Window::sliding : abi::Window::chunked)(one_of({0, 0, 0, 100, 3000})),
        .blocks = one_of({1, 5, 132, 132}),
        .tile_shift = one_of({6, 7}),
-       .batch_invariant = seed % 4 == 0});
+       .batch_invariant = seed % 4 == 0,
+       .may_repeat_appends = seed % 5 > 0,
+       .item_queries = one_of({64, 128, 128})});
   const uint32_t rows = one_of({1, 3, 20, 70});
   const uint32_t most_tokens = one_of({1, 1, 4, rows > 3 ? 9U : 200U});
   for (uint32_t row = 0; row < rows; ++row) {
@@ -202,6 +214,21 @@ TEST_CASE("No block gets much more than its share of a caller's step", "[paralle
   step.plan_and_check();
   CHECK(step.most_tiles <= step.tiles * 104 / 100 / 132 + 3);
   CHECK((step.header().appends == 0) == (tokens == 1));
+}
+
+TEST_CASE("The slices of a latent row's few tokens append them themselves, where a backend allows it", "[parallel]") {
+  const bool may_repeat = GENERATE(false, true);
+  const uint32_t tokens = GENERATE(1, 4, 5);
+  ViewStep step({.kv_heads = 1,
+                 .group = 128,
+                 .page_shift = 6,
+                 .blocks = 132,
+                 .tile_shift = 6,
+                 .may_repeat_appends = may_repeat,
+                 .item_queries = 64});
+  for (uint32_t row = 0; row < 8; ++row) step.add(8190, tokens);
+  step.plan_and_check();
+  CHECK((step.header().appends == 0) == (may_repeat && tokens <= 4));
 }
 
 TEST_CASE("Nested prefixes are each read once, in whatever order their rows come", "[parallel]") {

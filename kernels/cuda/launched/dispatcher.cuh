@@ -80,8 +80,8 @@ class PlanDispatcher {
     const Owner owner = owners_.choose<V>(item);
     if (lane() == 0) {
       task.owner = owner;
-      task.appender =
-          V::kSplitsColumns ? 1 : owner;  // the other is still busy with the task before, or with the dry runs
+      // The other consumer has the queries to load, or is still busy with the task before or the dry runs.
+      task.appender = V::kSplitsColumns ? 1 : owner;
       task.tiles_before = tiles_;
     }
     if (item.op == abi::Op::kAttend) tiles_ = (tiles_ + tiles_of<V>(item)) % kTileCycle;

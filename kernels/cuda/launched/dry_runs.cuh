@@ -2,7 +2,8 @@
 //
 // A model's weights push the kernel's code out of every cache between two layers, and fetching it from DRAM behind K
 // and V takes about 6 µs. So each block first runs one of the paths that it will need, with results that go to spare
-// scratch, and then finds the other paths in L2.
+// scratch, and then finds the other paths in L2. Where the consumers split the columns, only merges are run so: to
+// attend would take them both, and hold up the first item for longer than it saves.
 #pragma once
 
 #include "attnd/kernels/cuda/attention/block/task.cuh"
@@ -19,7 +20,7 @@ template <typename V>
 ATTND_DEVICE abi::Item dry_item(uint32_t count, uint32_t partial) {
   const DryPath path = dry_path();
   const bool merges = path == DryPath::kFewPieces || path == DryPath::kManyPieces;
-  const abi::Op first = merges ? abi::Op::kPoison : abi::Op::kAttend;
+  const abi::Op first = merges ? abi::Op::kPoison : V::kSplitsColumns ? abi::Op::kNothing : abi::Op::kAttend;
   const abi::Op second = merges ? abi::Op::kMerge : abi::Op::kNothing;
   return {.op = count == 0 ? first : second,
           .position = 2 * V::kTileTokens,
@@ -45,7 +46,7 @@ ATTND_DEVICE void post_dry_runs(const ViewLaunch& launch, TaskQueue& queue) {
     task.step = launch.step;
     task.step.out = launch.scratch.sums + size_t{partial + 1} * V::kValueDim;
     task.step.lse = nullptr;
-    task.owner = V::kSplitsColumns && task.item.op == abi::Op::kAttend ? kBoth : 1;
+    task.owner = 1;
     task.is_dry_run = true;
     task.tiles_before = task.parity = 0;
     task.starts_command = task.ends_command = task.ends_launch = false;

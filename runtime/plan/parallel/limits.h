@@ -25,6 +25,8 @@ struct Limits {
   // On a caller's pool, scratch is sized for the worst step, so the planner is sparing with it. The engine instead runs
   // a step that needs too much as several commands.
   bool spares_scratch = true;
+  // Whether two items may append the same token. They write the same bytes, but on a CPU that is a data race.
+  bool may_repeat_appends = false;
   // As in abi::Geometry.
   uint32_t hidden_queries = abi::kWideQueries;
   uint32_t item_queries = abi::kWideQueries;
@@ -32,6 +34,10 @@ struct Limits {
   constexpr bool splits_columns() const { return item_queries < abi::kWideQueries; }
   // Two larger rows do not fit in one item.
   constexpr bool may_share(uint32_t row_tokens) const { return row_tokens * group <= item_queries / 2; }
+  // A wide item has no consumer to spare for appends, unless it splits the columns. Each slice appends what it reads.
+  constexpr bool may_append_inline(uint32_t row_tokens) const {
+    return row_tokens * group <= abi::kNarrowQueries || (splits_columns() && may_repeat_appends && row_tokens <= 4);
+  }
   // A row reads at most this many nested prefixes with other rows.
   constexpr uint32_t levels() const { return spares_scratch ? 4 : 8; }
   // A token that shares has a partial result for each level and one of its own. Scratch holds this many for each head.

@@ -46,9 +46,7 @@ ATTND_PHASE bool read_rows(const State& s, const Tables& tables) {
                  .token = token,
                  .tokens = end - token};
     if (op == abi::Op::kPoison) Team::raise(s.totals->bad_length, r + 1);
-    if (op == abi::Op::kAttend && (end - token) * s.limits.group > abi::kNarrowQueries) {
-      Team::raise(s.totals->appends_first, 1);
-    }
+    if (op == abi::Op::kAttend && !s.limits.may_append_inline(end - token)) Team::raise(s.totals->appends_first, 1);
   });
   return s.totals->bad_starts == 0;
 }
@@ -108,7 +106,7 @@ ATTND_PHASE bool note_writes(const State& s, uint32_t r) {
   return true;
 }
 
-// Reads every entry that the step follows. An attend item appends only if no other item reads what it writes.
+// Reads every entry that the step follows. An attend item appends only if no other row reads what it writes.
 template <typename Team>
 ATTND_PHASE void scan_tables(const State& s) {
   const uint32_t rows = s.row_count;
