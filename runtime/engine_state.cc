@@ -170,7 +170,6 @@ bool EngineState::ask_borrowers(Lock& lock, std::optional<Name::Clock::time_poin
   if (best != Borrower::Answer::kSoon) return best == Borrower::Answer::kGivenBack;
   if (!since) since = Name::Clock::now();
   if (Name::Clock::now() > *since + kMostBorrowerWait) return false;
-  wake_mover();  // or it could make this call's copies before the jobs that last used their pages are over
   borrower_has_progressed.wait_for(lock, kWatchInterval);
   return true;
 }
@@ -190,8 +189,9 @@ void EngineState::move_pages(const std::stop_token& stop) try {
          !stop.stop_requested()) {
     std::vector<PageMove> moves;
     uint64_t bytes = 0;
+    const uint64_t announced = announced_moves - store.finished_moves();  // later ones may need later jobs to be over
     for (const PageMove& move : store.moves()) {
-      if (bytes >= kMostMoveBytes || move.to != store.moves().front().to) break;
+      if (moves.size() == announced || bytes >= kMostMoveBytes || move.to != store.moves().front().to) break;
       bytes += keeper.groups()[moves.emplace_back(move).group].page_bytes;
     }
     const uint64_t job = job_before_moves;

@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "attnd/runtime/engine.h"
+#include "attnd/runtime/engine_state.h"
 #include "attnd/tests/engine/harness/setup.h"
 #include "attnd/tests/reference/random.h"
 
@@ -245,6 +245,23 @@ TEST_CASE("No token is mixed up and no page lost under windows, prefixes, swaps 
   engine.swap_out(engine.open("last").value().handle, {}).value();  // waits for the copies in flight
   CHECK(engine.statistics().storage.cached_bytes + engine.statistics().storage.host_cached_bytes == 0);
   CHECK(engine.statistics().table_entries == 0);
+}
+
+// A call that waits for a save or a restore lets go of the lock before it has announced its copies. The mover does not
+// know yet which jobs still use their pages.
+TEST_CASE("A copy between the tiers does not start before it is announced", "[storage]") {
+  EngineConfig config = config_of({.pages = 4});
+  config.cache.host_bytes = 1 << 20;
+  EngineState state(config);
+  PageStore& store = state.keeper.store();
+  EngineState::Lock lock(state.mutex);
+  store.hold_on_host(store.take(0));
+  state.wake_mover();
+  store.hold_on_host(store.take(0));
+  state.moves_have_finished.wait(lock, [&] { return store.finished_moves() > 0; });
+  CHECK(store.finished_moves() == 1);
+  state.await_move(lock, 2);
+  CHECK(store.finished_moves() == 2);
 }
 
 }  // namespace
