@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import reprlib
 import weakref
 
 import torch
@@ -62,7 +63,7 @@ class Attention:
             0 if chunk is None else whole("chunk", chunk),
             flag("latent", latent),
         )
-        self._v_dim = int(v_dim or head_dim)
+        self._v_dim, self._latent = int(v_dim or head_dim), bool(latent)
         self._page = page_size, kv_heads, head_dim
         self._number = next(_NUMBERS)
         _OBJECTS[self._number] = self
@@ -120,12 +121,11 @@ class Attention:
         and then -1. It waits for nothing, and the rows' new lengths are the caller's to set.
         """
         keys, values = _sides_of(cache)
-        page_size = self._page[0]
-        if keys.dtype == torch.uint8:
+        if isinstance(keys, Tensor) and keys.dtype == torch.uint8:
             pools = slots_of(self._packed(keys), *self._page)
         else:
-            pools = [side[:, None].view(torch.uint8) for side in (keys, values) if side is not None]
-        keep_paths(pools, page_size, page_table, positions, paths)
+            pools = [side[:, None].view(torch.uint8) for side in self._plain(keys, values)]
+        keep_paths(pools, self._page[0], page_table, positions, paths)
 
     @property
     def packed_page_bytes(self) -> int:
@@ -144,6 +144,18 @@ class Attention:
         if not isinstance(cache, Tensor) or (cache.dtype, cache.shape[1:]) != (torch.uint8, (self.packed_page_bytes,)):
             raise Malformed(f"cache must be a tensor of uint8, [pages, {self.packed_page_bytes}]")
         return cache
+
+    def _plain(self, keys: Tensor, values: Tensor | None) -> list[Tensor]:
+        page_size, kv_heads, head_dim = self._page
+        wanted = [("k_cache", keys, head_dim), ("v_cache", values, self._v_dim)]
+        sides: list[Tensor] = []
+        for name, side, dim in wanted[: 1 if self._latent else 2]:
+            pages, page = len(keys) if sides else "pages", (page_size, kv_heads, dim)
+            if not isinstance(side, Tensor) or side.shape[1:] != page or len(side) != len(keys):
+                given = list(side.shape) if isinstance(side, Tensor) else reprlib.repr(side)
+                raise Malformed(f"{name} is {given}, but must be a tensor of [{pages}, {page_size}, {kv_heads}, {dim}]")
+            sides.append(side)
+        return sides
 
     def _stream(self) -> int:
         # Triton and PyTorch's own compiler use this too. The public call makes an object, and takes ten times as long.

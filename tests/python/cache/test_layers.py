@@ -3,10 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from support import BACKEND, assert_close, assert_equal, attend, draw, lengths, level, levels
 
 import attnd
 from attnd import KeptPath, Layer, Row
+from attnd.ops import Attention
 
 LAYERS = (
     Layer(2, 64, window=40),
@@ -160,6 +162,26 @@ def test_bad_trees_and_paths_are_refused(cache):
         with pytest.raises(kind, match=message):
             call()
     assert levels(cache, 1) == [1, 2, 3]
+
+
+WRONG_POOLS = {
+    "v_cache is None": lambda keys, values: (keys, None),
+    "k_cache is None": lambda keys, values: (None, values),
+    r"k_cache is \[2, 8, 2, 64\]": lambda *sides: [side.view(2, 8, 2, 64) for side in sides],
+    r"k_cache is \[4, 2, 4, 64\]": lambda *sides: [side.transpose(1, 2) for side in sides],
+    r"v_cache is \[1, 4, 2, 64\]": lambda keys, values: (keys, values[:1]),
+}
+
+
+@pytest.mark.parametrize("message", WRONG_POOLS)
+def test_no_path_is_kept_in_a_callers_pool_of_another_shape(message):
+    attention = Attention(q_heads=2, kv_heads=2, head_dim=64, page_size=4, device=BACKEND)
+    pool = torch.arange(32, dtype=torch.bfloat16, device=BACKEND).view(2, 4, 4, 1, 1).repeat(1, 1, 1, 2, 64)
+    before = pool.clone()
+    path = (torch.tensor(each, dtype=torch.int32, device=BACKEND) for each in ([[0, 1]], [2], [[0, 3]]))
+    with pytest.raises(attnd.Malformed, match=message):
+        attention.keep_paths(WRONG_POOLS[message](*pool), *path)
+    assert torch.equal(pool, before)
 
 
 @pytest.mark.parametrize(
