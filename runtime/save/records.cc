@@ -10,6 +10,7 @@ namespace attnd::save {
 namespace {
 
 constexpr std::array<char, 8> kMagic = {'a', 't', 't', 'n', 'd', '-', 'k', 'v'};
+constexpr std::array<char, 8> kClusterMagic = {'a', 't', 't', 'n', 'd', 'c', 'l', 's'};  // the Python client's
 
 struct Header {
   std::array<char, 8> magic;
@@ -80,7 +81,10 @@ void Batch::read(const Source& source, uint64_t bytes) {
 
 void Batch::read_header(const Source& source) {
   read(source, sizeof kMagic);
-  if (value_at<decltype(Header::magic)>(bytes()) != kMagic) throw Stop{malformed("the file is not a saved cache")};
+  const auto magic = value_at<decltype(Header::magic)>(bytes());
+  if (magic == kClusterMagic)
+    throw Stop{malformed("the file was saved by a cluster, so only a cluster can restore it")};
+  if (magic != kMagic) throw Stop{malformed("the file is not a saved cache")};
   read(source, sizeof(Header) - sizeof kMagic);
   const auto header = value_at<Header>(bytes());
   if (header.check != ~header.version) damaged("its version fails its check");

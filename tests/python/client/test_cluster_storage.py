@@ -245,6 +245,12 @@ def test_a_file_fits_only_shards_that_divide_the_heads_as_it_does(groups, saved,
             cache.restore(saved)
 
 
+def test_one_daemon_says_that_a_file_is_a_clusters(groups, saved):
+    cache = attnd.connect(groups["x"][0].address, name="one")
+    with cache, pytest.raises(attnd.Malformed, match="saved by a cluster"):
+        cache.restore(saved)
+
+
 def test_a_save_that_fails_leaves_the_older_file_and_clears_what_a_killed_one_left(groups, saved):
     older, left = saved.read_bytes(), saved.with_name("cache.attnd-partial-killed")
     left.mkdir()
