@@ -19,6 +19,7 @@ def work(arguments: argparse.Namespace, front_end: Connection) -> None:
     """Answers each conversation that it is sent, and keeps nothing of its own between them."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
 
     import attnd
     import attnd.transformers
@@ -26,6 +27,7 @@ def work(arguments: argparse.Namespace, front_end: Connection) -> None:
     log = logging.getLogger("attnd.transformers")  # it says how much of each prompt was adopted
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
+    disable_progress_bar()  # it has a semaphore, which a killed worker would leak
 
     on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
