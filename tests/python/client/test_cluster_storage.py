@@ -116,6 +116,17 @@ def test_a_path_through_shared_pages_is_refused_if_one_shard_cannot_copy_them(da
         assert levels(cache, 1, position=32) == ([6, 8] if appended else [])
 
 
+def test_pages_count_as_shared_after_a_publication_that_only_one_shard_refused(daemons):
+    shards = [daemons(**SMALL), daemons(**SMALL, max_context=64)]
+    with attnd.connect(addresses(shards), name="me") as cache:
+        fill(cache, 1, 32)
+        with pytest.raises(attnd.OverLimit):
+            cache.publish(1, KEYS)
+        with hog(shards[0], 6), pytest.raises(attnd.NoPages):
+            cache.keep_paths([attnd.KeptPath(1, 20, [0, 5])])
+        assert_filled(cache, 1, 32)
+
+
 def test_a_full_host_tier_on_one_shard_leaves_all_in_the_pool(daemons):
     shards = [daemons(**SMALL, host_cache_size=pages << 13) for pages in (8, 3)]
     with attnd.connect(addresses(shards), name="me") as cache:

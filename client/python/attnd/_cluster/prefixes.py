@@ -19,9 +19,17 @@ def publish(roster: Roster, sequence: int, keys: bytes) -> int:
     with roster.needing([home]), bringing_back(roster, [sequence]):
         bring_back(roster, [sequence])
         own = _keys_by_shard(home, keys)
-        published = on_each(own, lambda shard: shard.call(shard.session.publish, sequence, own[shard]))
-    roster.note_shared([sequence], max(published))
-    return min(published)
+        published = [0]
+
+        def offer(shard: Shard) -> int:
+            tokens = shard.call(shard.session.publish, sequence, own[shard])
+            published.append(tokens)
+            return tokens
+
+        try:
+            return min(on_each(own, offer))
+        finally:  # a shard may have published what another refused
+            roster.note_shared([sequence], max(published))
 
 
 def adopt(roster: Roster, sequence: int, keys: bytes) -> int:
