@@ -133,15 +133,13 @@ Result<> Attention::plan(const Tables& tables, CudaStream stream) {
     return refuse(Reason::kOverLimit, "page_table is {} wide, but max_rows and max_tokens allow {}", tables.width,
                   most);
   }
-  const parallel::Tables checked{
-      .table = reinterpret_cast<const uint32_t*>(tables.page_table),
-      .stride = static_cast<uint64_t>(tables.row_stride),
-      .rows = static_cast<uint32_t>(tables.rows),
-      .width = static_cast<uint32_t>(tables.width),
-      .lengths = tables.lengths,
-      .starts = reinterpret_cast<const uint32_t*>(tables.starts),
-      .parents = tables.parents.empty() ? nullptr : tables.parents.data(),
-      .parent_count = static_cast<uint32_t>(std::min<size_t>(tables.parents.size(), config_.max_tokens))};
+  const parallel::Tables checked{.table = reinterpret_cast<const uint32_t*>(tables.page_table),
+                                 .stride = static_cast<uint64_t>(tables.row_stride),
+                                 .rows = static_cast<uint32_t>(tables.rows),
+                                 .width = static_cast<uint32_t>(tables.width),
+                                 .lengths = tables.lengths,
+                                 .starts = reinterpret_cast<const uint32_t*>(tables.starts),
+                                 .parents = tables.parents};
   on_device([&] { device().plan(checked, stream); });
   ++plans_;
   return config_.gpu ? Result<>() : check(stream);

@@ -52,8 +52,8 @@ struct Tables {
   int64_t row_stride;
   const int32_t* lengths;           // [rows], this step's tokens included
   const int32_t* starts = nullptr;  // [rows + 1]; null for one token a row
-  // For each token, an earlier one of its row or -1 for the cached prefix. Empty if no row is a tree.
-  std::span<const int32_t> parents;
+  // For each token, an earlier one of its row or -1 for the cached prefix. It may be left out if no row is a tree.
+  std::optional<std::span<const int32_t>> parents = std::nullopt;
 };
 
 // What an FP8 cache's keys or values must be multiplied by.

@@ -133,7 +133,7 @@ class TorchAttention {
                              table.strides[0],
                              exactly("lengths", lengths, rows),
                              starts.is_none() ? nullptr : exactly("starts", starts, rows + 1),
-                             parents.is_none() ? std::span<const int32_t>() : all_of("parents", parents)};
+                             parents.is_none() ? std::nullopt : std::optional(all_of("parents", parents))};
     const uint64_t plans = attention_.plans();
     const Result<> result = call([&] { return attention_.plan(tables, std::bit_cast<CudaStream>(stream)); });
     // A row with a bad length or bad parents leaves the others planned.

@@ -2,6 +2,9 @@
 // tokens.
 #pragma once
 
+#include <optional>
+#include <span>
+
 #include "attnd/common/rounding.h"
 #include "attnd/runtime/plan/parallel/workspace.h"
 
@@ -15,8 +18,7 @@ struct Tables {
   uint32_t width;
   const int32_t* lengths;
   const uint32_t* starts;  // null for one token a row
-  const int32_t* parents = nullptr;
-  uint32_t parent_count = 0;
+  std::optional<std::span<const int32_t>> parents = std::nullopt;
 };
 
 ATTND_PHASE abi::Op op_of(const State& s, const Tables& tables, int32_t length, uint32_t tokens) {
@@ -57,9 +59,9 @@ ATTND_PHASE void read_trees(const State& s, const Tables& tables, abi::Node* nod
   Team::for_each_scan(s.row_count, [&](uint32_t r, auto lanes) {
     const Row row = s.rows[r];
     if (row.op != abi::Op::kAttend) return;
-    const int32_t* parents = tables.parents + row.token;
     const auto any_token = [&](auto test) { return lanes.any_of(0, row.tokens, test); };
-    const bool is_given = row.token + row.tokens <= tables.parent_count;
+    const bool is_given = row.token + row.tokens <= tables.parents->size();
+    const int32_t* parents = is_given ? tables.parents->data() + row.token : nullptr;
     if (is_given && !any_token([&](uint32_t i) { return parents[i] != static_cast<int32_t>(i - 1); })) return;
 
     const bool is_tree = is_given && row.tokens <= abi::kMostTreeTokens &&

@@ -36,7 +36,7 @@ ATTND_PHASE void make_plan(const Limits& limits, const Tables& tables, Memory me
     tokens = rows == 0 ? 0 : s.rows[rows - 1].token + s.rows[rows - 1].tokens;
     auto* nodes = reinterpret_cast<abi::Node*>(words + limits.nodes());
     s.nodes = nodes;
-    if (tables.parents != nullptr) read_trees<Team>(s, tables, nodes);
+    if (tables.parents) read_trees<Team>(s, tables, nodes);
     scan_tables<Team>(s);
     divide_work<Team>(s);
     write_plan<Team>(s, reinterpret_cast<std::byte*>(&plan), [&](uint32_t r) {

@@ -94,6 +94,14 @@ def test_parents_that_are_no_tree_spoil_only_their_row(tokens, wrong):
     assert_near(out[:2], step.expected()[0][:2])
 
 
+def test_empty_parents_are_too_few():
+    step = Step([(40, 2)], parents=[[]])
+    attention = step.attention()
+    with pytest.raises(attnd.Malformed, match="parents is wrong in row 0"):
+        step.run(attention)
+        attention.check()
+
+
 @pytest.mark.parametrize("kind", ["plain", "latent", "packed"])
 def test_keeping_paths_moves_their_tokens_and_nothing_else(kind):
     step = Step([(0, 40), (0, 30), (0, 9)], **SHAPES["latent"] if kind == "latent" else {})
