@@ -146,7 +146,7 @@ template <typename V, typename Use>
 ATTND_DEVICE void with_format(DType dtype, Use use) {
   if constexpr (V::kOnViews && !V::kWidens) {
     use(Format<V::kCache>{});
-  } else if (dtype == DType::kBF16) [[likely]] {
+  } else if (dtype == DType::kBF16) [[likely]] {  // keeps the code of a common step together
     use(Format<DType::kBF16>{});
   } else if (V::kOnViews || dtype == DType::kF16) {
     use(Format<DType::kF16>{});

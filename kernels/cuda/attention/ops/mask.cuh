@@ -19,31 +19,36 @@ class Mask {
     return start < clear_begin_ || start + V::kTileTokens > clear_end_;
   }
 
-  // A bit for each of this thread's columns of the tile at `start`, which are two in every eight. In a chain, a query
-  // sees one run of positions. In a tree, it sees a run of old ones, and its ancestors.
-  template <bool kMayBeTree>
-  ATTND_DEVICE uint32_t columns_seen(uint32_t query_of_item, uint32_t start) const {
+  struct Run {
+    uint32_t begin;
+    uint32_t count;
+  };
+
+  // In a chain, a query sees one run of positions.
+  ATTND_DEVICE Run run_seen(uint32_t query_of_item) const {
+    const uint32_t position = task_.item.position + token_of(query_of_item);
+    const uint32_t begin = first_seen_from(position);
+    return {begin, max(min(task_.item.end, position + 1), begin) - begin};
+  }
+
+  // In a tree, it sees a run of old positions, and its ancestors. The result has a bit for each of this thread's
+  // columns of the tile at `start`, which are two in every eight.
+  ATTND_DEVICE uint32_t tree_columns_seen(uint32_t query_of_item, uint32_t start) const {
     const abi::Item& item = task_.item;
-    const bool is_tree = kMayBeTree && uniform(item.is_tree());
     const uint32_t first = start + lane() % 4 * 2;
     const uint32_t token = token_of(query_of_item);
-    const uint32_t position = item.position + (is_tree ? abi::depth_of(item, token, task_.words(context_)) : token);
-    const uint32_t end = min(item.end, is_tree ? item.position : position + 1);
-    const uint32_t run = columns_before(end, first) & ~columns_before(first_seen_from(position), first);
-    return is_tree && start + V::kTileTokens > item.position ? run | columns_of_path(token, position, first) : run;
+    const uint32_t position = item.position + abi::depth_of(item, token, task_.words(context_));
+    uint32_t seen =
+        columns_before(min(item.end, item.position), first) & ~columns_before(first_seen_from(position), first);
+    const bool meets_tree = start + V::kTileTokens > item.position;
+    for (int32_t above = meets_tree ? static_cast<int32_t>(token) : -1; __any_sync(kAllLanes, above >= 0);) {
+      const uint32_t at = abi::climb(item, above, task_.step.window.first_seen(position), task_.words(context_));
+      if (at != abi::kNone) seen |= columns_before(at + 1, first) ^ columns_before(at, first);
+    }
+    return seen;
   }
 
  private:
-  // Those of the token at `position` and of its ancestors.
-  ATTND_DEVICE uint32_t columns_of_path(uint32_t token, uint32_t position, uint32_t first) const {
-    uint32_t columns = 0;
-    for (auto above = static_cast<int32_t>(token); __any_sync(kAllLanes, above >= 0);) {
-      const uint32_t at = abi::climb(task_.item, above, task_.step.window.first_seen(position), task_.words(context_));
-      if (at != abi::kNone) columns |= columns_before(at + 1, first) ^ columns_before(at, first);
-    }
-    return columns;
-  }
-
   // `first` is the position of the thread's first column.
   static ATTND_DEVICE uint32_t columns_before(uint32_t position, uint32_t first) {
     const uint32_t distance = max(position, first) - first;

@@ -33,7 +33,7 @@ ATTND_DEVICE void merge_in_batches(const Context& context, const Task& task, Mer
 #pragma unroll
         for (const auto& pieces : batch) are_written &= pieces.are_written();
       }
-      if (is_strict) [[unlikely]] {
+      if (is_strict) {
 #pragma unroll
         for (uint32_t q = 0; q < kQueries; ++q) batch[q].fold_into(totals[q], sums[q]);
       } else {

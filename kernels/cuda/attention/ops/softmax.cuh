@@ -192,7 +192,7 @@ class Softmax {
       if (to_second) factor[1] = 1;
     };
     prepares_all_ = uniform(task_.step.softcap != 0);
-    if (prepares_all_) [[unlikely]] {
+    if (prepares_all_) {
       apply_factor(true, true);
       cap<kHalves>(scores);
     }
@@ -210,7 +210,7 @@ class Softmax {
     rescale<kHalves>(sums, decay);
 
     const bool is_huge[] = {fabsf(denominator_[0].top) > kExactTop, fabsf(denominator_[1].top) > kExactTop};
-    if (__any_sync(kAllLanes, is_huge[0] || is_huge[1])) [[unlikely]] {
+    if (__any_sync(kAllLanes, is_huge[0] || is_huge[1])) {
       apply_factor(is_huge[0], is_huge[1]);
       prepares_all_ = true;
     }
@@ -236,13 +236,29 @@ class Softmax {
   template <uint32_t kHalves>
   ATTND_DEVICE void mask(Scores& scores, uint32_t start) const {
     const Share<V> share(task_, consumer_);
+    if (kHalves == 2 && uniform(task_.item.is_tree())) [[unlikely]] {
+      mask_tree(scores, start);
+      return;
+    }
+#pragma unroll
+    for (uint32_t half = 0; half < kHalves; ++half) {
+      const auto [begin, count] = mask_.run_seen(share.query_at(accumulator_row(half)));
+      const uint32_t first = start + lane() % 4 * 2 - begin;  // wraps, for a column before `begin`
+#pragma unroll
+      for (uint32_t i = 2 * half; i < kScores; i += 4) {
+        if (first + i / 4 * 8 >= count) scores[i] = -INFINITY;
+        if (first + i / 4 * 8 + 1 >= count) scores[i + 1] = -INFINITY;
+      }
+    }
+  }
+
+  ATTND_DEVICE void mask_tree(Scores& scores, uint32_t start) const {
+    const Share<V> share(task_, consumer_);
     uint32_t seen[2] = {};
 #pragma unroll 1
-    for (uint32_t half = kHalves; half-- > 0;) {  // a loop, for the registers' sake
-      const uint32_t query = share.query_at(accumulator_row(half));
-      seen[1] = std::exchange(seen[0], mask_.template columns_seen<kHalves == 2>(query, start));
-    }
-    for_each_score<kHalves>([&](uint32_t i) {
+    for (uint32_t half = 2; half-- > 0;)  // a loop, for the registers' sake
+      seen[1] = std::exchange(seen[0], mask_.tree_columns_seen(share.query_at(accumulator_row(half)), start));
+    for_each_score<2>([&](uint32_t i) {
       if ((seen[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) == 0) scores[i] = -INFINITY;
     });
   }

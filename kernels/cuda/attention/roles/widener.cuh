@@ -8,8 +8,8 @@
 namespace attnd::cuda {
 
 // A thread reads 8 bytes and writes a chunk, so that neither meets a bank conflict.
-template <typename V, uint32_t kRows>
-ATTND_DEVICE void widen_rows(const std::byte* from, std::byte* to) {
+template <typename V>
+ATTND_DEVICE void widen_tile(const std::byte* from, std::byte* to) {
   constexpr uint32_t kThreads = kWidenerWarpsASide * kLanes;
   constexpr uint32_t kChunks = V::kOperandVectorBytes / kChunkBytes;
   constexpr uint32_t kLoads = V::kKeyDim == 256 ? 2 : 8;  // in flight, as far as the registers go
@@ -17,7 +17,7 @@ ATTND_DEVICE void widen_rows(const std::byte* from, std::byte* to) {
   const auto* narrow = reinterpret_cast<const uint2*>(from) + thread;
 
 #pragma unroll
-  for (uint32_t first = 0; first < kRows * kChunks / kThreads; first += kLoads) {
+  for (uint32_t first = 0; first < V::kTileTokens * kChunks / kThreads; first += kLoads) {
     uint2 bits[kLoads];
 #pragma unroll
     for (uint32_t i = 0; i < kLoads; ++i) bits[i] = narrow[(first + i) * kThreads];
@@ -32,15 +32,6 @@ ATTND_DEVICE void widen_rows(const std::byte* from, std::byte* to) {
       *reinterpret_cast<uint4*>(in_shared(to, offset)) = {low.x, low.y, high.x, high.y};
     }
   }
-}
-
-// Unrolled, this makes a small step that runs alone about 1 µs longer.
-template <typename V>
-ATTND_DEVICE void widen_tile(const std::byte* from, std::byte* to) {
-  constexpr uint32_t kRows = V::kKeyDim == 128 ? 32 : 64;
-#pragma unroll 1
-  for (uint32_t row = 0; row < V::kTileTokens; row += kRows)
-    widen_rows<V, kRows>(from + row * V::kCacheVectorBytes, to + row * V::kOperandVectorBytes);
 }
 
 template <typename V>
