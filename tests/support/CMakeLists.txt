@@ -9,7 +9,7 @@ target_link_libraries(attnd_test_support PUBLIC Catch2::Catch2 attnd_reference P
 target_compile_definitions(attnd_test_support
   PUBLIC ATTND_CATCH_VERSION=${Catch2_VERSION_MAJOR}
   PRIVATE ATTND_SKIPPED=${ATTND_SKIPPED})
-target_compile_options(attnd_test_support PRIVATE -O0) # Catch2 2 is compiled here, which is slow otherwise
+target_compile_options(attnd_test_support PRIVATE -Og) # Catch2 2 is compiled here, which is slow otherwise
 
 # Registers a program that links attnd_test_support with CTest, as <target>.cpu and <target>.cuda.
 function(attnd_test_each_backend target)
