@@ -11,7 +11,8 @@ add_library(attnd_runtime STATIC
   cache/stored_pages.cc
   launch/attention.cc launch/cpu_device.cc launch/validate.cc
   plan/attention_plans.cc plan/plan_builder.cc plan/planner.cc
-  queue/arena.cc queue/batcher.cc queue/buffer_pool.cc queue/job.cc queue/page_copier.cc queue/ring_writer.cc
+  queue/arena.cc queue/batcher.cc queue/buffer_pool.cc queue/copy_pacer.cc queue/job.cc queue/page_copier.cc
+  queue/ring_writer.cc
   save/pages.cc save/reader.cc save/records.cc save/restore.cc save/save.cc)
 attnd_folder(attnd_runtime)
 target_link_libraries(attnd_runtime PUBLIC attnd_abi $<BUILD_INTERFACE:attnd_common>

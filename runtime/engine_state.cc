@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "attnd/common/sleep.h"
+#include "attnd/runtime/queue/copy_pacer.h"
 #include "attnd/runtime/startup.h"
 
 namespace attnd {
@@ -184,6 +185,7 @@ bool EngineState::await_job(uint64_t number, const std::stop_token& stop) {
 // Copies in one direction go together: none reads what another writes, as a page's moves alternate.
 void EngineState::move_pages(const std::stop_token& stop) try {
   PageStore& store = keeper.store();
+  CopyPacer pacer;
   Lock lock(mutex);
   while (moves_are_queued.wait(lock, stop, [&] { return store.finished_moves() < announced_moves; }) &&
          !stop.stop_requested()) {
@@ -197,7 +199,9 @@ void EngineState::move_pages(const std::stop_token& stop) try {
     const uint64_t job = job_before_moves;
     lock.unlock();
     if (!await_job(job, stop)) return;
-    copier.copy(moves);
+    std::vector<ByteCopy> copies = copier.bytes_of(moves);
+    for (std::span left(copies); !left.empty();)
+      backend->copy_all(pacer.take(left, batcher.finished_jobs(), std::chrono::steady_clock::now()));
     lock.lock();
     store.finish_moves(moves.size());
     moves_have_finished.notify_all();

@@ -16,8 +16,10 @@ PagePlace PageCopier::place_of(Tier tier, uint8_t group, PageId page) const {
   return {(tier == kPool ? backend_.pool() : backend_.host_pool()) + layout.page_offset(0, page), layout.layer_stride};
 }
 
+void PageCopier::copy(std::span<const Copy> copies) const { backend_.copy_all(bytes_of(copies)); }
+
 // Pieces that are neighbours at both ends become one.
-void PageCopier::copy(std::span<const Copy> copies) const {
+std::vector<ByteCopy> PageCopier::bytes_of(std::span<const Copy> copies) const {
   std::vector<ByteCopy> pieces;
   for (const auto& [group, to, from] : copies) {
     const abi::PoolLayout& of_group = layout(group);
@@ -36,16 +38,16 @@ void PageCopier::copy(std::span<const Copy> copies) const {
       joined.push_back(piece);
     }
   }
-  backend_.copy_all(joined);
+  return joined;
 }
 
-void PageCopier::copy(std::span<const PageMove> moves) const {
+std::vector<ByteCopy> PageCopier::bytes_of(std::span<const PageMove> moves) const {
   std::vector<Copy> copies;
   for (const auto& [id, group, to, in] : moves) {
     const Tier from = to == kPool ? kHostTier : kPool;
     copies.push_back({group, place_of(to, group, in[to]), place_of(from, group, in[from])});
   }
-  copy(copies);
+  return bytes_of(copies);
 }
 
 }  // namespace attnd

@@ -29,9 +29,12 @@ class PageCopier {
   };
   // They are done when it returns. No command may be writing their sources, or using their targets.
   void copy(std::span<const Copy> copies) const;
-  void copy(std::span<const PageMove> moves) const;
+  // For a caller that makes the copies itself, at its own pace.
+  std::vector<ByteCopy> bytes_of(std::span<const PageMove> moves) const;
 
  private:
+  std::vector<ByteCopy> bytes_of(std::span<const Copy> copies) const;
+
   Backend& backend_;
   std::array<std::vector<abi::PoolLayout>, 2> layouts_;  // by tier, and then by group
 };
