@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "attnd/common/random.h"
@@ -29,25 +30,31 @@ size_t StoredPages::bucket_of(const PageKey& key, uint8_t group) const {
   return XXH3_64bits_withSeed(key.data(), key.size(), seed_ + group) & bucket_mask_;
 }
 
-StoredId StoredPages::find_from(StoredId first, const PageKey& key, uint8_t group) const {
-  const auto matches = [&](const StoredPage& page) {
-    return page.group == group && std::memcmp(&page.key, &key, sizeof key) == 0;
-  };
-  while (first != kNotStored && !matches(records_[first])) first = records_[first].next_in_bucket;
-  return first;
+bool StoredPages::ends_search(StoredId id, const PageKey& key, uint8_t group) const {
+  return id == kNotStored || (std::memcmp(&records_[id].key, &key, sizeof key) == 0 && records_[id].group == group);
 }
 
 StoredId StoredPages::find(const PageKey& key, uint8_t group) const {
-  return find_from(buckets_[bucket_of(key, group)], key, group);
+  StoredId id = buckets_[bucket_of(key, group)];
+  while (!ends_search(id, key, group)) id = records_[id].next_in_bucket;
+  return id;
 }
 
-// Each loop's loads are independent of each other.
+// Each round takes one link of every search that is not over, so its loads are independent of each other.
 std::vector<StoredId> StoredPages::find(std::span<const PageKey> keys, uint8_t group) const {
   std::vector<StoredId> ids(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) __builtin_prefetch(&buckets_[ids[i] = bucket_of(keys[i], group)]);
-  for (StoredId& id : ids) __builtin_prefetch(&records_[id = buckets_[id]].next_in_bucket);
-  for (const StoredId id : ids) __builtin_prefetch(&records_[records_[id].next_in_bucket].next_in_bucket);
-  for (size_t i = 0; i < keys.size(); ++i) ids[i] = find_from(ids[i], keys[i], group);
+  for (StoredId& id : ids) id = buckets_[id];
+  std::vector<uint32_t> searches(keys.size());
+  std::iota(searches.begin(), searches.end(), 0);
+  while (!searches.empty()) {
+    for (const uint32_t i : searches) {
+      __builtin_prefetch(&records_[ids[i]].key);
+      __builtin_prefetch(&records_[ids[i]].group);  // which may be in the next cache line
+    }
+    std::erase_if(searches, [&](uint32_t i) { return ends_search(ids[i], keys[i], group); });
+    for (const uint32_t i : searches) ids[i] = records_[ids[i]].next_in_bucket;
+  }
   return ids;
 }
 

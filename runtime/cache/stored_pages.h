@@ -87,7 +87,7 @@ class StoredPages {
   void add_to_index(StoredId id);
   void remove_from_index(StoredId id);
   size_t bucket_of(const PageKey& key, uint8_t group) const;
-  StoredId find_from(StoredId first, const PageKey& key, uint8_t group) const;
+  bool ends_search(StoredId id, const PageKey& key, uint8_t group) const;
 
   Zeros<StoredPage> records_;
   StoredId end_ = kNotStored + 1;
