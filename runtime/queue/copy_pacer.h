@@ -11,7 +11,7 @@ namespace attnd {
 
 class CopyPacer {
  public:
-  // The link is idle between one burst's end and the next one's start, which is about half of the time.
+  // The link is idle between one burst's end and the next one's start, which is most of the time.
   static constexpr size_t kBurstBytes = 256 << 10;
   // With no step for this long, copies have the link to themselves.
   static constexpr std::chrono::milliseconds kQuietTime{2};
